@@ -1,0 +1,33 @@
+"""A torch.compile backend that compiles in seconds, however deep the model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import pytree
+    from .backend import reset, stats
+    from .lowering.registry import register_lowering
+    from .regions import compile
+
+__all__ = ["compile", "pytree", "register_lowering", "reset", "stats"]
+
+# Where each name lives. Importing on first use keeps `import firesteel` free.
+_SUBMODULES = {"pytree"}
+_HOMES = {
+    "compile": "regions",
+    "register_lowering": "lowering.registry",
+    "reset": "backend",
+    "stats": "backend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,19 @@
+"""What a front end hands to `pipeline.compile_graph` beside the ATen graph."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .counters import Recorder
+from .options import Options
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    options: Options = field(default_factory=Options)
+    role: Literal["inference", "forward", "backward"] = "inference"
+    # Positions of the inputs that nobody reads after the call, so it may overwrite them.
+    donated: frozenset[int] = frozenset()
+    recorder: Recorder = field(default_factory=Recorder)
+    # Kernels compiled so far. Jobs that share the table compile equal kernels once.
+    kernels: dict[Hashable, Any] = field(default_factory=dict)

@@ -1,0 +1,31 @@
+//! The native half of firesteel. Each part is a submodule of `firesteel._core`, with its PyO3 glue
+//! in `python.rs`, apart from its algorithms.
+
+mod graph;
+mod index;
+mod launch;
+mod pytree;
+
+use pyo3::prelude::*;
+
+type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
+
+#[pymodule]
+fn _core(core: &Bound<'_, PyModule>) -> PyResult<()> {
+    let parts: [(&str, Register); 4] = [
+        ("graph", graph::python::register),
+        ("index", index::python::register),
+        ("launch", launch::python::register),
+        ("pytree", pytree::python::register),
+    ];
+    let imported = core.py().import("sys")?.getattr("modules")?;
+    for (name, register) in parts {
+        let path = format!("firesteel._core.{name}");
+        let part = PyModule::new(core.py(), &path)?;
+        register(&part)?;
+        core.add(name, &part)?;
+        // An extension is not a package, so `import firesteel._core.index` looks only here.
+        imported.set_item(path, part)?;
+    }
+    Ok(())
+}
