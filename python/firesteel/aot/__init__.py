@@ -1,0 +1,25 @@
+"""From a Dynamo graph to a callable: AOTAutograd around the pipeline, behind the disk cache.
+
+`compile_block(gm, example_inputs, key, options, session) -> CompiledBlock`
+    `gm` is a Dynamo graph, whole or a piece cut out of one, that returns a tuple.
+    `example_inputs` are Dynamo's real inputs or, for a piece, the fake tensors and SymInts in
+    `meta["example_value"]`. `key` is a hash of the graph and of its inputs' metadata that is the
+    same in every process, or None when there is none, and then the disk cache is not used.
+    It counts kernels, fallback and library ops, and cache hits and misses.
+
+`ambient_key(options, device_types) -> bytes`
+    Everything beside a graph and its inputs that decides what it compiles to. Two blocks share
+    their code only if both `key` and this are equal.
+
+`CompiledBlock`
+    `call(*args)` runs the block and returns a sequence.
+    `admits(example_inputs)` says whether another instance of the block may run it, and if so
+    installs, for that instance's symbolic sizes, the guards that compiling added.
+    `direct` is the boxed inference callable (it takes one list, empties it and returns a
+    sequence) when AOTAutograd's wrappers would add nothing that matters, and otherwise None.
+"""
+
+from .ambient import ambient_key
+from .block import CompiledBlock, compile_block
+
+__all__ = ["CompiledBlock", "ambient_key", "compile_block"]

@@ -1,0 +1,56 @@
+"""What `torch.compile(f, backend="firesteel")` calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ._compat.versions import check_torch_version
+from .counters import Stats
+from .options import Options
+from .session import Session
+
+
+class Backend:
+    """The entry point. Dynamo calls it with each graph that it captures."""
+
+    def __init__(self) -> None:
+        self.__name__ = self.compiler_name = "firesteel"
+        self.session = Session()
+
+    def __call__(
+        self,
+        gm: torch.fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, object] | None = None,
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        check_torch_version(torch.__version__)
+        parsed = Options.parse(mode, options)
+        recorder = self.session.recorder
+        with recorder.phase("other"):
+            with recorder.phase("import"):
+                from . import aot
+            compiled = aot.compile_block(gm, example_inputs, None, parsed, self.session).call
+        recorder.add(graphs=1)
+        return compiled
+
+    def reset(self) -> None:
+        """Drop the compiled code held in memory. `torch.compiler.reset()` calls this."""
+        self.session.blocks.clear()
+        self.session.kernels.clear()
+
+
+backend = Backend()
+
+
+def stats() -> Stats:
+    """What firesteel has compiled since `reset()`, and how long that took."""
+    return backend.session.recorder.snapshot()
+
+
+def reset() -> None:
+    """Clear the counters and the in-memory caches. The disk cache stays."""
+    backend.session.clear()
