@@ -1,0 +1,16 @@
+"""torch's cheapest ways to allocate, to view and to be profiled."""
+
+import torch
+from torch.autograd import profiler
+
+_guards = torch._C._dynamo.guards
+
+# (sizes, strides, dtype), without the dispatcher.
+empty_strided_cpu = _guards._empty_strided_cpu  # type: ignore[attr-defined]
+# (tensor, sizes, strides, offset from the tensor's own), unknown to autograd.
+reinterpret = _guards._reinterpret_tensor  # type: ignore[attr-defined]
+profiler_range = torch._C._profiler._RecordFunctionFast
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled

@@ -1,0 +1,48 @@
+"""The element types that kernels handle. Tensors of any other type stay with ATen."""
+
+import math
+import struct
+
+import torch
+
+BOOL = frozenset({torch.bool})
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+FLOATS = frozenset({torch.float32, torch.float64})
+# These are loaded, stored, selected and cast. Arithmetic on them happens in float32.
+NARROW_FLOATS = frozenset({torch.float16, torch.bfloat16})
+NUMBERS = INTEGERS | FLOATS
+STORABLE = BOOL | NUMBERS | NARROW_FLOATS
+
+Number = bool | int | float
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in NARROW_FLOATS else dtype
+
+
+def convert(number: Number, dtype: torch.dtype) -> Number:
+    """The value that a Python number has in a compute type: integers wrap, floats round."""
+    if dtype is torch.bool:
+        return bool(number)
+    if dtype is torch.float64:
+        return float(number)
+    if dtype is torch.float32:
+        try:
+            return struct.unpack("f", struct.pack("f", number))[0]
+        except OverflowError:
+            return math.copysign(math.inf, number)
+    low = torch.iinfo(dtype).min
+    whole = int(number) if math.isfinite(number) else low
+    return (whole - low) % (1 << 8 * dtype.itemsize) + low
+
+
+def lowest(dtype: torch.dtype) -> Number:
+    if dtype is torch.bool:
+        return False
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def highest(dtype: torch.dtype) -> Number:
+    if dtype is torch.bool:
+        return True
+    return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max

@@ -1,0 +1,183 @@
+"""A plan: a whole graph as buffers, and the steps that fill them, in order.
+
+Every name in a plan (of a buffer, a size symbol or any other value) is a variable of the launcher.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .._core.index import Expr, dot, evaluate, symbols
+from .kernel import WRITES, Index, Kernel, signature
+
+
+class Buffer(NamedTuple):
+    """A tensor that exists at run time."""
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    # "temporary": the launcher allocates it. "result": a call returns it.
+    source: Literal["input", "constant", "temporary", "result"]
+    # Buffers that may share memory have the same storage: the name of the first of them.
+    storage: str
+
+    def view(self) -> "View":
+        return View(self.name, self.dtype, self.device, self.sizes, self.strides, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A tensor of the graph: a window on a buffer."""
+
+    buffer: str
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    offset: Index  # In elements, from the buffer's data pointer.
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def numel(self) -> Index:
+        return product(self.sizes)
+
+    def address(self, coordinates: Sequence[Index]) -> Index:
+        return dot(coordinates, self.strides, self.offset)
+
+    def restrided(
+        self, sizes: Sequence[Index], strides: Sequence[Index], shift: Index = 0
+    ) -> "View":
+        offset = self.offset + shift
+        return View(self.buffer, self.dtype, self.device, tuple(sizes), tuple(strides), offset)
+
+    def narrowed(self, dim: int, start: Index, length: Index, step: Index = 1) -> "View":
+        sizes, strides = list(self.sizes), list(self.strides)
+        sizes[dim], strides[dim] = length, strides[dim] * step
+        return self.restrided(sizes, strides, start * self.strides[dim])
+
+    def permuted(self, order: Sequence[int]) -> "View":
+        return self.restrided([self.sizes[d] for d in order], [self.strides[d] for d in order])
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A value by name: a number known at run time, or anything that kernels do not look into."""
+
+    name: str
+
+
+# The names that a call's result is unpacked into; None ignores a part.
+Results = str | None | tuple["Results", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Runs a function. Arguments nest in lists, tuples and dicts, down to views, refs, indices
+    and constants. Calls keep their order among themselves."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Results
+    # Library calls and fallbacks are counted under `op`; glue is arithmetic, views and checks.
+    kind: Literal["library", "fallback", "glue"]
+    op: str
+    writes: frozenset[str] = frozenset()
+    # An impure call runs though nothing uses it, and no later kernel runs ahead of it.
+    pure: bool = True
+    origins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    """Names the value of a Python expression that the compiler wrote."""
+
+    name: str
+    text: str
+    uses: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    buffer: str
+    reuses: str | None = None  # A buffer of the same size in bytes, which it takes the place of.
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    names: tuple[str, ...]
+
+
+Step = Kernel | Call | Let | Allocate | Release
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]
+    buffers: Mapping[str, Buffer]
+    constants: Mapping[str, object] = field(default_factory=dict)
+    # A typical value of each size symbol. It steers choices of speed, never of meaning.
+    hints: Mapping[str, int] = field(default_factory=dict)
+
+    def hint(self, index: Index) -> int:
+        return index if isinstance(index, int) else evaluate(index, self.hints)
+
+
+def product(sizes: Sequence[Index]) -> Index:
+    return math.prod(sizes)  # type: ignore[arg-type]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything inside a call's arguments or results, or a plan's outputs."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, Mapping):
+        yield from leaves(list(value.values()))
+    else:
+        yield value
+
+
+def names_in(value: Any) -> set[str]:
+    """The variables needed to build an argument."""
+    names: set[str] = set()
+    for leaf in leaves(value):
+        if isinstance(leaf, View):
+            names.add(leaf.buffer)
+            names |= names_in([i for i in (*leaf.sizes, *leaf.strides, leaf.offset) if i != 0])
+        elif isinstance(leaf, Ref):
+            names.add(leaf.name)
+        elif isinstance(leaf, Expr):
+            names.update(symbol.name for symbol in symbols(leaf))
+    return names
+
+
+def reads(step: Step) -> set[str]:
+    """The variables whose value, or for a buffer whose contents, a step looks at."""
+    if isinstance(step, Kernel):
+        _, sizes, scalars = signature(step)
+        loaded = {instr.attr.buffer for instr in step.body if instr.op == "load"}
+        return loaded.union(scalars, [size.name for size in sizes])
+    if isinstance(step, Call):
+        return names_in((step.target, step.args, step.kwargs))
+    return set(step.uses) if isinstance(step, Let) else set()
+
+
+def writes(step: Step) -> set[str]:
+    """The variables that a step defines, and the buffers that it changes."""
+    if isinstance(step, Kernel):
+        return {instr.attr.buffer for instr in step.accesses(WRITES)}
+    if isinstance(step, Call):
+        return {name for name in leaves(step.results) if name} | step.writes
+    return {step.name} if isinstance(step, Let) else set()
