@@ -1,0 +1,86 @@
+"""Which module and which line of the user's code a node came from."""
+
+import copy
+import itertools
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .._core.graph import copy_forward_origins
+
+_FRAME = re.compile(r' {0,2}File "(.*)", line (\d+), in (.*)')
+# Frames that are not the user's: torch's, firesteel's, and code that FX generated.
+_LIBRARY_FILES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<eval_with_key>",
+)
+# What is left of Dynamo's `L['self']._modules['layers'][0]` once its punctuation is dropped.
+_PATH_SYNTAX = re.compile(r"^(?:getattr\()*[LG](?=\[)|\._modules(?=\[)")
+_PATH_PART = re.compile(r"'([^']*)'|([^.,'\[\]() ]+)")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where an op was written. What is unknown is empty."""
+
+    # As in `named_modules()`. A module that is not under `self` starts with its variable's name.
+    module: str = ""
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    # The op computes gradients, and the other fields are those of its forward op.
+    backward: bool = False
+
+    def __str__(self) -> str:
+        text = f"{self.file}:{self.line}, in {self.function}" if self.file else "an unknown line"
+        if self.source:
+            text += f": {self.source}"
+        notes = [f"module {self.module}"] * bool(self.module) + ["backward"] * self.backward
+        return f"{text} ({', '.join(notes)})" if notes else text
+
+
+def origin_of(node: Node) -> Origin:
+    """The innermost module of `node`, and the innermost frame that is the user's own."""
+    meta = node.meta
+    modules = meta.get("fwd_nn_module_stack") or meta.get("nn_module_stack")
+    module = module_path(next(reversed(modules.values()))[0]) if modules else ""
+    frame = _user_frame(meta.get("fwd_stack_trace") or meta.get("stack_trace") or "")
+    return Origin(module, *frame, backward=meta.get("partitioner_tag") == "is_backward")
+
+
+def module_path(source: str) -> str:
+    """`layers.0.mlp` from an entry of `nn_module_stack` such as `L['self'].layers[0].mlp`."""
+    if "[" not in source:
+        return source
+    parts = [key or name for key, name in _PATH_PART.findall(_PATH_SYNTAX.sub("", source))]
+    return ".".join(parts[1:] if parts[:1] == ["self"] else parts)
+
+
+def _user_frame(stack_trace: str) -> tuple[str, int, str, str]:
+    innermost = None
+    below = ""
+    for text in reversed(stack_trace.split("\n")):
+        if header := _FRAME.match(text):
+            source = below.strip() if below.startswith("    ") else ""
+            frame = header[1], int(header[2]), header[3], source
+            if not frame[0].startswith(_LIBRARY_FILES):
+                return frame
+            innermost = innermost or frame
+        below = text
+    return innermost or ("", 0, "", "")
+
+
+def attribute_backward(joint: GraphModule) -> None:
+    """Give each backward node the origin and annotations of the forward node that caused it.
+
+    It takes the place of AOTAutograd's `copy_fwd_metadata_to_bw_nodes`, and adds `fwd_stack_trace`.
+    """
+    graphs = [module.graph for module in joint.modules() if isinstance(module, GraphModule)]
+    nodes = itertools.chain.from_iterable(graph.nodes for graph in graphs)
+    for backward, forward in copy_forward_origins(nodes):
+        backward["custom"] = (backward.get("custom") or {}) | copy.deepcopy(forward["custom"])
