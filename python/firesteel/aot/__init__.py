@@ -17,6 +17,7 @@
     installs, for that instance's symbolic sizes, the guards that compiling added.
     `direct` is the boxed inference callable (it takes one list, empties it and returns a
     sequence) when AOTAutograd's wrappers would add nothing that matters, and otherwise None.
+    `programs` holds the inference Program, or the forward and the backward.
 """
 
 from .ambient import ambient_key

@@ -1,26 +1,43 @@
-"""Compiling one block."""
+"""Getting one block compiled, from the disk cache if it is there."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._functorch import config
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from ..job import Job
+from .. import cache
+from .._compat.aot_autograd import Record, flatten_graph_inputs
+from .._compat.examples import plain_tensors, storage_of
+from .._compat.global_state import any_autocast_is_on
+from .._compat.shape_guards import tracing_context
 from ..options import Options
+from ..runtime import Program
 from ..session import Session
+from . import entries
+from .guards import Guards, GuardWatch, SameSymbols
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class CompiledBlock:
     call: Callable[..., Sequence[Any]]
     direct: Callable[[list[Any]], Sequence[Any]] | None
+    # The inference program, or the forward and the backward.
+    programs: tuple[Program, ...]
+    # None if the block is right only for the inputs that it was traced with.
+    guards: Guards | SameSymbols | None
 
     def admits(self, example_inputs: Sequence[Any]) -> bool:
-        return not any(isinstance(x, torch.SymInt) for x in example_inputs)
+        with tracing_context(example_inputs):
+            if self.guards is None or not self.guards.hold_for(example_inputs):
+                return False
+            self.guards.install(example_inputs)
+        return True
 
 
 def compile_block(
@@ -30,36 +47,124 @@ def compile_block(
     options: Options,
     session: Session,
 ) -> CompiledBlock:
-    from .. import pipeline, runtime
-
-    def compiler(role: Any) -> Any:
-        def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Any:
-            job = Job(options, role, frozenset(), session.recorder, session.kernels)
-            program = pipeline.compile_graph(graph, job)
-            session.recorder.add(
-                kernels=program.kernel_count,
-                fallback_ops=program.fallback_ops,
-                library_ops=program.library_ops,
-            )
-            loaded = runtime.load(program)
-
-            def run(args: list[Any]) -> Any:
-                return loaded(args)
-
-            run._boxed_call = True  # type: ignore[attr-defined]
-            return run
-
-        return compile_graph
-
-    with config.patch(cse=False, force_non_lazy_backward_lowering=True):
-        call = aot_module_simplified(
-            gm,
-            example_inputs,
-            fw_compiler=compiler("forward"),
-            bw_compiler=compiler("backward"),
-            inference_compiler=compiler("inference"),
-            partition_fn=min_cut_rematerialization_partition,
-            decompositions=pipeline.decompositions(),
-            keep_inference_input_mutations=True,
+    with tracing_context(example_inputs):
+        if any(isinstance(x, (list, tuple, dict)) for x in example_inputs):
+            block = _compile_with_nested_inputs(gm, example_inputs, options, session)
+        else:
+            block = _find_or_compile(gm, example_inputs, key, options, session)
+    for program in block.programs:
+        session.recorder.add(
+            kernels=program.kernel_count,
+            fallback_ops=program.fallback_ops,
+            library_ops=program.library_ops,
         )
-    return CompiledBlock(call, None)
+    return block
+
+
+def _find_or_compile(
+    gm: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    key: bytes | None,
+    options: Options,
+    session: Session,
+) -> CompiledBlock:
+    recorder = session.recorder
+    with recorder.phase("cache"), ExitStack() as held:
+        disk_key = entries.disk_key(gm, example_inputs, key, options)
+        block = None
+        if disk_key is not None:
+            block = _find(disk_key, gm, example_inputs, session)
+            if block is None:
+                held.enter_context(cache.open_store().turn(disk_key))
+                block = _find(disk_key, gm, example_inputs, session)
+        if block is not None:
+            recorder.add(cache_hits=1)
+            return block
+        block, record = _compile(gm, example_inputs, options, session)
+        recorder.add(cache_misses=1)
+        if disk_key is not None and isinstance(block.guards, Guards):
+            entries.store(disk_key, block.guards, record)
+        return block
+
+
+def _find(
+    disk_key: bytes, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], session: Session
+) -> CompiledBlock | None:
+    for guards, record in entries.matching(disk_key, example_inputs):
+        try:
+            _load(record, session)
+            call = record.wrap(gm)
+        except Exception:
+            # Compiling afresh either works or fails with a better message.
+            log.debug("cannot load cache entry %s", disk_key.hex(), exc_info=True)
+            continue
+        guards.install(example_inputs)
+        return _assemble(call, record, guards, example_inputs)
+    return None
+
+
+def _compile(
+    module: torch.nn.Module, example_inputs: Sequence[Any], options: Options, session: Session
+) -> tuple[CompiledBlock, Record]:
+    # Only a miss pays for importing the compiler.
+    with session.recorder.phase("import"):
+        from .tracing import trace_and_compile
+
+    watch = GuardWatch(example_inputs)
+    call, record = trace_and_compile(module, example_inputs, options, session)
+    _load(record, session)
+    guards = None if _writes_to_shared_memory(record, example_inputs) else watch.finish()
+    return _assemble(call, record, guards, example_inputs), record
+
+
+def _compile_with_nested_inputs(
+    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
+) -> CompiledBlock:
+    """Compiled autograd passes its tensors in a list."""
+    programs: list[Program] = []
+
+    def compile_flat(module: torch.nn.Module, flat_inputs: Sequence[Any]) -> Any:
+        block, _ = _compile(module, flat_inputs, options, session)
+        programs.extend(block.programs)
+        return block.call
+
+    call = flatten_graph_inputs(gm, example_inputs, compile_flat)
+    session.recorder.add(cache_misses=1)
+    return CompiledBlock(call, None, tuple(programs), None)
+
+
+def _load(record: Record, session: Session) -> None:
+    with session.recorder.phase("load"):
+        for graph in record.graphs:
+            graph.load()
+
+
+def _assemble(
+    call: Callable[..., Sequence[Any]],
+    record: Record,
+    guards: Guards | SameSymbols | None,
+    example_inputs: Sequence[Any],
+) -> CompiledBlock:
+    autograd_would_record = torch.is_grad_enabled() and any(
+        isinstance(x, torch.Tensor) and x.requires_grad for x in example_inputs
+    )
+    is_bare = not (record.needs_wrappers() or autograd_would_record or any_autocast_is_on())
+    programs = tuple(graph.program for graph in record.graphs)
+    return CompiledBlock(call, record.graphs[0].run if is_bare else None, programs, guards)
+
+
+def _writes_to_shared_memory(record: Record, example_inputs: Sequence[Any]) -> bool:
+    """Then the trace depends on just how the inputs overlap, which no guard of ours describes."""
+    if record.merges_inputs():
+        return True
+    written = record.written_inputs()
+    if not written:
+        return False
+    storages = [
+        {storage_of(part) for part in plain_tensors(x)} - {None}
+        if isinstance(x, torch.Tensor)
+        else set()
+        for x in example_inputs
+    ]
+    owners = Counter(storage for owned in storages for storage in owned)
+    return any(owners[storage] > 1 for position in written for storage in storages[position])

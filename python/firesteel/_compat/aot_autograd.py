@@ -1,0 +1,224 @@
+"""Driving AOTAutograd, keeping what it worked out, and building its wrappers again from that."""
+
+import copy
+import dataclasses
+import inspect
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch import aot_autograd, config
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.schemas import AOTAutogradCacheInfo, OutputType
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
+from torch._logging._internal import trace_log
+
+__all__ = ["flatten_graph_inputs"]
+
+_CONFIG = {
+    # These three make AOTAutograd hand over a whole record, backward included.
+    "force_autograd_cache": True,
+    "bundled_autograd_cache": True,
+    "force_non_lazy_backward_lowering": True,
+    # Its own pass for common subexpressions imports Inductor's lowerings.
+    "cse": False,
+    # The wrapper that feeds tokens to a graph is not among those rebuilt from a record.
+    "unlift_effect_tokens": True,
+    "donated_buffer": True,
+}
+_OUR_KEY = "firesteel"
+
+
+class CompiledGraph(OutputCode):
+    """The only type of callable that AOTAutograd keeps in a record. Subclasses are boxed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # On the instance, because torch's wrappers copy `__dict__` to learn of it.
+        self._boxed_call = True
+
+    def prepare_for_serialization(self) -> None:
+        pass
+
+    def post_compile(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    """The compiled graphs, and all that AOTAutograd's wrappers are built from. It pickles."""
+
+    _result: Any
+
+    @property
+    def graphs(self) -> list[Any]:
+        """The inference graph, or the forward and the backward."""
+        halves = (self._result.compiled_fw, self._result.compiled_bw)
+        return [half.result for half in halves if half is not None]
+
+    def wrap(self, module: torch.nn.Module) -> Callable[..., Sequence[Any]]:
+        """What `trace` would return for `module`."""
+        # Compiled autograd tells one backward from another by this number.
+        settings = dataclasses.replace(
+            self._result.sanitized_aot_config, aot_id=next(aot_autograd.AOT_COUNTER)
+        )
+        boxed = self._result.wrap_post_compile([], settings, {})
+        own = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
+        own += [tensor for _, tensor in module.named_buffers(remove_duplicate=False)]
+        return lambda *args: boxed([*own, *args])
+
+    def needs_wrappers(self) -> bool:
+        """Whether the wrappers do more than turn off autograd and autocast around the graph."""
+        result, facts = self._result, self._result.runtime_metadata
+        return bool(
+            result.compiled_bw is not None
+            or result.sanitized_aot_config.num_params_buffers
+            or result.maybe_subclass_meta is not None
+            or self.merges_inputs()
+            or facts.num_mutated_inp_runtime_indices
+            # Even a write that stays in the graph needs its version counter raised.
+            or facts.num_mutated_graph_handled_indices_seen_by_autograd
+            or facts.num_outputs_aliased
+            or facts.dynamic_outputs
+            or facts.is_rng_op_functionalized
+            or facts.grad_enabled_mutation is not None
+            or getattr(facts, "act_input_paths", None)
+        )
+
+    def merges_inputs(self) -> bool:
+        """Whether it was traced for inputs that overlap in a certain way and are written to."""
+        return any(wrapper.needs_post_compile for wrapper in self._result.dispatch_wrappers)
+
+    def written_inputs(self) -> list[int]:
+        own = self._result.sanitized_aot_config.num_params_buffers
+        infos = self._result.runtime_metadata.input_info[own:]
+        return [i for i, info in enumerate(infos) if info.mutates_data or info.mutates_metadata]
+
+
+def trace(
+    module: Any,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[torch.fx.GraphModule, Any], CompiledGraph],
+    decompositions: Mapping[Any, Callable[..., Any]],
+) -> tuple[Callable[..., Sequence[Any]], Record]:
+    """Run AOTAutograd. `compile_graph` is given each ATen graph and its role."""
+    results: list[Any] = []
+    parameters = [i for i, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)]
+    with _capturing(module, parameters, results), config.patch(_CONFIG):
+        call = aot_autograd.aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=lambda graph, _: compile_graph(graph, "forward"),
+            # Backward may be started from code that Dynamo is watching.
+            bw_compiler=lambda graph, _: torch.compiler.disable(compile_graph(graph, "backward")),
+            inference_compiler=lambda graph, _: compile_graph(graph, "inference"),
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )
+    (result,) = results
+    return call, Record(_without_ties_to_the_frame(result))
+
+
+def take_donated_inputs() -> list[int]:
+    """While backward compiles: the positions of the saved tensors that nothing else can see.
+
+    AOTAutograd would refuse `retain_graph` from now on. It is told that there are none, and
+    keeping them whole for a second backward falls to the caller.
+    """
+    donated = _traced_facts().bw_donated_idxs or []
+    positions = list(donated)
+    # In place: with tensor subclasses, the outer and the inner metadata share this list.
+    donated.clear()
+    return positions
+
+
+def backward_keeps_graph() -> bool:
+    """While backward runs: whether its saved tensors may be needed again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def fresh_outputs() -> dict[int, int]:
+    """While forward compiles: where the user's outputs that alias nothing are among the graph's."""
+    facts = _traced_facts()
+    return {
+        position: facts.num_mutated_inp_runtime_indices + position
+        for position, info in enumerate(facts.output_info)
+        if info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias)
+    }
+
+
+def _traced_facts() -> Any:
+    return TracingContext.get().fw_metadata
+
+
+@contextmanager
+def _capturing(module: Any, parameters: list[int], results: list[Any]) -> Iterator[None]:
+    """Stand in for torch's cache: report a miss, and catch the record that it would save.
+
+    Dynamo's lock keeps other threads from compiling meanwhile. Anything else that this thread
+    compiles on the way is neither looked up nor saved.
+    """
+
+    def try_load(candidate: Any, args: Any, settings: Any, *rest: Any, **keywords: Any) -> Any:
+        changes = {}
+        if candidate is module:
+            changes = {
+                "cache_info": AOTAutogradCacheInfo(_OUR_KEY, time.time_ns(), forward_symints=[]),
+                # It prints each graph to a string whether or not anybody is listening.
+                "enable_log": _graphs_are_logged(),
+                # Saving a parameter for backward is free. Dynamo only marks those of a whole graph.
+                "static_input_indices": settings.static_input_indices or parameters,
+            }
+        if _TRY_LOAD_RETURNS_SETTINGS:
+            return None, dataclasses.replace(settings, **changes)
+        vars(settings).update(changes)
+        return None
+
+    def save(key: str, result: Any, remote: bool) -> None:
+        if key == _OUR_KEY:
+            results.append(result)
+
+    with ExitStack() as stack:
+        for owner, name, value in (
+            (AOTAutogradCache, "try_load", staticmethod(try_load)),
+            (AOTAutogradCache, "save", staticmethod(save)),
+            (AOTAutogradCache, "generate_guards_expression", staticmethod(lambda info: None)),
+            (aot_autograd, "should_use_local_autograd_cache", lambda: True),
+            (aot_autograd, "should_use_remote_autograd_cache", lambda: False),
+            # DDP asks for fake results from a first call, which it then makes only for a backend
+            # that torch has built. It runs the original graph for ours.
+            (TracingContext.get(), "fakify_first_call", False),
+        ):
+            stack.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, value)
+        yield
+
+
+_TRY_LOAD_RETURNS_SETTINGS = (
+    str(inspect.signature(AOTAutogradCache.try_load).return_annotation).lower().startswith("tuple")
+)
+
+
+def _graphs_are_logged() -> bool:
+    loggers = (
+        torch._logging.getArtifactLogger("torch._functorch._aot_autograd.graph_compile", artifact)
+        for artifact in ("aot_graphs", "aot_joint_graph")
+    )
+    return bool(trace_log.handlers) or any(log.isEnabledFor(logging.INFO) for log in loggers)
+
+
+def _without_ties_to_the_frame(result: Any) -> Any:
+    result = copy.copy(result)
+    result.sanitized_aot_config = dataclasses.replace(
+        result.sanitized_aot_config, aot_autograd_arg_pos_to_source=None, precompile_backend_id=None
+    )
+    if not _graphs_are_logged():
+        result.aot_forward_graph_str = None
+    return result

@@ -1,0 +1,56 @@
+"""The switches in torch that change what a graph is traced or compiled to."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import utils as aot_utils
+
+
+def autocast_state(device_types: Iterable[str]) -> list[tuple[Any, ...]]:
+    # The dtype counts while autocast is off: a region in the graph may turn it on and name none.
+    return [
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in device_types
+        if torch.amp.is_autocast_available(device)
+    ]
+
+
+def any_autocast_is_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """What picks the kernel, and so the ops and the strides, of attention and convolution."""
+    cuda = torch.backends.cuda
+    return (
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        torch._C._get_overrideable_sdp_enabled(),
+        torch._C._get_sdp_priority_order(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_nnpack_enabled(),
+        # `get_float32_matmul_precision` raises once the newer switches have been used.
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
+    )
+
+
+def aot_autograd_settings() -> dict[str, Any]:
+    return {name: getattr(functorch_config, name) for name in functorch_config._config}
+
+
+def ranks_compile_in_step() -> bool:
+    """Whether compiling runs a collective, which a rank with a cache hit would never join."""
+    return functorch_config._sync_decision_cross_ranks
+
+
+def inlined_saved_tensor_hooks() -> tuple[torch.fx.GraphModule, ...]:
+    """The pack and unpack hooks, if AOTAutograd is going to trace them into the graphs."""
+    hooks = aot_utils.top_saved_tensors_hooks()
+    return tuple(hooks) if aot_utils.saved_tensors_hooks_are_inlineable(hooks) else ()

@@ -1,0 +1,98 @@
+"""Reading and installing the guards of the frame that Dynamo is compiling."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from .examples import plain_tensors
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@contextmanager
+def tracing_context(example_inputs: Sequence[Any]) -> Iterator[None]:
+    """Dynamo's context, or a new one for a graph that came some other way."""
+    if TracingContext.try_get() is not None:
+        yield
+    else:
+        mode = detect_fake_mode(example_inputs) or FakeTensorMode(shape_env=ShapeEnv())
+        with tracing(TracingContext(mode)):
+            yield
+
+
+def symbolic_scalars(example_inputs: Sequence[Any]) -> list[Any]:
+    """The symbolic inputs, then any sizes, strides and offsets in symbols that those lack."""
+    scalars = [x for x in example_inputs if isinstance(x, SYMBOLIC)]
+    known = _symbols(scalars)
+    for example in example_inputs:
+        for tensor in plain_tensors(example) if isinstance(example, torch.Tensor) else ():
+            if not tensor._has_symbolic_sizes_strides or tensor.is_nested:
+                continue
+            for size in (*tensor.shape, *tensor.stride(), tensor.storage_offset()):
+                if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= known:
+                    scalars.append(size)
+                    known |= size.node.expr.free_symbols if size.node.expr.is_Symbol else set()
+    return scalars
+
+
+def example_values(scalars: Sequence[Any]) -> list[Any] | None:
+    """Their values in this call, read without a guard. None if one depends on a tensor's data."""
+    hints = [scalar.node.hint for scalar in scalars]
+    return None if any(hint is None or isinstance(hint, SYMBOLIC) for hint in hints) else hints
+
+
+def identity(scalars: Sequence[Any]) -> tuple[Any, ...]:
+    """Equal only for the very same symbols of the same frame."""
+    frame = weakref.ref(TracingContext.get().guards_context)
+    return (frame, *(scalar.node._expr for scalar in scalars))
+
+
+def guard_count() -> int:
+    environment = _shape_env()
+    return len(environment.guards) if environment else 0
+
+
+def describe(scalars: Sequence[Any], since: int) -> str | None:
+    """All that is known of `scalars`, as a Python expression over their positions.
+
+    None if that leaves out one of the guards added `since` an earlier `guard_count()`.
+    """
+    environment = _shape_env()
+    if environment is None:
+        return "True"
+    if example_values(scalars) is None or not all(type(x) is torch.SymInt for x in scalars):
+        return None
+    symbols = _symbols(scalars)
+    if any(not scalar.node.expr.free_symbols <= symbols for scalar in scalars):
+        return None
+    # Older guards count too: the compiler may have leant on what they had made known.
+    relevant = []
+    for position, guard in enumerate(environment.guards):
+        if environment.replace(guard.expr).free_symbols <= symbols:
+            relevant.append(guard)
+        elif position >= since:
+            return None
+    if not scalars:
+        return "True"
+    return environment.produce_guards_expression(scalars, guards=relevant) or "True"
+
+
+def evaluate(expression: str, values: Sequence[Any]) -> bool:
+    """On symbolic values, this adds the guards that make the answer last."""
+    return expression == "True" or bool(_shape_env().evaluate_guards_expression(expression, values))
+
+
+def _symbols(scalars: Sequence[Any]) -> set[Any]:
+    """The symbols whose values can be read straight from one of `scalars`."""
+    return {scalar.node.expr for scalar in scalars if scalar.node.expr.is_Symbol}
+
+
+def _shape_env() -> Any:
+    mode = TracingContext.get().fake_mode
+    return mode.shape_env if mode else None

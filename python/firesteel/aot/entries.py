@@ -1,0 +1,69 @@
+"""A compiled block as an entry in the disk cache."""
+
+import io
+import logging
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import cache
+from .._compat.aot_autograd import Record
+from .._compat.examples import belongs_to_a_trace
+from ..cache.key import entry_key
+from ..options import Options
+from .ambient import ambient_allows_disk_cache, ambient_key
+from .guards import Guards
+
+log = logging.getLogger(__name__)
+
+
+def disk_key(
+    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], key: bytes | None, options: Options
+) -> bytes | None:
+    """None for a block that is neither looked up nor stored."""
+    if key is None or not ambient_allows_disk_cache():
+        return None
+    # A graph may make tensors on a device that none of its inputs is on.
+    examples = [*example_inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
+    device_types = {x.device.type for x in examples if isinstance(x, torch.Tensor)}
+    return entry_key(key, ambient_key(options, device_types), device_types)
+
+
+def matching(key: bytes, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards, Record]]:
+    """The stored blocks whose guards hold for these inputs."""
+    if os.environ.get("FIRESTEEL_DUMP_DIR"):
+        return  # A hit would run no stage, and so dump nothing.
+    for payload in cache.open_store().read(key):
+        stream = io.BytesIO(payload)
+        try:
+            guards = pickle.load(stream)
+            record = pickle.load(stream) if guards.hold_for(example_inputs) else None
+        except Exception:
+            # It may name a class or an operator that this process lacks.
+            log.debug("passing over cache entry %s", key.hex(), exc_info=True)
+            continue
+        if record is not None:
+            yield guards, record
+
+
+def store(key: bytes, guards: Guards, record: Record) -> None:
+    stream = io.BytesIO()
+    try:
+        # Two pickles, so that guards are checked without reading the programs.
+        _Pickler(stream).dump(guards)
+        _Pickler(stream).dump(record)
+    except Exception:
+        # Users' objects refuse to be pickled with exceptions of every type.
+        log.info("block %s cannot be stored", key.hex(), exc_info=True)
+        return
+    cache.open_store().write(key, stream.getvalue())
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if belongs_to_a_trace(value):
+            raise pickle.PicklingError(f"a {type(value).__name__} means nothing outside its trace")
+        return NotImplemented

@@ -1,0 +1,30 @@
+"""A `Program` in the form that AOTAutograd calls and stores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import runtime
+from .._compat.aot_autograd import CompiledGraph, backward_keeps_graph
+
+
+class ProgramGraph(CompiledGraph):
+    def __init__(self, program: runtime.Program, donated: frozenset[int]) -> None:
+        super().__init__()
+        self.program = program
+        self.donated = donated
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProgramGraph, (self.program, self.donated)
+
+    def __copy__(self) -> "ProgramGraph":
+        return self
+
+    def load(self) -> None:
+        self.run = runtime.load(self.program)
+
+    def __call__(self, args: Any) -> Sequence[Any]:
+        if self.donated and backward_keeps_graph():
+            # The program overwrites these, and with `retain_graph` they will be read again.
+            for position in self.donated:
+                args[position] = args[position].clone()
+        return self.run(args)

@@ -1,0 +1,35 @@
+"""Compiling a block afresh: AOTAutograd splits it into ATen graphs, and the pipeline takes each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.fx import GraphModule
+
+from .. import pipeline
+from .._compat import aot_autograd
+from ..job import Job
+from ..options import Options
+from ..session import Session
+from . import layouts
+from .graphs import ProgramGraph
+
+
+def trace_and_compile(
+    module: torch.nn.Module, example_inputs: Sequence[Any], options: Options, session: Session
+) -> tuple[Callable[..., Sequence[Any]], aot_autograd.Record]:
+    promised = layouts.promised_outputs(module)
+
+    def compile_graph(graph: GraphModule, role: Literal["inference", "forward", "backward"]) -> Any:
+        donated: frozenset[int] = frozenset()
+        if role == "backward":
+            donated = layouts.overwritable(graph, aot_autograd.take_donated_inputs())
+        elif promised:
+            places = aot_autograd.fresh_outputs().items()
+            layouts.keep_promised_strides(graph, {at: promised[index] for index, at in places})
+        job = Job(options, role, donated, session.recorder, session.kernels)
+        with session.recorder.phase("other"):
+            return ProgramGraph(pipeline.compile_graph(graph, job), donated)
+
+    with session.recorder.phase("aot_autograd"):
+        return aot_autograd.trace(module, example_inputs, compile_graph, pipeline.decompositions())
