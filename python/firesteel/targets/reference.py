@@ -1,0 +1,27 @@
+"""A target that runs each kernel in the IR's interpreter, to tell a pass's bug from a target's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..ir.interpret import run_kernel
+from ..ir.kernel import Kernel
+from ..ir.text import format_kernel
+from ..ir.verify import verify_kernel
+from ..options import Options
+from ..runtime.program import CompiledKernel
+from .request import Generated, Request
+
+
+@dataclass(frozen=True)
+class InterpretedKernel(CompiledKernel):
+    kernel: Kernel
+
+    def load(self) -> Callable[..., None]:
+        return functools.partial(run_kernel, self.kernel)
+
+
+def compile_kernels(requests: Sequence[Request], options: Options) -> list[Generated]:
+    for request in requests:
+        verify_kernel(request.kernel)
+    return [Generated(InterpretedKernel(r.kernel), format_kernel(r.kernel)) for r in requests]
