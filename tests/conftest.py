@@ -1,7 +1,13 @@
+import logging
+
 import pytest
 import torch
 
 import firesteel
+
+# pytest hangs a handler on each logger that does not propagate. On this one, that makes torch
+# print every graph and guard that it sees, which slows the suite and buries a failure's output.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
