@@ -8,7 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::error::{Error, MAX_DEPTH, MAX_SIZE, Result};
-use super::interval::Interval;
+use super::interval::{Interval, floor_div};
 use super::poly::Poly;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,6 +25,39 @@ pub enum Kind {
     Var { name: Box<str>, extent: Poly },
     Symbol { name: Box<str>, bounds: Interval },
     Binary(Op, Poly, Poly),
+}
+
+impl Op {
+    pub fn compute(self, a: i64, b: i64) -> Result<i64> {
+        let (a, b) = (i128::from(a), i128::from(b));
+        let value = match self {
+            Op::FloorDiv | Op::Mod if b == 0 => return Err(Error::DivisionByZero),
+            Op::FloorDiv => floor_div(a, b),
+            Op::Mod => a - b * floor_div(a, b),
+            Op::Min => a.min(b),
+            Op::Max => a.max(b),
+        };
+        value.try_into().map_err(|_| Error::Overflow)
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Op::FloorDiv => "floordiv",
+            Op::Mod => "mod",
+            Op::Min => "min",
+            Op::Max => "max",
+        }
+    }
+}
+
+impl Kind {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Kind::Var { .. } => "var",
+            Kind::Symbol { .. } => "symbol",
+            Kind::Binary(op, ..) => op.label(),
+        }
+    }
 }
 
 struct Node {

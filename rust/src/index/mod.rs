@@ -14,3 +14,6 @@ pub mod python;
 mod query;
 mod rules;
 mod substitute;
+mod table;
+#[cfg(test)]
+mod tests;

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::atom::Atom;
@@ -73,6 +74,13 @@ impl Term {
             factors,
             coefficient,
         })
+    }
+
+    fn without(&self, atom: &Atom) -> Option<Term> {
+        let at = self.factors.iter().position(|factor| factor == atom)?;
+        let mut term = self.clone();
+        term.factors.remove(at);
+        Some(term)
     }
 
     pub fn gcd(&self, other: &Term) -> Term {
@@ -275,13 +283,33 @@ impl Poly {
 
     /// The `k` with `self == k * atom + (terms without atom)`.
     pub fn cofactor(&self, atom: &Atom) -> Poly {
-        let without = |term: &Term| {
-            let at = term.factors.iter().position(|factor| factor == atom)?;
-            let mut term = term.clone();
-            term.factors.remove(at);
-            Some(term)
-        };
-        Self(self.0.iter().filter_map(without).collect())
+        Self(
+            self.0
+                .iter()
+                .filter_map(|term| term.without(atom))
+                .collect(),
+        )
+    }
+
+    /// The cofactor of each chosen atom, sorted by cofactor.
+    pub fn cofactors(&self, chosen: impl Fn(&Atom) -> bool) -> Vec<(Poly, &Atom)> {
+        let mut found: FxHashMap<&Atom, Poly> = FxHashMap::default();
+        for term in &self.0 {
+            for power in term
+                .factors
+                .chunk_by(Atom::eq)
+                .filter(|power| chosen(&power[0]))
+            {
+                found
+                    .entry(&power[0])
+                    .or_default()
+                    .0
+                    .extend(term.without(&power[0]));
+            }
+        }
+        let mut pairs: Vec<_> = found.into_iter().map(|(atom, k)| (k, atom)).collect();
+        pairs.sort();
+        pairs
     }
 
     /// The greatest term that divides every term.

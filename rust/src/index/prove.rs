@@ -2,6 +2,7 @@
 //! until integer bounds settle the sign. `false` means only that no proof was found.
 
 use super::atom::{Atom, Kind, Op};
+use super::error::Result;
 use super::poly::Poly;
 
 /// Goals that one proof may visit. This also bounds its recursion.
@@ -75,7 +76,7 @@ impl<'a> Prover<'a> {
         })
     }
 
-    fn holds(&mut self, goal: super::error::Result<Poly>) -> bool {
+    fn holds(&mut self, goal: Result<Poly>) -> bool {
         goal.is_ok_and(|goal| self.nonnegative(&goal))
     }
 

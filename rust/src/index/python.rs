@@ -16,6 +16,7 @@ use super::error::{Error, Result};
 use super::loops::Nest;
 use super::poly::{Poly, push_product};
 use super::substitute::Substitution;
+use super::table::{self, Table};
 use super::{prove, query, rules};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -209,56 +210,14 @@ impl Expr {
         self.poly.to_string()
     }
 
-    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
-        let parts = match self.poly.as_atom().map(Atom::kind) {
-            Some(Kind::Var { name, .. }) => (&**name, self.extent(py)?).into_pyobject(py)?,
-            Some(Kind::Symbol { name, bounds }) => {
-                (&**name, bounds.low(), bounds.high()).into_pyobject(py)?
-            }
-            _ => self.args(py)?,
-        };
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, (Table,))> {
         let restore = py.get_type::<Expr>().getattr(intern!(py, "_restore"))?;
-        Ok((restore, (self.kind(py), parts).into_bound_py_any(py)?))
+        Ok((restore, (table::flatten(&self.poly),)))
     }
 
-    /// Unpickles without applying a rule, so that the result equals what was pickled.
     #[classmethod]
-    fn _restore<'py>(
-        class: &Bound<'py, PyType>,
-        kind: &str,
-        parts: &Bound<'py, PyTuple>,
-    ) -> PyResult<Object<'py>> {
-        let py = class.py();
-        let fold = |start: i64, step: fn(&Poly, &Poly) -> Result<Poly>| {
-            let next = |all: Poly, part: Object<'py>| PyResult::Ok(step(&all, &*read(&part)?)?);
-            wrap(py, parts.iter().try_fold(start.into(), next)?)
-        };
-        let binary = |op| {
-            let (a, b): (Object<'py>, Object<'py>) = parts.extract()?;
-            wrap(
-                py,
-                Atom::binary(op, read(&a)?.into_owned(), read(&b)?.into_owned())?,
-            )
-        };
-        match kind {
-            "var" => {
-                let (name, extent): (String, Object<'py>) = parts.extract()?;
-                var(&name, &extent)
-            }
-            "symbol" => {
-                let (name, low, high): (String, _, _) = parts.extract()?;
-                symbol(py, &name, low, high)
-            }
-            "add" => fold(0, Poly::add),
-            "mul" => fold(1, Poly::mul),
-            "floordiv" => binary(Op::FloorDiv),
-            "mod" => binary(Op::Mod),
-            "min" => binary(Op::Min),
-            "max" => binary(Op::Max),
-            _ => Err(PyValueError::new_err(format!(
-                "no index is of kind {kind:?}"
-            ))),
-        }
+    fn _restore<'py>(class: &Bound<'py, PyType>, rows: Table) -> PyResult<Object<'py>> {
+        wrap(class.py(), table::restore(rows)?)
     }
 }
 

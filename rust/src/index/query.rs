@@ -2,23 +2,9 @@
 
 use super::atom::{Atom, Kind, Op};
 use super::error::{Error, Result};
-use super::interval::floor_div;
 use super::poly::Poly;
 use super::prove::proves_nonnegative;
 use super::rules;
-
-/// The meaning of each operation.
-pub fn compute(op: Op, a: i64, b: i64) -> Result<i64> {
-    let (a, b) = (i128::from(a), i128::from(b));
-    let value = match op {
-        Op::FloorDiv | Op::Mod if b == 0 => return Err(Error::DivisionByZero),
-        Op::FloorDiv => floor_div(a, b),
-        Op::Mod => a - b * floor_div(a, b),
-        Op::Min => a.min(b),
-        Op::Max => a.max(b),
-    };
-    value.try_into().map_err(|_| Error::Overflow)
-}
 
 pub fn evaluate<E: From<Error>>(
     index: &Poly,
@@ -31,7 +17,7 @@ pub fn evaluate<E: From<Error>>(
             let value = match factor.kind() {
                 Kind::Var { name, .. } | Kind::Symbol { name, .. } => value_of(name)?,
                 Kind::Binary(op, a, b) => {
-                    compute(*op, evaluate(a, value_of)?, evaluate(b, value_of)?)?
+                    op.compute(evaluate(a, value_of)?, evaluate(b, value_of)?)?
                 }
             };
             product = product.checked_mul(value.into()).ok_or(Error::Overflow)?;

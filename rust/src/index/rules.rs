@@ -122,9 +122,12 @@ fn pinned(x: &Poly, n: &Poly) -> Option<Split> {
         let whole = Poly::sum(x.terms().iter().map(part).collect()).ok()?;
         let bounds = x.sub(&whole.mul(n).ok()?).ok()?.bounds();
         let carry = bounds.low()?.div_euclid(size);
-        let quotient = whole.plus(carry).ok().filter(|_| bounds.high().is_some())?;
+        bounds
+            .high()
+            .filter(|high| high.div_euclid(size) == carry)?;
+        let quotient = whole.plus(carry).ok()?;
         let rest = x.sub(&quotient.mul(n).ok()?).ok()?;
-        (bounds.high()?.div_euclid(size) == carry).then_some(Split { quotient, rest })
+        Some(Split { quotient, rest })
     })
 }
 
@@ -143,12 +146,18 @@ fn common_factors(x: &Poly, n: &Poly) -> Vec<Poly> {
     if n.as_term().is_none() {
         let strides = x.by_var_part().into_iter().map(|(_, stride)| stride);
         let extents = x.leaves().filter_map(Atom::extent).cloned();
-        let sums = strides
+        for sum in strides
             .chain(extents)
             .filter(|sum| sum.terms().len() > 1)
-            .take(CANDIDATES);
-        let primitive = sums.filter_map(|sum| sum.over(&sum.content().into()));
-        factors.extend(primitive.filter(|sum| n.over(sum).is_some()));
+            .take(CANDIDATES)
+        {
+            let content = sum.content();
+            let foreign = content.over(&content.gcd(&n.content()));
+            for unwanted in foreign.into_iter().chain([content]) {
+                let factor = sum.over(&unwanted.into());
+                factors.extend(factor.filter(|g| !factors.contains(g) && n.over(g).is_some()));
+            }
+        }
     }
     factors.retain(|factor| factor != n && factor.as_constant() != Some(1));
     factors
@@ -185,7 +194,7 @@ impl Rules {
             return Err(Error::DivisionByZero);
         }
         if let Some((x, n)) = x.as_constant().zip(n.as_constant()) {
-            return super::query::compute(op, x, n).map(Poly::from);
+            return op.compute(x, n).map(Poly::from);
         }
         match self.attempt(|rules| rules.division(op, x, n)) {
             Some(simplified) => Ok(simplified),
@@ -212,16 +221,15 @@ impl Rules {
             return Some(self.recombine(pick(split)));
         }
         let r = &split.rest;
-        let simpler = match op {
-            _ if !positive => None,
-            Op::Mod => self
-                .common_factor(op, r, n)
-                .or_else(|| self.mod_of_mod(r, n)),
-            _ => (self.common_factor(op, r, n))
-                .or_else(|| self.div_of_mod(r, n))
-                .or_else(|| self.div_of_div(r, n)),
-        };
-        let part = match pinned(r, n).map(pick).or(simpler) {
+        let simpler = (pinned(r, n).map(pick))
+            .or_else(|| self.common_factor(op, r, n))
+            .or_else(|| match op {
+                Op::Mod => self.mod_of_mod(r, n),
+                _ => self
+                    .div_of_mod(r, n)
+                    .or_else(|| positive.then(|| self.div_of_div(r, n))?),
+            });
+        let part = match simpler {
             Some(part) => part,
             None => Atom::binary(op, r.clone(), n.clone()).ok()?.into(),
         };
@@ -243,11 +251,14 @@ impl Rules {
     }
 
     /// `(g*a + r) // (g*b) => a // b` and `(g*a + r) % (g*b) => g*(a % b) + r`
-    /// if `0 <= r < g` and `b > 0`.
+    /// if `r == 0`, or `0 <= r < g` and `b > 0`.
     fn common_factor(&mut self, op: Op, x: &Poly, n: &Poly) -> Option<Poly> {
         common_factors(x, n).iter().find_map(|g| {
             let split = Split::new(x, g).ok().filter(|split| split.is_exact(g, x))?;
-            let part = self.divide(op, &split.quotient, &n.over(g)?).ok()?;
+            let b = n
+                .over(g)
+                .filter(|b| split.rest.is_zero() || proves_nonnegative(b, &[x, n]))?;
+            let part = self.divide(op, &split.quotient, &b).ok()?;
             if op == Op::Mod {
                 split.rest.add_product(g, &part).ok()
             } else {
@@ -268,10 +279,10 @@ impl Rules {
         })
     }
 
-    /// `(y % (n*b)) // n => (y // n) % b` if `n > 0`.
+    /// `(y % (n*b)) // n => (y // n) % b` if `b > 0`.
     fn div_of_mod(&mut self, x: &Poly, n: &Poly) -> Option<Poly> {
         let (y, m) = x.as_atom()?.operands(Op::Mod)?;
-        let b = m.over(n)?;
+        let b = m.over(n).filter(|b| proves_nonnegative(b, &[x, n]))?;
         let quotient = self.floordiv(y, n)?;
         self.modulo(&quotient, &b)
     }
@@ -291,7 +302,7 @@ impl Rules {
     }
 
     fn recombine(&mut self, mut sum: Poly) -> Poly {
-        while sum.atoms().any(|atom| atom.operands(Op::Mod).is_some()) {
+        while sum.terms().len() > 1 && sum.atoms().any(|atom| atom.operands(Op::Mod).is_some()) {
             match self.attempt(|rules| rules.join_any_digits(&sum)) {
                 Some(joined) => sum = joined,
                 None => break,
@@ -302,24 +313,15 @@ impl Rules {
 
     /// Finds `k*(n*high + low)` in a sum, where `low` is a remainder by `n`, and joins the two.
     fn join_any_digits(&mut self, sum: &Poly) -> Option<Poly> {
-        let mut digits: Vec<&Atom> = sum
-            .atoms()
-            .filter(|atom| atom.division().is_some())
-            .collect();
-        digits.sort();
-        digits.dedup();
-        if digits.len() < 2 {
-            return None;
-        }
-        let weights: Vec<Poly> = digits.iter().map(|digit| sum.cofactor(digit)).collect();
-        digits.iter().zip(&weights).find_map(|(&low, k)| {
+        let digits = sum.cofactors(|atom| atom.division().is_some());
+        digits.iter().find_map(|&(ref k, low)| {
             let (_, n) = low.operands(Op::Mod)?;
             let wanted = k.mul(n).ok()?;
-            let mut above = digits
+            let first = digits.partition_point(|(weight, _)| *weight < wanted);
+            let mut above = digits[first..]
                 .iter()
-                .zip(&weights)
-                .filter(|(_, weight)| **weight == wanted);
-            above.find_map(|(&high, _)| {
+                .take_while(|(weight, _)| *weight == wanted);
+            above.find_map(|&(_, high)| {
                 let joined = self.attempt(|rules| rules.join_digits(high, low))?;
                 let apart = Poly::from(low).add_product(n, &high.into()).ok()?;
                 sum.add_product(k, &joined.sub(&apart).ok()?).ok()
@@ -330,11 +332,10 @@ impl Rules {
     /// `n*high + low` without `low`, which is `x % n`.
     fn join_digits(&mut self, high: &Atom, low: &Atom) -> Option<Poly> {
         let (x, n) = low.division()?;
-        // `n*(z % b) + x % n => (n*z + x % n) % (n*b)` if `n > 0` and `b > 0`, where that joins.
+        // `n*(z % b) + x % n => (n*z + x % n) % (n*b)` if `b > 0`, where the two then join.
         if let Some((z, b)) = high.operands(Op::Mod) {
             let inner = self.recombine(Poly::from(low).add_product(n, z).ok()?);
-            let positive = |size| proves_nonnegative(size, &[x, z, n, b]);
-            if !inner.holds(low) && positive(n) && positive(b) {
+            if !inner.holds(low) && proves_nonnegative(b, &[x, z, n, b]) {
                 return self.modulo(&inner, &n.mul(b).ok()?);
             }
         }
