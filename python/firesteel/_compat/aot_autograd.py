@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import aot_autograd, config
+from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd.aot_autograd_result import serialize_graph_module
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import AOTAutogradCacheInfo, OutputType
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
@@ -105,6 +106,7 @@ def trace(
     module: Any,
     example_inputs: Sequence[Any],
     compile_graph: Callable[[torch.fx.GraphModule, Any], CompiledGraph],
+    partition: Callable[..., tuple[torch.fx.GraphModule, torch.fx.GraphModule]],
     decompositions: Mapping[Any, Callable[..., Any]],
 ) -> tuple[Callable[..., Sequence[Any]], Record]:
     """Run AOTAutograd. `compile_graph` is given each ATen graph and its role."""
@@ -118,7 +120,7 @@ def trace(
             # Backward may be started from code that Dynamo is watching.
             bw_compiler=lambda graph, _: torch.compiler.disable(compile_graph(graph, "backward")),
             inference_compiler=lambda graph, _: compile_graph(graph, "inference"),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=partition,
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
@@ -158,6 +160,19 @@ def _traced_facts() -> Any:
     return TracingContext.get().fw_metadata
 
 
+@dataclasses.dataclass(frozen=True)
+class _BackwardGraph:
+    """Kept for compiled autograd. Not every graph can be serialised, so that waits for pickling."""
+
+    module: torch.fx.GraphModule
+
+    def deserialize(self) -> torch.fx.GraphModule:
+        return self.module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (serialize_graph_module(self.module),)
+
+
 @contextmanager
 def _capturing(module: Any, parameters: list[int], results: list[Any]) -> Iterator[None]:
     """Stand in for torch's cache: report a miss, and catch the record that it would save.
@@ -190,6 +205,7 @@ def _capturing(module: Any, parameters: list[int], results: list[Any]) -> Iterat
             (AOTAutogradCache, "try_load", staticmethod(try_load)),
             (AOTAutogradCache, "save", staticmethod(save)),
             (AOTAutogradCache, "generate_guards_expression", staticmethod(lambda info: None)),
+            (graph_compile, "serialize_graph_module", _BackwardGraph),
             (aot_autograd, "should_use_local_autograd_cache", lambda: True),
             (aot_autograd, "should_use_remote_autograd_cache", lambda: False),
             # DDP asks for fake results from a first call, which it then makes only for a backend

@@ -24,7 +24,8 @@ def disk_key(
     gm: torch.fx.GraphModule, example_inputs: Sequence[Any], key: bytes | None, options: Options
 ) -> bytes | None:
     """None for a block that is neither looked up nor stored."""
-    if key is None or not ambient_allows_disk_cache():
+    # A hit would run no stage, and so dump nothing.
+    if key is None or os.environ.get("FIRESTEEL_DUMP_DIR") or not ambient_allows_disk_cache():
         return None
     # A graph may make tensors on a device that none of its inputs is on.
     examples = [*example_inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
@@ -34,8 +35,6 @@ def disk_key(
 
 def matching(key: bytes, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards, Record]]:
     """The stored blocks whose guards hold for these inputs."""
-    if os.environ.get("FIRESTEEL_DUMP_DIR"):
-        return  # A hit would run no stage, and so dump nothing.
     for payload in cache.open_store().read(key):
         stream = io.BytesIO(payload)
         try:

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._compat.examples import example_size, plain_tensors, storage_of
 
 aten = torch.ops.aten
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten")
 
 
 def promised_outputs(module: torch.nn.Module) -> Sequence[Any]:
@@ -60,6 +62,13 @@ def overwritable(graph: GraphModule, donated: Iterable[int]) -> frozenset[int]:
     )
 
 
+def copy_with_strides(node: Node) -> Node:
+    """Insert a copy of `node` that has the same strides, gaps included."""
+    if _dense_order(node.meta["val"]) is None:
+        return _call(aten.copy.default, node, node)
+    return _call(aten.clone.default, node)
+
+
 def _same_strides(actual: Any, wanted: Any) -> bool:
     if storage_of(actual) is None or storage_of(wanted) is None or actual.dim() != wanted.dim():
         return True
@@ -82,17 +91,15 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 def _copy_in_order(node: Node, order: list[int]) -> Node:
-    def call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
-        result = node.graph.call_function(op, (source, *args), kwargs)
-        result.meta = {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
-        result.meta["val"] = op(source.meta["val"], *args, **kwargs)
-        return result
-
     dims = range(node.meta["val"].dim())
     order = [dim for dim in dims if dim not in order] + order
-    permuted = call(aten.permute.default, node, order)
-    copied = call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
-    return call(aten.permute.default, copied, [order.index(dim) for dim in dims])
+    permuted = _call(aten.permute.default, node, order)
+    copied = _call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return _call(aten.permute.default, copied, [order.index(dim) for dim in dims])
 
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten")
+def _call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
+    result = source.graph.call_function(op, (source, *args), kwargs)
+    result.meta = {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
+    result.meta["val"] = op(*map_arg(result.args, lambda node: node.meta["val"]), **kwargs)
+    return result

@@ -13,6 +13,7 @@ from ..options import Options
 from ..session import Session
 from . import layouts
 from .graphs import ProgramGraph
+from .partition import partition
 
 
 def trace_and_compile(
@@ -31,5 +32,7 @@ def trace_and_compile(
         with session.recorder.phase("other"):
             return ProgramGraph(pipeline.compile_graph(graph, job), donated)
 
+    with session.recorder.phase("import"):
+        decompositions = pipeline.decompositions()
     with session.recorder.phase("aot_autograd"):
-        return aot_autograd.trace(module, example_inputs, compile_graph, pipeline.decompositions())
+        return aot_autograd.trace(module, example_inputs, compile_graph, partition, decompositions)
