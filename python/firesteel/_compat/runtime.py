@@ -9,6 +9,8 @@ _guards = torch._C._dynamo.guards
 empty_strided_cpu = _guards._empty_strided_cpu  # type: ignore[attr-defined]
 # (tensor, sizes, strides, offset from the tensor's own), unknown to autograd.
 reinterpret = _guards._reinterpret_tensor  # type: ignore[attr-defined]
+# (tensor, sizes, strides). Strides that address nothing may differ.
+assert_layout = _guards.assert_size_stride
 profiler_range = torch._C._profiler._RecordFunctionFast
 
 

@@ -133,6 +133,11 @@ class Plan:
     def hint(self, index: Index) -> int:
         return index if isinstance(index, int) else evaluate(index, self.hints)
 
+    def storage(self, name: str) -> str:
+        """What to track a variable under, so that buffers which may alias count as one."""
+        buffer = self.buffers.get(name)
+        return name if buffer is None else buffer.storage
+
 
 def product(sizes: Sequence[Index]) -> Index:
     return math.prod(sizes)  # type: ignore[arg-type]

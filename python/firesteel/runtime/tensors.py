@@ -1,20 +1,31 @@
 """What launchers call to make and mend tensors."""
 
 import math
-from collections.abc import Sequence
 from types import MappingProxyType
 
 import torch
 
-from .._compat.runtime import empty_strided_cpu, reinterpret
+from .._compat.runtime import assert_layout, empty_strided_cpu, reinterpret
+
+Ints = tuple[int, ...]
 
 
-def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+def conform(
+    tensor: torch.Tensor, sizes: Ints, strides: Ints, dtype: torch.dtype, source: str
+) -> torch.Tensor:
     """The tensor with the strides that kernels were compiled for; a copy only if it must be."""
-    layout = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
-    if tensor.numel() == 0 or all(size == 1 or got == want for size, got, want in layout):
-        return tensor
-    copy = tensor.new_empty_strided(tensor.shape, strides)
+    if tensor.dtype is dtype:
+        try:
+            assert_layout(tensor, sizes, strides)
+            return tensor
+        except AssertionError:
+            pass
+    if tensor.dtype is not dtype or tensor.shape != sizes:
+        raise RuntimeError(
+            f"firesteel got {tensor.dtype}{list(tensor.shape)} from {source}, "
+            f"but tracing had promised {dtype}{list(sizes)}."
+        )
+    copy = tensor.new_empty_strided(sizes, strides)
     # `copy_` refuses a broadcast target, so write each of its elements once.
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[distinct].copy_(tensor[distinct])

@@ -1,0 +1,1 @@
+"""From an ATen graph to a plan. `driver` walks the graph; `ops/` has a file per op family."""

@@ -1,0 +1,107 @@
+"""Running a node through its own kernel, and taking what that returns into the plan."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch.fx import Node
+
+from .._compat.operators import is_operator, operator_name, schema_of, storage_id
+from ..ir.plan import Call, Ref, Results, View, leaves
+from .draft import Draft
+
+
+def call_node(
+    draft: Draft,
+    node: Node,
+    kind: Literal["library", "fallback", "glue"],
+    target: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    pure: bool | None = None,
+) -> Any:
+    """Call `target`, which returns what `node` does."""
+    example = node.meta.get("val")
+    examples: dict[str, Any] = {}
+    results = _name_results(draft, example, examples)
+    if example is None and node.users:
+        results = draft.fresh_name("r")
+    written = frozenset(_written_buffers(target, args, kwargs))
+    if pure is None:
+        pure = not written and _is_pure(node)
+    op = operator_name(node.target)
+    draft.steps.append(Call(target, args, kwargs, results, kind, op, written, pure, (node.name,)))
+    draft.learn_symbols(examples)
+    if isinstance(example, torch.SymInt) and isinstance(results, str):
+        draft.exact[node] = Ref(results)
+    storages = _argument_storages(draft, node) if kind != "library" else {}
+
+    def adopt(result: Results) -> Any:
+        if not isinstance(result, str):
+            return result and tuple(map(adopt, result))
+        value, storage = examples.get(result), None
+        if isinstance(value, torch.Tensor):
+            storage = _aliased_storage(draft, target, args) or storages.setdefault(
+                storage_id(value) or result, result
+            )
+        return draft.adopt(result, value, "result", storage)
+
+    return adopt(results)
+
+
+def _name_results(draft: Draft, example: Any, examples: dict[str, Any]) -> Results:
+    if example is None:
+        return None
+    if isinstance(example, list | tuple):
+        return tuple([_name_results(draft, part, examples) for part in example])
+    name = draft.fresh_name("b" if isinstance(example, torch.Tensor) else "r")
+    examples[name] = example
+    return name
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether it may be dropped when unused, and run later than kernels that follow it."""
+    target = node.target
+    if not is_operator(target):
+        return getattr(target, "__module__", None) in ("_operator", "math", "torch")
+    return (
+        target.namespace in ("aten", "prims")
+        and bool(schema_of(target).returns)
+        and not node.is_impure()
+    )
+
+
+def buffer_name(value: Any) -> str | None:
+    if isinstance(value, View):
+        return value.buffer
+    return value.name if isinstance(value, Ref) else None
+
+
+def _written_buffers(
+    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Iterator[str]:
+    if not is_operator(target) or not schema_of(target).is_mutable:
+        return
+    for position, parameter in enumerate(schema_of(target).arguments):
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(parameter.name)
+            yield from filter(None, map(buffer_name, leaves(given)))
+
+
+def _aliased_storage(draft: Draft, target: Any, args: tuple[Any, ...]) -> str | None:
+    """The storage that a view op's result shares, by its schema."""
+    if is_operator(target) and (target.is_view or target.__name__.startswith("_unsafe_view")):
+        buffer = draft.buffers.get(buffer_name(args[0]) or "")
+        return buffer.storage if buffer else None
+    return None
+
+
+def _argument_storages(draft: Draft, node: Node) -> dict[int | str, str]:
+    """The storage of each tensor argument, by the identity that fake tensors give it."""
+    storages: dict[int | str, str] = {}
+    for source in node.all_input_nodes:
+        example = source.meta.get("val")
+        buffer = draft.buffers.get(buffer_name(draft.values[source]) or "")
+        if buffer and isinstance(example, torch.Tensor) and (identity := storage_id(example)):
+            storages[identity] = buffer.storage
+    return storages

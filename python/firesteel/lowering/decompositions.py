@@ -1,0 +1,16 @@
+"""The ops that are rewritten into others while AOTAutograd traces.
+
+Tracing a rewrite costs about a millisecond for each op in it, so what models use most has a
+lowering of its own instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._compat.operators import OpOverload, torch_decompositions
+
+_TORCHS_REWRITES = frozenset({"native_dropout_backward"})
+
+
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    return torch_decompositions(_TORCHS_REWRITES)

@@ -1,0 +1,107 @@
+"""The plan while it is being written."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .._compat.symbols import Symbolic
+from ..ir.dtypes import STORABLE
+from ..ir.kernel import Index
+from ..ir.plan import Buffer, Plan, Ref, Step, View
+from ..options import Options
+from ..runtime import Program
+from .sizes import Sizes
+
+
+class Decline(Exception):
+    """Raised by a lowering that does not cover its arguments. The op then runs its ATen kernel."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar(Ref):
+    """A float or a bool that is known at run time. Integers are indices."""
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether kernels can address it: its elements lie in memory as its strides say."""
+    return (
+        tensor.dtype in STORABLE
+        and tensor.layout is torch.strided
+        and tensor.device.type in ("cpu", "cuda")
+        and not tensor.is_neg()
+        and not tensor.is_nested
+    )
+
+
+class Draft:
+    def __init__(
+        self, options: Options, compile_subgraph: Callable[[GraphModule], Program]
+    ) -> None:
+        self.options = options
+        self.compile_subgraph = compile_subgraph
+        self.steps: list[Step] = []
+        self.buffers: dict[str, Buffer] = {}
+        self.constants: dict[str, object] = {}
+        self.sizes = Sizes(self.steps.append)
+        # What each node stands for: a view, an index, a ref or a constant, or tuples of them.
+        self.values: dict[Node, Any] = {}
+        # Integers as the launcher computes them. An index is simplified by what run-time checks
+        # will establish, so those checks cannot be made on it.
+        self.exact: dict[Node, Ref] = {}
+        self._numbers = itertools.count()
+
+    def fresh_name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def temporary(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        sizes: tuple[Index, ...],
+        strides: tuple[Index, ...],
+    ) -> View:
+        name = self.fresh_name("b")
+        self.buffers[name] = Buffer(name, dtype, device, sizes, strides, "temporary", name)
+        return self.buffers[name].view()
+
+    def adopt(self, name: str, example: Any, source: Any, storage: str | None = None) -> Any:
+        """What stands for a launcher variable that holds something like `example`."""
+        if isinstance(example, torch.Tensor):
+            plain = is_plain(example)
+            sizes = self.sizes.indices(example.shape) if plain else ()
+            strides = self.sizes.indices(example.stride()) if plain else ()
+            self.buffers[name] = buffer = Buffer(
+                name, example.dtype, example.device, sizes, strides, source, storage or name
+            )
+            return buffer.view() if plain else Ref(name)
+        if isinstance(example, torch.SymInt):
+            return self.sizes.index(example)
+        if isinstance(example, Symbolic):
+            return Scalar(name)
+        return example if isinstance(example, int | float) else Ref(name)
+
+    def learn_symbols(self, examples: dict[str, Any]) -> None:
+        """Define the symbols that these launcher variables bring."""
+        found = []
+        for name, example in examples.items():
+            if isinstance(example, Symbolic):
+                found.append((example, name, name))
+            elif isinstance(example, torch.Tensor) and not example.is_nested:
+                queries = {f"size({d})": size for d, size in enumerate(example.shape)}
+                if example.layout is torch.strided:
+                    queries |= {f"stride({d})": step for d, step in enumerate(example.stride())}
+                    queries["storage_offset()"] = example.storage_offset()
+                found += [
+                    (number, f"{name}.{query}", name)
+                    for query, number in queries.items()
+                    if isinstance(number, torch.SymInt)
+                ]
+        self.sizes.define(found)
+
+    def finish(self, inputs: list[str], outputs: tuple[Any, ...]) -> Plan:
+        steps = tuple(self.steps)
+        return Plan(tuple(inputs), steps, outputs, self.buffers, self.constants, self.sizes.hints)

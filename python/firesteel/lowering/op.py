@@ -1,0 +1,106 @@
+"""One node as its lowering sees it, and the table that finds that lowering."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.fx import Node
+
+from .._core.index import maximum, symbol
+from ..ir.kernel import Index
+from ..ir.plan import Call, Step, View, leaves
+from .calls import call_node
+from .draft import Decline, Draft, Scalar
+from .loop import Loop
+
+# Called as `lowering(op, *args, **kwargs)` with the node's arguments: a View for each tensor, an
+# index for each integer, a Scalar for a float or bool known at run time. Returns the same kinds.
+Lowering = Callable[..., Any]
+_Lowering = TypeVar("_Lowering", bound=Lowering)
+
+
+class Family(dict[str, Lowering]):
+    """Lowerings by name, and the decorator that adds one.
+
+    A name is a packet (`add`) or an overload (`add.Tensor`), in ATen unless it says otherwise
+    (`prims::iota`, `higher_order::cond`). Names need not exist in every torch.
+    """
+
+    def __call__(self, *names: str) -> Callable[[_Lowering], _Lowering]:
+        def add(lowering: _Lowering) -> _Lowering:
+            self.update({name if "::" in name else f"aten::{name}": lowering for name in names})
+            return lowering
+
+        return add
+
+
+class Op:
+    def __init__(self, draft: Draft, node: Node) -> None:
+        self.draft = draft
+        self.node = node
+        self.example = node.meta.get("val")
+        self._outputs: dict[int | None, View] = {}
+        self._open: Loop | None = None
+
+    @property
+    def device(self) -> torch.device:
+        """Where its kernels run."""
+        examples = [self.example, *(source.meta.get("val") for source in self.node.all_input_nodes)]
+        return next(x.device for x in leaves(examples) if isinstance(x, torch.Tensor))
+
+    def output(self, position: int | None = None) -> View:
+        """Fresh memory for the result, or for one of several, laid out as in eager."""
+        if position not in self._outputs:
+            example = self.example if position is None else self.example[position]
+            sizes = self.draft.sizes.indices(example.shape)
+            strides = self.draft.sizes.indices(example.stride())
+            tensor = self.draft.temporary(example.dtype, example.device, sizes, strides)
+            self._outputs[position] = tensor
+        return self._outputs[position]
+
+    def temporary(self, sizes: Sequence[Index], dtype: torch.dtype) -> View:
+        strides: list[Index] = [1] * len(sizes)
+        for dim in range(len(sizes) - 1, 0, -1):
+            strides[dim - 1] = strides[dim] * maximum(sizes[dim], 1)
+        return self.draft.temporary(dtype, self.device, tuple(sizes), tuple(strides))
+
+    def loop(self, sizes: Sequence[Index] | None = None, inner: Collection[int] = ()) -> Loop:
+        """Start a kernel, by default over the result. It ends when the next step starts."""
+        self.flush()
+        self._open = Loop(self, self.output().sizes if sizes is None else sizes, inner)
+        return self._open
+
+    def copy(self, target: View, source: Any) -> View:
+        """Broadcast and convert a tensor or a number into `target`."""
+        loop = self.loop(target.sizes)
+        wide = source.dtype if isinstance(source, View) else target.dtype
+        loop.store(target, loop.read(source, wide))
+        return target
+
+    def emit(self, step: Step) -> None:
+        self.flush()
+        self.draft.steps.append(step)
+
+    def call(
+        self, kind: Literal["library", "fallback", "glue"], target: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Have a function compute the whole result."""
+        self.flush()
+        return call_node(self.draft, self.node, kind, target, args, kwargs)
+
+    def item(self, tensor: View) -> Index | Scalar:
+        """A 0-d CPU tensor as a launch argument, ahead of the kernel that is being written."""
+        if tensor.rank != 0 or tensor.device.type != "cpu":
+            raise Decline
+        name = self.draft.fresh_name("r")
+        target = torch.ops.aten._local_scalar_dense.default
+        self.draft.steps.append(Call(target, (tensor,), {}, name, "glue", str(target)))
+        if tensor.dtype.is_floating_point or tensor.dtype is torch.bool:
+            return Scalar(name)
+        self.draft.sizes.hints[name] = 1
+        return symbol(name)
+
+    def flush(self) -> None:
+        if self._open is not None and (kernel := self._open.finish()) is not None:
+            self.draft.steps.append(kernel)
+        self._open = None

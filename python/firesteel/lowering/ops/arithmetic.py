@@ -1,0 +1,129 @@
+"""Arithmetic, comparisons, logic and selection."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+
+from ...ir.dtypes import FLOATS
+from ...ir.math import apply, fma, isinf, isnan, maximum, minimum, where
+from ...ir.plan import View
+from ...ir.value import Operand, Value
+from ..op import Family, Op
+from ..pointwise import pointwise
+
+lowers = Family()
+elementwise = functools.partial(pointwise, lowers)
+
+
+def _is_one(factor: Operand) -> bool:
+    return (factor.constant if isinstance(factor, Value) else factor) == 1
+
+
+@elementwise("add.Tensor", "add.Scalar")
+def add(a: Value, b: Value, alpha: Operand = 1) -> Value:
+    if _is_one(alpha):
+        return a + b
+    return fma(b, alpha, a) if a.dtype in FLOATS else a + b * alpha
+
+
+@elementwise("sub.Tensor", "sub.Scalar")
+def sub(a: Value, b: Value, alpha: Operand = 1) -> Value:
+    return a - b if _is_one(alpha) else add(a, b, -alpha)
+
+
+@elementwise("rsub.Tensor", "rsub.Scalar")
+def rsub(a: Value, b: Value, alpha: Operand = 1) -> Value:
+    return sub(b, a, alpha)
+
+
+elementwise("mul.Tensor", "mul.Scalar")(operator.mul)
+elementwise("div.Tensor", "div.Scalar")(operator.truediv)
+elementwise("neg")(operator.neg)
+elementwise("abs")(abs)
+elementwise("maximum")(maximum)
+elementwise("minimum")(minimum)
+
+
+@elementwise("reciprocal")
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@elementwise("sign", "sgn")
+def sign(x: Value) -> Value:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@elementwise("clamp", "clamp_min")
+def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+@elementwise("clamp_max")
+def clamp_max(x: Value, high: Value) -> Value:
+    return minimum(x, high)
+
+
+@elementwise("addcmul")
+def addcmul(x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
+    return x + (a if _is_one(value) else a * value) * b
+
+
+@elementwise("addcdiv")
+def addcdiv(x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
+    return x + (a if _is_one(value) else a * value) / b
+
+
+@elementwise("lerp")
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    """Measured from the nearer end, so that it is exact at both."""
+    near_start = abs(weight) < 0.5
+    return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
+
+
+def _rounding(name: str, x: Value) -> Value:
+    return apply(name, x) if x.dtype in FLOATS else x
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    elementwise(f"{_name}.default")(functools.partial(_rounding, _name))
+
+
+@elementwise("frac")
+def frac(x: Value) -> Value:
+    return x - apply("trunc", x)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    elementwise(f"{_name}.Tensor", f"{_name}.Scalar", promotion="common")(getattr(operator, _name))
+
+for _name, _function in {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}.items():
+    elementwise(f"bitwise_{_name}", promotion="bits")(_function)
+    elementwise(f"logical_{_name}", promotion="truth")(_function)
+
+elementwise("isnan", promotion="common")(isnan)
+
+
+@elementwise("isinf", promotion="common")
+def is_infinite(x: Value) -> Value:
+    return isinf(x) if x.dtype in FLOATS else x != x
+
+
+@lowers("where.self")
+def select(op: Op, condition: View, chosen: Any, otherwise: Any) -> View:
+    loop, dtype = op.loop(), op.output().dtype
+    mask = loop.read(condition, torch.bool)
+    return loop.write(where(mask, loop.read(chosen, dtype), loop.read(otherwise, dtype)))
+
+
+@lowers("masked_fill")
+def masked_fill(op: Op, x: View, mask: View, value: Any) -> View:
+    return select(op, mask, value, x)

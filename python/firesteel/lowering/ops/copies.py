@@ -1,0 +1,33 @@
+"""Copies, conversions and writes in place."""
+
+from typing import Any
+
+from ...ir.plan import View
+from ..op import Family, Op
+
+lowers = Family()
+
+
+@lowers("clone", "lift_fresh_copy", "prims::convert_element_type", "prims::clone", "_to_copy")
+def convert(op: Op, source: View, *args: Any, **kwargs: Any) -> Any:
+    if source.device != op.device or kwargs.get("pin_memory"):
+        return op.call("glue", op.node.target, source, *args, **kwargs)
+    return op.copy(op.output(), source)
+
+
+@lowers("copy", "fill")
+def overwritten(op: Op, like: View, source: Any, non_blocking: bool = False) -> Any:
+    if isinstance(source, View) and source.device != like.device and source.rank:
+        return op.call("glue", op.node.target, like, source, non_blocking)
+    return op.copy(op.output(), source)
+
+
+@lowers("copy_", "fill_")
+def overwrite(op: Op, target: View, source: Any, non_blocking: bool = False) -> Any:
+    if isinstance(source, View):
+        if source.device != target.device and source.rank:
+            return op.call("glue", op.node.target, target, source, non_blocking)
+        buffers = op.draft.buffers
+        if buffers[source.buffer].storage == buffers[target.buffer].storage:
+            source = op.copy(op.temporary(source.sizes, source.dtype), source)
+    return op.copy(target, source)

@@ -1,0 +1,131 @@
+"""Rounded division, remainders, powers and shifts: where ATen and the hardware disagree."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...ir.dtypes import FLOATS
+from ...ir.kernel import Failure
+from ...ir.math import apply, copysign, floor, rsqrt, sqrt, where
+from ...ir.plan import View
+from ...ir.value import Value
+from ..draft import Decline
+from ..op import Family, Op
+from ..pointwise import pointwise
+
+lowers = Family()
+elementwise = functools.partial(pointwise, lowers)
+
+_ZERO_DIVISOR = Failure("RuntimeError", "ZeroDivisionError")
+
+
+def _divide(op: Op, a: Any, b: Any, formula: Callable[[Value, Value], Value]) -> View:
+    loop, dtype = op.loop(), op.output().dtype
+    dividend, divisor = loop.read(a, dtype), loop.read(b, dtype)
+    if not dtype.is_floating_point and op.device.type == "cpu" and not divisor.constant:
+        loop.check(divisor != 0, _ZERO_DIVISOR)
+    return loop.write(formula(dividend, divisor))
+
+
+def _truncated(a: Value, b: Value) -> Value:
+    return apply("trunc", a / b) if a.dtype in FLOATS else apply("quot", a, b)
+
+
+def _overshoots(rest: Value, divisor: Value) -> Value:
+    """Whether rounding toward zero went the other way than rounding down."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def _floored(a: Value, b: Value) -> Value:
+    rest = apply("rem", a, b)
+    if a.dtype not in FLOATS:
+        return apply("quot", a, b) - _overshoots(rest, b).to(a.dtype)
+    # As Python does: `a / b` may round up to a whole number that the true quotient is below.
+    nearly = (a - rest) / b - _overshoots(rest, b).to(a.dtype)
+    whole = floor(nearly)
+    whole = where(nearly - whole > 0.5, whole + 1, whole)
+    return where(b == 0, a / b, where(nearly == 0, copysign(0, a / b), whole))
+
+
+def _modulo(a: Value, b: Value) -> Value:
+    rest = apply("rem", a, b)
+    return where(_overshoots(rest, b), rest + b, rest)
+
+
+@lowers("div.Tensor_mode", "div.Scalar_mode")
+def divide(op: Op, a: Any, b: Any, rounding_mode: str | None = None) -> View:
+    formulas = {None: lambda a, b: a / b, "trunc": _truncated, "floor": _floored}
+    return _divide(op, a, b, formulas[rounding_mode])
+
+
+@lowers("floor_divide")
+def floor_divide(op: Op, a: Any, b: Any) -> View:
+    return _divide(op, a, b, _floored)
+
+
+@lowers("remainder")
+def remainder(op: Op, a: Any, b: Any) -> View:
+    return _divide(op, a, b, _modulo)
+
+
+@lowers("fmod")
+def fmod(op: Op, a: Any, b: Any) -> View:
+    return _divide(op, a, b, functools.partial(apply, "rem"))
+
+
+_SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
+    0: lambda x: x.like(1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: sqrt,
+    -0.5: rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@elementwise("pow.Tensor_Scalar")
+def power_of_number(base: Value, exponent: Value) -> Value:
+    known = exponent.constant
+    if base.dtype not in FLOATS and (known is None or known < 0):
+        raise Decline  # ATen raises for a negative one.
+    return _SIMPLE_POWERS[known](base) if known in _SIMPLE_POWERS else power(base, exponent)
+
+
+@elementwise("pow.Tensor_Tensor", "pow.Scalar")
+def power(base: Value, exponent: Value) -> Value:
+    if base.dtype in FLOATS:
+        return apply("pow", base, exponent)
+    # Past the type's width an even base has given zero, and an odd one has a period that divides
+    # the rest of the exponent.
+    known = exponent.constant
+    bits = torch.iinfo(base.dtype).max.bit_length() if known is None else int(known).bit_length()
+    result, square = base.like(1), base
+    for bit in range(bits):
+        if known is None:
+            result = where((exponent >> bit) & 1 != 0, result * square, result)
+        elif int(known) >> bit & 1:
+            result = result * square
+        square = square * square
+    if not base.dtype.is_signed:
+        return result
+    unit = where(exponent & 1 != 0, base, 1)
+    return where(exponent < 0, where(abs(base) == 1, unit, 0), result)
+
+
+def _fits(x: Value, count: Value) -> Value:
+    return (count >= 0) & (count < 8 * x.dtype.itemsize)
+
+
+@elementwise("bitwise_left_shift", "__lshift__")
+def shift_left(x: Value, count: Value) -> Value:
+    return where(_fits(x, count), x << count, 0)
+
+
+@elementwise("bitwise_right_shift", "__rshift__")
+def shift_right(x: Value, count: Value) -> Value:
+    shifted_out = x >> 8 * x.dtype.itemsize - 1 if x.dtype.is_signed else x.like(0)
+    return where(_fits(x, count), x >> count, shifted_out)

@@ -1,0 +1,49 @@
+"""Matmul, convolution and attention, which call ATen's tuned kernels."""
+
+from typing import Any
+
+from ..._compat.operators import operator_name
+from ...ir.plan import Call
+from ..op import Family, Op
+
+lowers = Family()
+lowers_any = Family()
+
+
+@lowers("mm.default", "addmm.default", "bmm.default", "baddbmm.default")
+def matmul(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Writes into memory that the plan owns, so that it can be reused."""
+    result = op.output()
+    target: Any = op.node.target
+    op.emit(
+        Call(
+            target.overloadpacket.out,
+            args,
+            {**kwargs, "out": result},
+            None,
+            "library",
+            operator_name(target),
+            writes=frozenset({result.buffer}),
+            origins=(op.node.name,),
+        )
+    )
+    return result
+
+
+@lowers_any(
+    *("mm.dtype", "addmm.dtype", "bmm.dtype", "baddbmm.dtype", "_addmm_activation"),
+    *("addbmm", "mv", "addmv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"),
+    *("convolution", "_convolution", "convolution_backward"),
+    *(
+        f"{kernel}{direction}"
+        for kernel in (
+            "_scaled_dot_product_flash_attention_for_cpu",
+            "_scaled_dot_product_flash_attention",
+            "_scaled_dot_product_efficient_attention",
+            "_scaled_dot_product_cudnn_attention",
+        )
+        for direction in ("", "_backward")
+    ),
+)
+def library_call(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return op.call("library", op.node.target, *args, **kwargs)

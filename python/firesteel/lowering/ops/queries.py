@@ -1,0 +1,28 @@
+"""Questions about tensors and checks on them. None launches a kernel."""
+
+from typing import Any
+
+from ...ir.plan import Ref, View
+from ..op import Family, Op
+
+lowers = Family()
+
+
+@lowers("sym_size.int", "sym_stride.int", "sym_numel", "sym_storage_offset")
+def metadata(op: Op, tensor: View | Ref, *dim: int) -> Any:
+    if isinstance(tensor, View) and op.draft.sizes.is_defined(op.example):
+        buffer = op.draft.buffers[tensor.buffer]
+        # What a call returned is asked at run time, since a check may be about the answer.
+        if buffer.source != "result" or tensor != buffer.view():
+            return op.draft.sizes.index(op.example)
+    return op.call("glue", op.node.target, tensor, *dim)
+
+
+@lowers("_local_scalar_dense", "_assert_async")
+def value(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return op.call("glue", op.node.target, *args, **kwargs)
+
+
+@lowers("_assert_tensor_metadata")
+def checked_by_tracing(op: Op, *args: Any, **kwargs: Any) -> None:
+    """The metadata that it asserts is the metadata that the program was compiled for."""

@@ -1,0 +1,47 @@
+"""Views. Every tensor lies in memory as it does in eager, so its metadata says all there is."""
+
+from typing import Any
+
+import torch
+
+from ...ir.plan import View, leaves
+from ..op import Family, Op
+
+lowers = Family()
+
+
+@lowers(
+    *("alias", "detach", "lift_fresh", "prims::view_of"),
+    *("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"),
+    *("prims::collapse_view", "prims::split_dim", "prims::squeeze"),
+    *("permute", "t", "transpose", "prims::transpose", "expand", "prims::broadcast_in_dim"),
+    *("slice.Tensor", "select.int", "diagonal", "unfold", "unbind"),
+    *("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"),
+)
+def view(op: Op, base: View, *args: Any, **kwargs: Any) -> Any:
+    sizes = op.draft.sizes
+    start = op.node.all_input_nodes[0].meta["val"].storage_offset()
+    numbers = [n for x in leaves(op.example) for n in (*x.shape, *x.stride())]
+    if op.node.meta.get("unbacked_bindings") or not all(map(sizes.is_defined, numbers)):
+        return op.call("glue", op.node.target, base, *args, **kwargs)
+
+    def window(example: torch.Tensor) -> View:
+        shift = sizes.difference(example.storage_offset(), start)
+        return base.restrided(sizes.indices(example.shape), sizes.indices(example.stride()), shift)
+
+    if isinstance(op.example, torch.Tensor):
+        return window(op.example)
+    return tuple(map(window, op.example))
+
+
+@lowers("as_strided", "prims::as_strided")
+def as_strided(op: Op, base: View, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    if storage_offset is None or op.draft.buffers[base.buffer].source == "temporary":
+        return view(op, base, size, stride, storage_offset)
+    # The offset counts from the start of a storage, and where an input lies in its own can change.
+    return op.call("glue", op.node.target, base, size, stride, storage_offset)
+
+
+@lowers("view.dtype")
+def view_as_dtype(op: Op, base: View, dtype: torch.dtype) -> Any:
+    return op.call("glue", op.node.target, base, dtype)
