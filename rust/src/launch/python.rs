@@ -1,5 +1,125 @@
-use pyo3::prelude::*;
+use std::mem::transmute;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+use pyo3::exceptions::{PySystemError, PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyTuple, PyType};
+use smallvec::SmallVec;
+
+use super::threads::{self, Entry, Parallel, Pool, Query};
+
+/// A forked child has OpenMP's record of its parent's threads, and would wait for them forever.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Calls machine code with the data pointers of tensors, then integers, then floats.
+#[pyclass(frozen, weakref, module = "firesteel._core.launch")]
+struct Launch {
+    entry: Entry,
+    /// Keeps the code mapped.
+    _owner: Py<PyAny>,
+    arity: (usize, usize, usize),
+    /// How many threads the work is worth; `None` to ask the kernel.
+    parts: Option<u32>,
+    failures: Vec<(Py<PyType>, String)>,
+    pool: Option<Pool>,
+}
+
+#[pymethods]
+impl Launch {
+    #[new]
+    fn new(
+        entry: usize,
+        owner: Py<PyAny>,
+        arity: (usize, usize, usize),
+        parts: Option<u32>,
+        failures: Vec<(Py<PyType>, String)>,
+        pool: Option<[usize; 4]>,
+    ) -> PyResult<Self> {
+        if entry == 0 || pool.is_some_and(|addresses| addresses.contains(&0)) {
+            return Err(PyValueError::new_err("A function's address cannot be 0."));
+        }
+        // SAFETY: none is null, and the loader passes functions of these types.
+        let (entry, pool) = unsafe {
+            let pool = pool.map(|[parallel, number, team, wanted]| Pool {
+                parallel: transmute::<usize, Parallel>(parallel),
+                thread_number: transmute::<usize, Query>(number),
+                team_size: transmute::<usize, Query>(team),
+                wanted_threads: transmute::<usize, Query>(wanted),
+            });
+            (transmute::<usize, Entry>(entry), pool)
+        };
+        Ok(Self {
+            entry,
+            _owner: owner,
+            arity,
+            parts,
+            failures,
+            pool,
+        })
+    }
+
+    #[pyo3(signature = (*args))]
+    fn __call__(&self, args: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let py = args.py();
+        let words = self.words(args)?;
+        let (entry, words) = (self.entry, words.as_slice());
+        // SAFETY: the launcher passes tensors of the layouts that the kernel was compiled for, and
+        // `args` keeps them alive.
+        let status = unsafe {
+            match self.parts.unwrap_or_else(|| entry(words.as_ptr(), 0, 0)) {
+                // Too short to be worth giving up the GIL.
+                0 => entry(words.as_ptr(), 0, 1),
+                parts => {
+                    let pool = self.pool.filter(|_| !FORKED.load(Ordering::Relaxed));
+                    py.detach(|| threads::run(pool.as_ref(), entry, words, parts))
+                }
+            }
+        };
+        if status == 0 {
+            return Ok(());
+        }
+        Err(match self.failures.get(status as usize - 1) {
+            Some((class, message)) => PyErr::from_type(class.bind(py).clone(), message.clone()),
+            None => PySystemError::new_err("A kernel failed a check that it does not have."),
+        })
+    }
+}
+
+impl Launch {
+    fn words(&self, args: &Bound<'_, PyTuple>) -> PyResult<SmallVec<[i64; 32]>> {
+        let (tensors, integers, floats) = self.arity;
+        if args.len() != tensors + integers + floats {
+            return Err(PyTypeError::new_err(format!(
+                "The kernel takes {tensors} tensors, {integers} integers and {floats} floats, \
+                 not {} arguments.",
+                args.len()
+            )));
+        }
+        let data_ptr = intern!(args.py(), "data_ptr");
+        let mut words = SmallVec::new();
+        for (at, arg) in args.iter_borrowed().enumerate() {
+            words.push(if at < tensors {
+                arg.call_method0(data_ptr)?.extract()?
+            } else if at < tensors + integers {
+                arg.extract()?
+            } else {
+                arg.extract::<f64>()?.to_bits() as i64
+            });
+        }
+        Ok(words)
+    }
+}
+
+#[pyfunction]
+fn note_fork() {
+    FORKED.store(true, Ordering::Relaxed);
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let py = module.py();
+    let hook = [("after_in_child", wrap_pyfunction!(note_fork, module)?)].into_py_dict(py)?;
+    py.import("os")?
+        .call_method("register_at_fork", (), Some(&hook))?;
+    module.add_class::<Launch>()
 }

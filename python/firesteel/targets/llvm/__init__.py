@@ -1,0 +1,34 @@
+"""The CPU target: LLVM IR with explicit vectors, compiled in this process."""
+
+from collections.abc import Sequence
+
+from ...ir.kernel import signature
+from ...options import Options
+from ...runtime.cpu import CpuKernel, checksum_of
+from ..request import Generated, Request
+from .assemble import Assembler
+from .function import write_function
+from .isa import Cpu, host
+
+
+def compile_kernels(
+    requests: Sequence[Request], options: Options, cpu: Cpu | None = None
+) -> list[Generated]:
+    cpu = cpu or host()
+    assembler = Assembler(cpu)
+    generated = []
+    for request in requests:
+        function = write_function(request, cpu)
+        code = assembler.object_code(function.text)
+        buffers, symbols, scalars = signature(request.kernel)
+        kernel = CpuKernel(
+            name=request.name,
+            code=code,
+            checksum=checksum_of(code),
+            imports=function.imports,
+            arity=(len(buffers), len(symbols), len(scalars)),
+            parts=function.parts,
+            failures=tuple((error, message) for error, message in function.failures),
+        )
+        generated.append(Generated(kernel, function.text))
+    return generated

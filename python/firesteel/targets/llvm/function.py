@@ -1,0 +1,103 @@
+"""A kernel as one LLVM function: `i32 name(ptr arguments, i64 part, i64 parts)`.
+
+It runs one of `parts` shares of the work and returns 0, or the number of its first failed check.
+If its sizes are symbolic, `parts == 0` asks it how many shares the work is worth.
+"""
+
+from typing import NamedTuple
+
+from ...ir.kernel import Failure, Index, Kernel, signature
+from ...ir.rows import split_rows
+from ..request import Request
+from .expand import expanded
+from .indices import Lanes, is_at_least
+from .isa import Cpu
+from .loops import Loop, fitted, share, tasks_of
+from .point import Frame, Point
+from .strategy import Strategy, choose
+from .sweeps import write_row
+from .writer import Val, Writer, constant
+
+# The instructions that a thread must be given to be worth waking.
+GRAIN = 16384
+_MOST_PARTS = 1 << 16
+
+
+class Function(NamedTuple):
+    text: str
+    imports: tuple[str, ...]
+    failures: tuple[Failure, ...]
+    parts: int | None  # How many shares the work is worth; None if the function must be asked.
+
+
+def write_function(request: Request, cpu: Cpu) -> Function:
+    kernel = expanded(request.kernel, cpu)
+    strategy = choose(kernel, request.hints, cpu)
+    w = Writer(cpu)
+    frame = Frame(w, kernel)
+    point = Point(frame, _arguments(w, request.kernel), {}, Lanes())
+    loops = _outer_loops(kernel, strategy, cpu)
+    for loop in loops:
+        if not is_at_least(loop.var.extent, 1):
+            empty = w.binary("icmp slt", point.indices.first(loop.var.extent), 1)
+            w.return_if(empty, lambda: constant(0, "i32"))
+    parts = _write_worth(point, kernel, loops, strategy)
+
+    rows = split_rows(kernel)
+    w.store(frame.first_failure, constant(-1, "i32"))
+    share(
+        point,
+        loops,
+        Val("%part", "i64"),
+        Val("%parts", "i64"),
+        lambda row: write_row(row, kernel, rows, strategy.vector),
+    )
+    w.line(f"  ret {w.binary('add', w.load(frame.first_failure, 'i32'), 1)}")
+
+    bits = 32 * cpu.lanes
+    attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    head = f"define i32 @{request.name}(ptr %arguments, i64 %part, i64 %parts) {attributes} {{"
+    text = "\n".join([head, w.text(), "}", *w.globals.values(), ""])
+    return Function(text, tuple(w.imports), tuple(frame.failures), parts)
+
+
+def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:
+    buffers, symbols, scalars = signature(kernel)
+    elements = dict.fromkeys(buffers, "ptr")
+    elements |= {symbol.name: "i64" for symbol in symbols} | dict.fromkeys(scalars, "double")
+    return {
+        name: w.load(w.offset(Val("%arguments", "ptr"), "i64", slot), element)
+        for slot, (name, element) in enumerate(elements.items())
+    }
+
+
+def _outer_loops(kernel: Kernel, strategy: Strategy, cpu: Cpu) -> list[Loop]:
+    vector = strategy.vector
+    loops = [Loop(var) for var in kernel.outer if var != vector]
+    if vector is None or vector in kernel.inner:
+        return loops
+    loaded = {instr.attr.buffer for instr in kernel.body if instr.op == "load"}
+    repeats = not any(
+        instr.op == "scatter" or (instr.op == "store" and instr.attr.buffer in loaded)
+        for instr in kernel.body
+    )
+    return [*loops, Loop(vector, fitted(cpu.lanes, vector.extent), repeats)]
+
+
+def _write_worth(point: Point, kernel: Kernel, loops: list[Loop], strategy: Strategy) -> int | None:
+    w = point.w
+    points: Index = 1
+    for var in kernel.loops:
+        points *= var.extent
+    tasks, grain = tasks_of(loops), max(1, GRAIN * w.cpu.lanes // strategy.cost)
+    if isinstance(tasks, int) and isinstance(points, int):
+        return min(tasks, points // grain, _MOST_PARTS)
+
+    def worth() -> Val:
+        shares = w.binary("udiv", w.pinned(point.indices.first(points)), grain)
+        for limit in (point.indices.first(tasks), constant(_MOST_PARTS)):
+            shares = w.intrinsic("umin", shares, limit)
+        return w.convert("trunc", shares, "i32")
+
+    w.return_if(w.binary("icmp eq", Val("%parts", "i64"), 0), worth)
+    return None

@@ -1,0 +1,131 @@
+"""A kernel's instructions at one point of its loops, or at one vector of points."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+
+from ..._core.index import Expr
+from ...ir.kernel import EFFECTS, Failure, Instr, Kernel, const_value, mask_of, operands
+from . import library, spell
+from .indices import Indices, Lanes
+from .memory import Place, live_mask
+from .writer import ELEMENTS, Val, Writer, constant
+
+
+class Frame:
+    """What all the points of a kernel share."""
+
+    def __init__(self, w: Writer, kernel: Kernel) -> None:
+        self.w = w
+        self.body = kernel.body
+        self.operands = [operands(instr) for instr in kernel.body]
+        checks = [instr.attr for instr in kernel.body if instr.op == "check"]
+        self.failures: list[Failure] = list(dict.fromkeys(checks))
+        # Holds one less than the result, so that success is the largest unsigned number.
+        self.first_failure = w.alloca("i32")
+
+
+class Point:
+    def __init__(
+        self, frame: Frame, named: dict[str, Val], values: dict[int, Val], lanes: Lanes
+    ) -> None:
+        self.frame, self.w = frame, frame.w
+        self.named = named  # Buffers, symbols, scalars and vars.
+        self.values = values  # By position in the body.
+        self.lanes = lanes
+        self.indices = Indices(frame.w, named, lanes)
+        # Writes the instructions whose value comes from the loops around: scans, and kept values.
+        self.given: dict[int, Callable[[Point], Val]] = {}
+
+    def at(self, var: Expr, value: Val, lanes: Lanes | None = None) -> "Point":
+        """A point inside this one, in the loop of `var`."""
+        named = {**self.named, var.name: value}
+        return Point(self.frame, named, dict(self.values), lanes or self.lanes)
+
+    def copy(self) -> "Point":
+        return Point(self.frame, dict(self.named), dict(self.values), self.lanes)
+
+    def run(self, roots: Iterable[int]) -> None:
+        """Writes the roots and all that they need. The effects come last, after every load."""
+        frame, values = self.frame, self.values
+        missing = {root for root in roots if root not in values}
+        pending = list(missing)
+        while pending:
+            at = pending.pop()
+            if at in self.given and frame.body[at].op != "scan":
+                continue
+            for operand in frame.operands[at]:
+                if operand not in missing and operand not in values:
+                    missing.add(operand)
+                    pending.append(operand)
+        order = sorted(missing)
+        for at in order:
+            if at in self.given:
+                values[at] = self.given[at](self)
+            elif frame.body[at].op not in EFFECTS:
+                values[at] = self._value(at, frame.body[at])
+        for at in order:
+            if frame.body[at].op in EFFECTS:
+                self._effect(frame.body[at])
+
+    def place(self, access: Instr) -> Place:
+        mask = mask_of(access)
+        base, index = self.named[access.attr.buffer], access.attr.index
+        return Place(
+            self.indices, base, access.dtype, index, None if mask is None else self.values[mask]
+        )
+
+    def _value(self, at: int, instr: Instr) -> Val:
+        w, (op, dtype, args, attr) = self.w, instr
+        inputs = [self.values[arg] for arg in args]
+        match op:
+            case "const":
+                return constant(const_value(instr), ELEMENTS[dtype])
+            case "index":
+                return self.indices.each(attr, ELEMENTS[dtype])
+            case "scalar":
+                return self.named[attr]
+            case "bind":
+                self.named[f"v{at}"] = inputs[0]
+                return inputs[0]
+            case "load":
+                return self.place(instr).load()
+            case "cast":
+                return spell.cast(w, inputs[0], self.frame.body[args[0]].dtype, dtype)
+            case "bitcast":
+                return self._bitcast(inputs[0], dtype)
+            case "where":
+                return w.select(*inputs)
+            case "rescue":
+                return self._rescued(attr, *inputs)
+        return spell.operation(w, op, self.frame.body[args[0]].dtype, *inputs)
+
+    def _bitcast(self, x: Val, dtype: torch.dtype) -> Val:
+        if dtype is torch.bool:
+            return self.w.binary("icmp ne", x, 0)
+        return self.w.convert("zext" if x.element == "i1" else "bitcast", x, ELEMENTS[dtype])
+
+    def _rescued(self, function: str, hard: Val, usual: Val, *args: Val) -> Val:
+        w = self.w
+
+        def exact() -> Val:
+            return w.select(hard, library.call(w, function, *map(w.pinned, args)), usual)
+
+        return w.unless(w.some(hard), usual, exact)
+
+    def _effect(self, instr: Instr) -> None:
+        w, value = self.w, self.values[instr.args[0]]
+        if instr.op == "check":
+            if value.lanes > 1 and (live := live_mask(self.indices)) is not None:
+                value = w.select(live, value, True)
+            slot, number = self.frame.first_failure, self.frame.failures.index(instr.attr)
+            failure = w.select(w.every(value), constant(-1, "i32"), number)
+            w.store(slot, w.intrinsic("umin", w.load(slot, "i32"), failure))
+        elif instr.attr.combine is None:
+            self.place(instr).store(value)
+        else:
+            self.place(instr).combine(value, partial(self._combined, instr))
+
+    def _combined(self, scatter: Instr, old: Val, new: Val) -> Val:
+        return spell.operation(self.w, scatter.attr.combine, scatter.dtype, old, new)
