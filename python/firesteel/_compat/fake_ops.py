@@ -1,0 +1,70 @@
+"""Running single ops on fake tensors, and reading what they give."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
+
+__all__ = ["FakeTensorMode", "bind_fresh_sizes", "fake_mode_of", "faking", "storage_id"]
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """Names the storage while the tensor lives. Sparse tensors have none."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
+    """The first fake tensor's mode, else the one that torch is tracing with, else a new one."""
+    shape_env = None
+    for value in values:
+        if isinstance(value, torch.Tensor) and hasattr(value, "fake_mode"):
+            return value.fake_mode
+        if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+            shape_env = value.node.shape_env
+    return torch._guards.detect_fake_mode() or FakeTensorMode(shape_env=shape_env or ShapeEnv())
+
+
+@contextmanager
+def faking(mode: FakeTensorMode, *, cached: bool = True) -> Iterator[None]:
+    """Run ops as the graph spells them. Data-dependent sizes that nobody binds are forgotten."""
+    env = mode.shape_env
+    settings = mode.allow_non_fake_inputs, mode.cache_enabled
+    waiting = list(env.pending_fresh_unbacked_symbols) if env else []
+    mode.allow_non_fake_inputs, mode.cache_enabled = True, mode.cache_enabled and cached
+    # A tensor remembers the size that `nonzero` or `item` gave for it, until the epoch changes.
+    mode.epoch += 1
+    try:
+        if env:
+            env.pending_fresh_unbacked_symbols.clear()
+        dispatcher = enable_python_dispatcher() if env else nullcontext()
+        with torch.no_grad(), torch._C._DisableAutocast(), dispatcher, mode:
+            yield
+    finally:
+        mode.allow_non_fake_inputs, mode.cache_enabled = settings
+        if env:
+            env.pending_fresh_unbacked_symbols[:] = waiting
+
+
+def bind_fresh_sizes(mode: FakeTensorMode, value: Any, former: dict[Any, Any]) -> dict[Any, Any]:
+    """The `unbacked_bindings` of a value just computed inside `faking`.
+
+    A fresh symbol is renamed to the one that `former` has in its place, since the rest of the graph
+    and its run-time checks speak of that one.
+    """
+    env = mode.shape_env
+    if env is None:
+        return {}
+    bindings = {}
+    for symbol, path in (compute_unbacked_bindings(env, value, peek=True) or {}).items():
+        for old, old_path in former.items():
+            if old_path == path and old.is_integer == symbol.is_integer:
+                old = env.unbacked_renamings.get(old, old)
+                env._rename_unbacked_to(symbol, old)
+                symbol = old
+                break
+        bindings[symbol] = path
+    return bindings
