@@ -8,6 +8,8 @@ from torch.fx import GraphModule
 
 from .. import pipeline
 from .._compat import aot_autograd
+from .._compat.backward_origins import matching_with
+from ..graph.provenance import attribute_backward
 from ..job import Job
 from ..options import Options
 from ..session import Session
@@ -34,5 +36,5 @@ def trace_and_compile(
 
     with session.recorder.phase("import"):
         decompositions = pipeline.decompositions()
-    with session.recorder.phase("aot_autograd"):
+    with session.recorder.phase("aot_autograd"), matching_with(attribute_backward):
         return aot_autograd.trace(module, example_inputs, compile_graph, partition, decompositions)
