@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ._compat import redistribution
 from ._compat.versions import check_torch_version
 from .counters import Stats
 from .options import Options
@@ -30,12 +31,13 @@ class Backend:
         check_torch_version(torch.__version__)
         parsed = Options.parse(mode, options)
         recorder = self.session.recorder
-        with recorder.phase("other"):
+        # A guard judges what runs. Tracing backward is not a run of it.
+        with recorder.phase("other"), redistribution.listening(None):
             with recorder.phase("import"):
                 from . import aot
             compiled = aot.compile_block(gm, example_inputs, None, parsed, self.session).call
         recorder.add(graphs=1)
-        return compiled
+        return redistribution.announcing(gm, compiled)
 
     def reset(self) -> None:
         """Drop the compiled code held in memory. `torch.compiler.reset()` calls this."""

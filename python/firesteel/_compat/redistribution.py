@@ -1,0 +1,115 @@
+"""Hearing of the redistributions that DTensor makes unasked, in eager and in compiled code.
+
+torch reports each one to a class method, and only while the op runs in Python. Compiled code
+skips that, so `announcing` reports on its behalf. Nothing is patched until someone listens.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+
+@dataclass(frozen=True, slots=True)
+class Redistribution:
+    op: str
+    source: tuple[Any, ...]
+    target: tuple[Any, ...]
+    communicates: bool
+
+
+Listener = Callable[[Redistribution], None]
+
+
+class _ThreadState(threading.local):
+    listener: Listener | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Make `listener` this thread's only one."""
+    if listener is not None:
+        _install_hook()
+    outer, _thread.listener = _thread.listener, listener
+    try:
+        yield
+    finally:
+        _thread.listener = outer
+
+
+def _install_hook() -> None:
+    from torch.distributed.tensor._utils import ExplicitRedistributionContext as Context
+
+    if not isinstance(Context.observe_redistribution, functools.partial):
+        hook = functools.partial(_observe, Context.observe_redistribution)
+        Context.observe_redistribution = staticmethod(hook)  # type: ignore[assignment]
+
+
+def _observe(original: Callable[..., None], source: Any, target: Any, message: Any) -> None:
+    original(source, target, message)
+    if _thread.listener is None:
+        return
+    from torch.distributed.tensor._collective_utils import redistribute_cost
+
+    from .placements import StridedShard
+
+    # The message is lazy. It holds the op or its schema, except for `from_local`'s backward.
+    op = getattr(message.args[0], "op", message.args[0]) if message.args else "from_local backward"
+    # torch's cost model takes gathering a strided shard to be free.
+    moves = zip(source.placements, target.placements)
+    communicates = any(isinstance(old, StridedShard) and old != new for old, new in moves)
+    communicates = communicates or redistribute_cost(source, target) > 0
+    _thread.listener(Redistribution(str(op), source.placements, target.placements, communicates))
+
+
+def announcing(gm: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, made to tell a listener what the Dynamo graph `gm` redistributes."""
+    if not _has_dtensors(gm):
+        return compiled
+    found: list[Redistribution] | None = None
+
+    @functools.wraps(compiled)
+    def call(*args: Any) -> Any:
+        nonlocal found
+        if (listener := _thread.listener) is not None:
+            if found is None:
+                found = _rehearse(gm, args)
+            for redistribution in found:
+                listener(redistribution)
+        return compiled(*args)
+
+    return call
+
+
+def _has_dtensors(gm: GraphModule) -> bool:
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return dtensor is not None and any(
+        isinstance(node.meta.get("example_value"), dtensor)
+        for module in gm.modules()
+        if isinstance(module, GraphModule)
+        for node in module.graph.nodes
+    )
+
+
+def _rehearse(gm: GraphModule, args: tuple[Any, ...]) -> list[Redistribution]:
+    """Run on fake tensors. What tracing saw will not do: a cache hit or a reused block skips it."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    fakes = tree_map_only(torch.Tensor, mode.from_tensor, args)
+    found: list[Redistribution] = []
+    # A graph may end in another grad mode than it began in.
+    with torch.set_grad_enabled(torch.is_grad_enabled()), listening(found.append), mode:
+        gm(*fakes)
+    return found
