@@ -4,18 +4,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import pytree
+    from . import distributed, pytree
     from .backend import reset, stats
+    from .extensions import register_pass
     from .lowering.registry import register_lowering
     from .regions import compile
 
-__all__ = ["compile", "pytree", "register_lowering", "reset", "stats"]
+__all__ = [
+    "compile",
+    "distributed",
+    "pytree",
+    "register_lowering",
+    "register_pass",
+    "reset",
+    "stats",
+]
 
 # Where each name lives. Importing on first use keeps `import firesteel` free.
-_SUBMODULES = {"pytree"}
+_SUBMODULES = {"distributed", "pytree"}
 _HOMES = {
     "compile": "regions",
     "register_lowering": "lowering.registry",
+    "register_pass": "extensions",
     "reset": "backend",
     "stats": "backend",
 }

@@ -1,6 +1,59 @@
 """What users have added to the compiler."""
 
+import itertools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+# By serial number, in order of registration: what each function is for, and the function.
+_additions: dict[int, tuple[Hashable, Callable[..., Any]]] = {}
+_serials = itertools.count()
+
+
+class Registration:
+    """An addition, which lasts until `remove()` or the end of a `with` block."""
+
+    def __init__(self, purpose: Hashable, function: Callable[..., Any]) -> None:
+        self._serial = next(_serials)
+        _additions[self._serial] = purpose, function
+
+    def remove(self) -> None:
+        _additions.pop(self._serial, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def register_pass(function: Callable[["GraphModule", Any], object]) -> Registration:
+    """Call `function(gm, analysis)` on every ATen graph compiled from now on, to edit it in place.
+
+    Code that is already compiled stays as it is until `torch.compiler.reset()`.
+    """
+    if not callable(function):
+        raise TypeError(f"register_pass takes a function of (gm, analysis), not {function!r}.")
+    return Registration("pass", function)
+
+
+def registered(purpose: Hashable) -> list[Callable[..., Any]]:
+    """The functions added for a purpose, oldest first."""
+    return [function for known, function in list(_additions.values()) if known == purpose]
+
 
 def fingerprint() -> str | None:
     """Goes into every cache key. None when an addition cannot be told apart across processes."""
-    return ""
+    if not _additions:
+        return ""
+    from .code_hash import code_hash
+
+    return code_hash(list(_additions.values()))
+
+
+def identity() -> str:
+    """Tells sets of additions apart within this process, also those with no fingerprint."""
+    known = fingerprint()
+    return str(list(_additions)) if known is None else known

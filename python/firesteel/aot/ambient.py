@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .. import extensions
 from .._compat import global_state
 from ..options import Options
 
@@ -22,6 +23,7 @@ def ambient_key(options: Options, device_types: Iterable[str]) -> bytes:
         global_state.aot_autograd_settings(),
         [(id(hook), hook.code) for hook in global_state.inlined_saved_tensor_hooks()],
         torch.compiler.config.cache_key_tag,
+        extensions.identity(),
     )
     return repr(state).encode()
 

@@ -2,10 +2,15 @@
 
 from torch.fx import GraphModule
 
+from .. import extensions
 from ..job import Job
 from .cse import merge_equal_nodes
 
 
 def run_passes(gm: GraphModule, job: Job) -> None:
     """Edits the graph in place. Only its nodes are kept current, not its Python code."""
+    if user_passes := extensions.registered("pass"):
+        from .user_passes import run_user_passes
+
+        run_user_passes(gm, user_passes, job.role)
     merge_equal_nodes(gm.graph)

@@ -1,0 +1,171 @@
+"""A hash of a user's function and of all that it refers to, the same in every process."""
+
+import copyreg
+import ctypes
+import dis
+import functools
+import hashlib
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+# Past this many objects, a function refers to too much to be told apart quickly.
+MAX_OBJECTS = 20_000
+MAX_TENSOR_BYTES = 1 << 24
+
+_LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
+_NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+# What Python keeps in a class for its own use.
+_CLASS_PLUMBING = {
+    *("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl"),
+    *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__"),
+}
+
+
+class _Opaque(Exception):
+    """The object has state that cannot be read, or too much of it."""
+
+
+def code_hash(root: object) -> str | None:
+    """Covers code, defaults, closures, globals and objects' state. None if some cannot be read.
+
+    Installed libraries count by name and version. File names and line numbers do not count.
+    """
+    try:
+        return _digest(root, iter(range(MAX_OBJECTS))).hex()
+    except (_Opaque, RecursionError):
+        return None
+
+
+def _digest(root: object, budget: Iterator[int]) -> bytes:
+    digest = hashlib.sha256()
+    # Holding each object keeps its id from passing to another.
+    seen: dict[int, tuple[int, object]] = {}
+    pending: list[Any] = [root]
+    while pending:
+        item = pending.pop()
+        if next(budget, None) is None:
+            raise _Opaque
+        parts: list[Any] = []
+        if type(item) in _LITERALS or isinstance(item, _NAMED):
+            label = item if isinstance(item, bytes) else repr(item).encode()
+        elif id(item) in seen:
+            label = b"again %d" % seen[id(item)][0]
+        elif type(item) in (set, frozenset):  # their order differs between processes
+            label = b"".join(sorted(_digest(member, budget) for member in item))
+        else:
+            if type(item) is not tuple:  # whether equal tuples are one object is an accident
+                seen[id(item)] = len(seen), item
+            label, parts = b"", list(_parts(item))
+        digest.update(f"{type(item).__name__} {len(label)} {len(parts)} ".encode() + label)
+        pending += parts
+    return digest.digest()
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    if type(item) in (tuple, list):
+        return item
+    if type(item) in (dict, types.MappingProxyType):
+        return item.items()
+    if isinstance(item, types.FunctionType):
+        return _function_parts(item)
+    if isinstance(item, types.CodeType):
+        counts = item.co_argcount, item.co_posonlyargcount, item.co_kwonlyargcount, item.co_flags
+        names = item.co_names, item.co_varnames, item.co_freevars
+        return item.co_code, item.co_exceptiontable, item.co_consts, counts, names
+    if isinstance(item, type):
+        if library := _library(item.__module__):
+            return library, item.__qualname__
+        members = [pair for pair in vars(item).items() if pair[0] not in _CLASS_PLUMBING]
+        return item.__qualname__, item.__bases__, members
+    if isinstance(item, types.ModuleType):
+        if library := _library(item.__name__):
+            return (library,)
+        raise _Opaque
+    return _object_parts(item)
+
+
+def _object_parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, types.MethodType):
+        return item.__func__, item.__self__
+    if isinstance(item, property):
+        return item.fget, item.fset
+    if isinstance(item, functools.cached_property):
+        return (item.func,)
+    if isinstance(item, (staticmethod, classmethod)) or hasattr(type(item), "cache_info"):
+        return (item.__wrapped__,)
+    if isinstance(item, torch.Tensor):
+        return _tensor_parts(item)
+    if type(item).__module__ == "torch._ops" or hasattr(type(item), "py_impl"):
+        return (str(item),)  # an operator
+    try:
+        reducer = copyreg.dispatch_table.get(type(item))
+        reduced = reducer(item) if reducer else item.__reduce_ex__(4)
+    except Exception:
+        raise _Opaque from None
+    if isinstance(reduced, str):  # a global of an extension module
+        return _library(getattr(item, "__module__", None) or "builtins") or item.__module__, reduced
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _tensor_parts(tensor: torch.Tensor) -> Iterable[Any]:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not plain or not tensor.is_cpu or tensor.untyped_storage().nbytes() > MAX_TENSOR_BYTES:
+        raise _Opaque
+    storage = tensor.untyped_storage()
+    data = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    layout = *tensor.shape, *tensor.stride(), tensor.storage_offset()
+    return tensor.dtype, layout, tensor.is_conj(), tensor.is_neg(), data
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    # Not `__module__`, which a decorator copies from the function that it wraps.
+    library = _library(function.__globals__.get("__name__", ""))
+    yield library, function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)
+    names: dict[str, None] = {}
+    reads: dict[str, Any] = {}
+    for step in _instructions(function.__code__):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not library:
+            reads[step.argval] = function.__globals__.get(step.argval)
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            names[step.argval] = None
+        elif step.opname == "IMPORT_NAME" and not library and not _library(step.argval):
+            raise _Opaque
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    for value in *cells, *reads.values():
+        yield _members_read(value, list(names), ())
+
+
+def _members_read(value: Any, names: list[str], enclosing: tuple[Any, ...]) -> Any:
+    """Of the user's own module, only the attributes that the function names."""
+    if not isinstance(value, types.ModuleType) or _library(value.__name__):
+        return value
+    members = {name: vars(value)[name] for name in names if name in vars(value)}
+    if not members:  # it is passed on whole
+        raise _Opaque
+    if value in enclosing:
+        return value.__name__
+    return {name: _members_read(x, names, (*enclosing, value)) for name, x in members.items()}
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _library(module: str) -> str | None:
+    """The module's name and version, if that says what its code is."""
+    top = module.partition(".")[0]
+    if top in sys.stdlib_module_names or top in ("torch", "firesteel"):
+        return module  # their versions are in every cache key
+    package = getattr(sys.modules.get(top), "__dict__", {})
+    folders = (package.get("__file__") or "").split(os.sep)
+    if "__version__" in package and not {"site-packages", "dist-packages"}.isdisjoint(folders):
+        return f"{module} {package['__version__']}"
+    return None

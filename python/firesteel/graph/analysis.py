@@ -1,0 +1,53 @@
+"""What a user's pass may ask about the graph that it is editing."""
+
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule, Node
+from torch.fx.node import Target
+
+from . import flops, metadata, patterns, provenance
+from .fake_update import FakeUpdater
+
+
+class Analysis:
+    """The second argument of a pass. Answers are as of its start, or of the last `update`."""
+
+    def __init__(self, gm: GraphModule, role: str) -> None:
+        self._updater = FakeUpdater(gm)
+        # "inference", "forward" or "backward".
+        self.role = role
+
+    def update(self) -> list[Node]:
+        """Compute the metadata that the edits so far have changed.
+
+        Returns the nodes left without any because an input has none. The next update tries again.
+        """
+        return self._updater.update()
+
+    def value(self, node: Node) -> Any:
+        """The node's result, with fake tensors for tensors."""
+        return metadata.value_of(node)
+
+    def same_metadata(self, first: Node, second: Node) -> bool:
+        """Whether dtype, shape, strides, offset, layout, device and storage are provably equal."""
+        return metadata.same_metadata(self.value(first), self.value(second))
+
+    def shares_storage(self, first: Node, second: Node) -> bool:
+        return metadata.shares_storage(first, second)
+
+    def aliases(self, node: Node) -> list[Node]:
+        """The other nodes that share storage with `node`, in graph order."""
+        return metadata.aliases_of(node)
+
+    def flops(self, node: Node | None = None) -> flops.Count | None:
+        """The FLOPs of a node, or of the whole graph. None when they cannot be counted."""
+        return flops.graph_flops(self._updater.gm) if node is None else flops.node_flops(node)
+
+    def origin(self, node: Node) -> provenance.Origin:
+        """The module and the line of the user's code that the node came from."""
+        return provenance.origin_of(node)
+
+    def follows_module(self, node: Node, module_type: type[nn.Module], target: Target) -> bool:
+        """Whether `node` calls `target` on the result of a module, and is its only user."""
+        return patterns.follows_module(node, module_type, target)
