@@ -114,6 +114,8 @@ def visit(loops, indices, sizes):
         ("min(max(i - 1, 0), 11)", "max(i - 1, 0)"),
         ("min(min(k, s), s)", "min(k, s)"),
         ("max(t, s) - max(s, t)", "0"),
+        ("a*max(u, 1) + d", "a*u + d"),
+        ("(a*max(u, 1) + d) // max(u, 1)", "a"),
         ("(s + 1)*(s - 1)", "s*s - 1"),
         ("i + True", "i + 1"),
         # These stay: the rule's condition fails or is unknown.
@@ -121,6 +123,7 @@ def visit(loops, indices, sizes):
         ("k // 3 // z", "(k // 3) // z"),
         ("k % 10 % 4", "(k % 10) % 4"),
         ("b // s", "b // s"),
+        ("a*max(u, 1) + b", "a*max(u, 1) + b"),
     ],
 )
 def test_simplifies(text, expected):
@@ -336,6 +339,7 @@ def test_splitting_makes_a_transposed_reshape_linear_and_merging_keeps_it_so(fac
         (merge_dims, [i, j], [(4 * i + j) // 2, 47 - 4 * i - j], [48]),
         (merge_dims, [a, b], [2 * t * a + 2 * b + 1, 0], [s * t]),
         (merge_dims, [a, d], [u * a + d], [s * u]),
+        (merge_dims, [a, d], [maximum(u, 1) * a + d], [s * u]),
         (merge_dims, [a, b], [s * a + b], [s, t]),
         (merge_dims, [i, var("one", 1), j], [4 * i + j + 7 * var("one", 1)], [48]),
         (merge_dims, [var("one", 1)], [var("one", 1)], []),
@@ -400,7 +404,7 @@ def test_shared_parts_are_substituted_and_pickled_once():
         return x
 
     assert substitute(doubled(k), {k: z}) == doubled(z)
-    assert len(pickle.dumps(doubled(k))) < 4000
+    assert len(pickle.dumps(doubled(k))) < len(str(doubled(k))) / 4
 
 
 @pytest.mark.parametrize(
@@ -467,6 +471,17 @@ def test_bad_input_raises(error, call):
 
 def test_a_rule_whose_result_would_overflow_is_skipped():
     assert evaluate(z // 2**40 // 2**40, {"z": -5}) == -1
+
+
+@pytest.mark.parametrize("rows", [4099, s])
+def test_chained_transposes_stay_within_64_bits(rows):
+    def chain(flat, rows):
+        for step in range(8):
+            flat = flat % (rows + step) * (2**30 // (rows + step)) + flat // (rows + step)
+        return flat
+
+    index = chain(var("n", 2**30), rows)
+    assert evaluate(index, {"n": 2**30 - 7, "s": 4099}) == chain(2**30 - 7, 4099)
 
 
 def test_other_types_get_their_turn():

@@ -2,6 +2,10 @@
 
 An index is a plain `int` or an `Expr`; whatever simplifies to a constant comes back as an `int`.
 Division and modulo floor, as Python's do. A constant past 64 bits raises `OverflowError`.
+An expression nested more than 64 deep, with more than 1,024 terms in a sum or 64 factors in a term,
+or with more than 2**20 nodes when written out, raises `ValueError`.
+
+A result equals what was asked for wherever no divisor is zero and every var is within its range.
 """
 
 from collections.abc import Mapping, Sequence

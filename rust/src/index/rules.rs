@@ -21,7 +21,7 @@ pub fn apply(op: Op, a: &Poly, b: &Poly) -> Result<Poly> {
     }
 }
 
-/// Puts the quotients and remainders in a sum back together.
+/// Applies the rules that span the terms of a sum.
 pub fn recombine(sum: Poly) -> Poly {
     Rules::default().recombine(sum)
 }
@@ -42,6 +42,21 @@ fn extreme(op: Op, a: &Poly, b: &Poly) -> Result<Poly> {
     Ok(match ordered {
         Some((less, more)) => if op == Op::Min { less } else { more }.clone(),
         None => Atom::binary(op, a.clone(), b.clone())?.into(),
+    })
+}
+
+/// `max(n, 1) => n` where the context uses a var whose extent shows `n >= 1`. That is how torch
+/// writes the stride outside a size that may be zero.
+fn decided_maximum(sum: &Poly, context: &Poly) -> Option<Poly> {
+    sum.atoms().filter(|atom| !atom.has_var()).find_map(|atom| {
+        let (n, _) = atom
+            .operands(Op::Max)
+            .filter(|(_, least)| least.as_constant() == Some(1))?;
+        if !context.has_var() || !proves_nonnegative(&n.plus(-1).ok()?, &[context]) {
+            return None;
+        }
+        sum.add_product(&sum.cofactor(atom), &n.sub(&atom.into()).ok()?)
+            .ok()
     })
 }
 
@@ -163,6 +178,12 @@ fn common_factors(x: &Poly, n: &Poly) -> Vec<Poly> {
     factors
 }
 
+/// Whether its bounds show that a kernel can compute it in 64 bits.
+fn fits(x: &Poly) -> bool {
+    let bounds = x.bounds();
+    bounds.low().is_some() && bounds.high().is_some()
+}
+
 #[derive(Default)]
 struct Rules {
     steps: u32,
@@ -212,6 +233,9 @@ impl Rules {
                 split.quotient
             }
         };
+        if let Some(n) = decided_maximum(n, x) {
+            return self.divide(op, x, &n).ok();
+        }
         let positive = proves_nonnegative(n, &[x, n]);
         if !positive && proves_nonnegative(&n.neg().ok()?, &[x, n]) {
             return self.negative_divisor(op, x, n);
@@ -267,13 +291,16 @@ impl Rules {
         })
     }
 
-    /// `(k*(y % m) + w) % n => (k*y + w) % n` if `n` divides `k*m`.
+    /// `(k*(y % m) + w) % n => (k*y + w) % n` if `n` divides `k*m`, and `k*y` cannot overflow.
     fn mod_of_mod(&mut self, x: &Poly, n: &Poly) -> Option<Poly> {
         x.atoms().find_map(|inner| {
             let (y, m) = inner.operands(Op::Mod)?;
             let k = x.cofactor(inner);
             k.mul(m).ok()?.over(n)?;
             let unwrapped = x.add_product(&k, &y.sub(&inner.into()).ok()?).ok()?;
+            if !matches!(k.as_constant(), Some(-1 | 1)) && !fits(&unwrapped) {
+                return None;
+            }
             let unwrapped = self.recombine(unwrapped);
             self.modulo(&unwrapped, n)
         })
@@ -297,11 +324,22 @@ impl Rules {
             .filter(|atom| atom.has_var() == moving && atom.operands(Op::FloorDiv).is_some());
         let inner = quotients.next().filter(|_| quotients.next().is_none())?;
         let (y, a) = inner.division()?;
-        let scaled = self.recombine(y.add_product(a, &x.sub(&inner.into()).ok()?).ok()?);
+        let w = x.sub(&inner.into()).ok()?;
+        let scaled = self.recombine(y.add_product(a, &w).ok()?);
+        // Scaling the digits of a transposed position, over and over, outgrows every tensor.
+        let digits = w
+            .atoms()
+            .any(|atom| atom.has_var() && atom.division().is_some());
+        if !fits(&scaled) && (digits || fits(x) && fits(y)) {
+            return None;
+        }
         self.floordiv(&scaled, &a.mul(n).ok()?)
     }
 
     fn recombine(&mut self, mut sum: Poly) -> Poly {
+        while let Some(decided) = decided_maximum(&sum, &sum) {
+            sum = decided;
+        }
         while sum.terms().len() > 1 && sum.atoms().any(|atom| atom.operands(Op::Mod).is_some()) {
             match self.attempt(|rules| rules.join_any_digits(&sum)) {
                 Some(joined) => sum = joined,

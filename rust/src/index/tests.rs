@@ -79,6 +79,7 @@ fn sizes() -> BoxedStrategy<Tree> {
     let factor = prop_oneof![
         6 => prop::sample::select(vec![-4, -1, 1, 2, 2, 3, 4, 6]).prop_map(Tree::Constant),
         4 => prop::sample::select(vec![0, 0, 0, 1, 2]).prop_map(Tree::Leaf),
+        1 => Just(binary(Op::Max, Tree::Leaf(1), Tree::Constant(1))),
         1 => (-3..2i64).prop_map(|c| add(Tree::Leaf(0), Tree::Constant(c))),
     ];
     prop_oneof![2 => factor.clone(), 1 => (factor.clone(), factor).prop_map(|(a, b)| mul(a, b))]
