@@ -1,0 +1,105 @@
+"""The changes to Python objects that a Dynamo trace has yet to apply."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.source import AttrSource
+
+from .dynamo_calls import Variable
+
+# Variables that hold no other variable worth following.
+_LEAVES = (variables.TensorVariable, variables.SymNodeVariable, variables.ConstantVariable)
+_PLAIN_OBJECT = variables.UserDefinedObjectVariable
+# Fields that Dynamo fills in when an object is merely read.
+_CACHES = {"dict_vt", "source", "cls_source", "mutation_type"}
+
+
+@dataclass(frozen=True, slots=True)
+class Effects:
+    """Two of these are equal only if nothing that outside code can reach changed in between."""
+
+    digest: tuple[int, ...]
+    # The `id` of each real object that no longer shows the state the trace gives it.
+    stale: frozenset[int] = field(compare=False)
+    # Keeps the addresses in `digest` from being used again.
+    variables: list[Variable] = field(compare=False, repr=False)
+
+
+def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]) -> Effects:
+    """Digest every changed object from outside the trace, `roots`, and what these hold.
+
+    `ignored` has the `id` of the variables to leave out.
+    """
+    output = tx.output
+    effects = output.side_effects
+    changed = {
+        address: variable
+        for address, variable in effects.id_to_variable.items()
+        if variable.source is not None and _is_changed(effects, variable)
+    }
+    deferred = (
+        output.random_calls,
+        output.backward_state,
+        output.pregraph_bytecode,
+        output.root_tx.debug_locals,
+        tx.debug_locals,
+        effects.tensor_hooks,
+        getattr(output, "leaf_var_creation_order", ()),
+    )
+    digest = [sum(map(len, deferred))]
+    seen: dict[int, Variable] = {}
+    opened = set(map(id, changed.values()))
+    todo: list[Any] = [*changed.values(), *roots]
+    while todo:
+        item = todo.pop()
+        if isinstance(item, (list, tuple)):
+            digest.append(len(item))
+            todo.extend(item)
+        elif isinstance(item, dict):
+            todo.append([*(getattr(key, "vt", key) for key in item), *item.values()])
+        elif isinstance(item, (int, str)):
+            digest.append(hash(item))
+        elif issubclass(type(item), variables.VariableTracker) and id(item) not in ignored:
+            digest.append(id(item))
+            if id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if item.source is not None and id(item) not in opened:
+                continue  # Unchanged, so it is as the real object shows.
+            todo.append(_stored(effects, item))
+            if not issubclass(type(item), _LEAVES):
+                hidden = item._nonvar_fields | _CACHES
+                todo.extend(value for name, value in vars(item).items() if name not in hidden)
+    return Effects(tuple(digest), frozenset(changed), list(seen.values()))
+
+
+def _is_changed(effects: Any, variable: Variable) -> bool:
+    mutation = variable.mutation_type
+    if mutation is None or type(mutation).__name__.endswith("New"):
+        return False
+    if effects.store_attr_mutations.get(variable) and not _stored(effects, variable):
+        # Its attributes were put back, and a plain object has nothing else to change.
+        return type(variable.value).__new__ is not object.__new__
+    return effects.is_modified(variable)
+
+
+def _stored(effects: Any, variable: Variable) -> dict[str, Variable]:
+    """The attributes that were set, less those that were set back, as by a context manager."""
+    stored = effects.store_attr_mutations.get(variable, {})
+    if not stored or variable.source is None or type(variable) is not _PLAIN_OBJECT:
+        return stored
+    real = getattr(variable.value, "__dict__", {})
+    return {
+        name: value
+        for name, value in stored.items()
+        if name not in real or not _stands_for(value, real[name], AttrSource(variable.source, name))
+    }
+
+
+def _stands_for(variable: Variable, real: object, source: AttrSource) -> bool:
+    if variable.source == source:
+        return True
+    is_constant = issubclass(type(variable), variables.ConstantVariable)
+    return is_constant and variable.value is real

@@ -1,0 +1,97 @@
+"""Fake tensors and symbolic sizes, as they pass between the pieces of one Dynamo graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+
+__all__ = ["free_symbols", "free_unbacked_symbols"]
+
+Size = int | torch.SymInt
+
+# The nodes that Dynamo writes for grad mode, autocast and the choice of attention kernel.
+MODE_SWITCHES: frozenset[Callable[..., Any]] = frozenset(
+    {
+        torch._C._set_grad_enabled,
+        torch.amp._enter_autocast,
+        torch.amp._exit_autocast,
+        torch.autograd.grad_mode._enter_inference_mode,
+        torch.autograd.grad_mode._exit_inference_mode,
+        torch.nn.attention._backend_from_string,
+        torch.nn.attention._sdpa_kernel,
+    }
+)
+# Nodes that touch no tensor, and yet switch nothing.
+CHECKS: frozenset[Any] = frozenset(
+    {
+        torch._C._log_api_usage_once,
+        torch._assert,
+        torch._check,
+        torch.ops.aten._assert_scalar.default,
+        torch.ops.aten.sym_constrain_range_for_size.default,
+    }
+)
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def expression_of(size: Size) -> Any:
+    """An int if the size is settled, and otherwise its sympy expression."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_number else expression
+
+
+def hint_of(size: Size) -> int | None:
+    return size if isinstance(size, int) else size.node.hint
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def known_contents(fake: Any) -> str | None:
+    """Dynamo folds the contents of a tiny tensor that the traced code spelled out."""
+    return None if fake.constant is None else repr(fake.constant.tolist())
+
+
+def make_fake(
+    like: Any, sizes: tuple[Size, ...], strides: tuple[Size, ...], requires_grad: bool
+) -> torch.Tensor:
+    """A result with storage of its own and the dtype, device and fake mode of `like`."""
+    with like.fake_mode:
+        result = torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
+        if requires_grad:
+            # A leaf could not be updated in place.
+            result = _Computed.apply(result, torch.empty((), requires_grad=True))
+    return result
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+
+def backend_input(node: fx.Node) -> Any:
+    """What a backend gets as the example for this node."""
+    value = example_of(node)
+    argument = node.meta.get("grapharg")
+    if argument is not None and (argument.pass_arg_as_tensor or not argument.is_tensor):
+        return argument.example
+    if isinstance(value, torch.Tensor):
+        mode = TracingContext.get().fake_mode
+        assert mode is not None
+        return mode.from_tensor(value)
+    return value

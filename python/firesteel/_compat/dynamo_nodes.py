@@ -1,0 +1,147 @@
+"""What the less ordinary nodes of a Dynamo graph mean."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from .examples import example_size
+
+PlainExample = FakeTensor
+Operator = torch._ops.OpOverload
+OperatorPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+LOG_API_USAGE = torch._C._log_api_usage_once
+
+# By name, since few of them exist in every version.
+SET_ATTENTION_KERNELS = "_sdpa_kernel"
+# The calls at both ends of one of Dynamo's context managers have one of these in their names.
+PAIRED_STATE_CHANGES = (
+    "crement_nesting",
+    "dual_level",
+    "dynamic_layer_stack",
+    "fwd_grad_enabled",
+    "inference_mode",
+    "inplace_requires_grad_allowed",
+    "saved_tensors_hooks",
+)
+STATELESS_CALLS = ("_assert", "_backend_from_string", "_check", "lazy_load_decompositions")
+TRITON_CALL = "triton_kernel_wrapper"
+# Higher-order ops whose arguments say all there is to say about them.
+SELF_CONTAINED_OPS = frozenset(
+    {
+        "associative_scan",
+        "autograd_function_apply",
+        "cond",
+        "flex_attention",
+        "hints_wrapper",
+        "invoke_quant",
+        "invoke_subgraph",
+        "map_impl",
+        "out_dtype",
+        "print",
+        "scan",
+        "switch",
+        "tag_activation_checkpoint",
+        "while_loop",
+        "wrap",
+        "wrap_with_autocast",
+        "wrap_with_set_grad_enabled",
+    }
+)
+# What a subgraph's `meta` may hold that changes how it compiles.
+SUBGRAPH_SETTINGS = ("_checkpoint_context_fn", "nested_region_config")
+
+
+def example_of(node: Node) -> Any:
+    meta = node.meta
+    return meta["example_value"] if "example_value" in meta else meta.get("val")
+
+
+def is_dynamo_input(node: Node) -> bool:
+    """Then AOTAutograd can turn the real input into a fake one with Dynamo's symbols."""
+    return "grapharg" in node.meta
+
+
+def is_backward_state(value: Any) -> bool:
+    return type(value).__name__ == "BackwardState"
+
+
+def is_parameter(example: Any) -> bool:
+    return getattr(example, "_is_param", False)
+
+
+def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
+
+
+def was_updated(example: torch.Tensor) -> bool:
+    """Whether tracing wrote to this fake tensor or to a view of it."""
+    return not example.is_inference() and example._version > 0
+
+
+def written_parameters(op: Any) -> Iterator[tuple[int, str]]:
+    """The position and name of each parameter that an operator, or any overload, writes to."""
+    for schema in [op._schema] if isinstance(op, Operator) else op._schemas.values():
+        for position, parameter in enumerate(schema.arguments):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                yield (sys.maxsize if parameter.kwarg_only else position), parameter.name
+
+
+def qualified_name(op: Any) -> tuple[str, str]:
+    """An operator's namespace and its name without the overload."""
+    packet = op.overloadpacket if isinstance(op, Operator) else op
+    namespace, _, name = packet._qualified_op_name.partition("::")
+    return namespace, name
+
+
+def triton_constants(index: int) -> Any:
+    """A call of a user's kernel names its constant arguments by a number that is new each time."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    return kernel_side_table.get_constant_args(index)
+
+
+def defining_parts(value: Any) -> tuple[Any, ...] | None:
+    """Plain values that pin down one of torch's distributed objects, or None for anything else."""
+    kind = type(value)
+    if not kind.__module__.startswith("torch."):
+        return None
+    match kind.__name__:
+        case "FakeScriptObject":
+            return (value.real_obj,)
+        case "Shard" | "Replicate" | "Partial" | "_StridedShard":
+            return (repr(value),)
+        case "DeviceMesh":
+            # A trace holds this rank's place in the mesh and the names of its process groups.
+            groups = getattr(value, "_dim_group_names", None)
+            ranks = value.mesh.tolist()
+            return (value.device_type, ranks, value.mesh_dim_names, value.get_coordinate(), groups)
+    return None
+
+
+def module_without_code(attributes: dict[str, Any], graph: Graph) -> GraphModule:
+    """Its Python source is generated only if something runs it, which AOTAutograd does not."""
+    root = torch.nn.Module()
+    for name, value in attributes.items():
+        setattr(root, name, value)
+    return _LazyGraphModule(root, graph)
+
+
+def plain_storage(example: torch.Tensor) -> int:
+    """As `examples.storage_of`, without its checks."""
+    return example.untyped_storage()._cdata
+
+
+def has_other_size(example: torch.Tensor, given: torch.Tensor) -> bool:
+    if example.is_nested:
+        return False
+    return list(map(example_size, example.shape)) != list(map(example_size, given.shape))

@@ -1,0 +1,96 @@
+"""The metadata of graph values, and the modes that they are computed in."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._compat.dynamo_fakes import (
+    Size,
+    expression_of,
+    hint_of,
+    known_contents,
+    make_fake,
+    storage_of,
+)
+
+Example = torch.Tensor | torch.SymInt
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A tensor's or a symbolic integer's metadata at one moment. In-place ops can change it."""
+
+    example: Example
+    # Sizes and then strides, or the integer itself.
+    numbers: tuple[Size, ...]
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, example: Example) -> "Layout":
+        if isinstance(example, torch.SymInt):
+            return cls(example, (example,), False)
+        return cls(example, (*example.shape, *example.stride()), example.requires_grad)
+
+    def key(self) -> Hashable:
+        """Equal for values that are alike on this call, whichever symbols their sizes have."""
+        hints = tuple(map(hint_of, self.numbers))
+        example = self.example
+        if isinstance(example, torch.SymInt):
+            return hints[0]
+        kind = (isinstance(example, torch.nn.Parameter), example.dtype, example.device)
+        return hints, kind, self.requires_grad, known_contents(example)
+
+    def is_current(self) -> bool:
+        now = Layout.of(self.example)
+        return now.requires_grad == self.requires_grad and (
+            [*map(expression_of, now.numbers)] == [*map(expression_of, self.numbers)]
+        )
+
+    def fresh(self) -> Example:
+        if isinstance(self.example, torch.SymInt):
+            return self.example
+        rank = len(self.numbers) // 2
+        sizes, strides = self.numbers[:rank], self.numbers[rank:]
+        return make_fake(self.example, sizes, strides, self.requires_grad)
+
+
+def unify(traced: Sequence[Layout], given: Sequence[Layout]) -> bool:
+    """Guard that sizes which are equal on this call stay equal, unless that would fix one.
+
+    In decoding, each layer's cache has a length symbol of its own.
+    """
+    pairs = [
+        (ours, theirs)
+        for one, other in zip(traced, given)
+        for ours, theirs in zip(one.numbers, other.numbers)
+        if expression_of(ours) != expression_of(theirs)
+    ]
+    if any(isinstance(a, int) or isinstance(expression_of(b), int) for a, b in pairs):
+        return False
+    return all(expression_of(a) == expression_of(b) or bool(a == b) for a, b in pairs)
+
+
+def sharing_of(examples: Sequence[Any]) -> tuple[int, ...]:
+    """For each tensor, the first one with the same storage."""
+    first: dict[int, int] = {}
+    tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+    return tuple(first.setdefault(storage_of(tensor), i) for i, tensor in enumerate(tensors))
+
+
+def current_modes() -> Hashable:
+    """The global switches that traced code can flip."""
+    devices = ["cpu"]
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        devices.append(accelerator.type)
+    attention = torch.backends.cuda
+    return (
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        *((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in devices),
+        attention.flash_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        attention.cudnn_sdp_enabled(),
+    )

@@ -1,0 +1,110 @@
+"""Which modules of a model are its repeated layers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import nn
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Modules are named by `id`. A group is built alike, which does not yet make it equal."""
+
+    group_of: dict[int, int]
+    groups: dict[int, list[nn.Module]]
+    # The modules that hold a layer, at any depth.
+    holders: frozenset[int]
+
+
+def find_layers(model: nn.Module) -> Plan:
+    """Pick the outermost modules that repeat, unless the repeats inside them save more."""
+    builds = _Builds(model)
+    everywhere = Counter(builds.kind[id(module)] for module in builds.occurrences)
+    found: dict[int, list[tuple[nn.Module, nn.Module]]] = defaultdict(list)
+    parent_of: dict[int, nn.Module] = {}
+    todo = [model]
+    while todo:
+        parent = todo.pop()
+        for child in _children(parent):
+            kind = builds.kind[id(child)]
+            first_visit = id(child) not in parent_of
+            parent_of[id(child)] = parent
+            copies = everywhere[kind]
+            traced_once_each = copies * builds.size_with_sharing[kind]
+            if copies > 1 and _is_layer(child, parent) and builds.size[kind] <= traced_once_each:
+                found[kind].append((child, parent))
+            elif first_visit:
+                todo.append(child)
+
+    groups = {
+        kind: [layer for layer, _ in places]
+        for kind, places in found.items()
+        # A pair that only happens to match, in two corners of the model, is not worth a cut.
+        if len(places) > 2 or (len(places) == 2 and places[0][1] is places[1][1])
+    }
+    group_of = {id(layer): kind for kind, layers in groups.items() for layer in layers}
+    holders: set[int] = set()
+    for address in group_of:
+        while address in parent_of and (address := id(parent_of[address])) not in holders:
+            holders.add(address)
+    return Plan(group_of, groups, frozenset(holders))
+
+
+def _children(module: nn.Module) -> list[nn.Module]:
+    """Unlike `children()`, this lists a module that is held twice twice."""
+    return [child for child in vars(module)["_modules"].values() if child is not None]
+
+
+def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
+    """A lone Linear or norm is left to fuse with its neighbours."""
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        return False
+    if _children(module):
+        return True
+    is_builtin = any(
+        cls is not nn.Module and cls.__module__.startswith("torch.nn.")
+        for cls in type(module).__mro__
+    )
+    in_stack = isinstance(parent, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
+    return in_stack and not is_builtin and bool(vars(module)["_parameters"])
+
+
+class _Builds:
+    """Numbers the modules so that those of one class, with the same parts, get the same kind."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.kind: dict[int, int] = {}
+        self.occurrences: list[nn.Module] = []
+        # How many modules Dynamo traces for a kind, without and with sharing inside it.
+        self.size: list[int] = []
+        self.size_with_sharing: list[int] = []
+        self._kinds: dict[Hashable, int] = {}
+        entered = {id(model)}
+        todo = [(model, iter(_children(model)))]
+        while todo:
+            module, children = todo[-1]
+            child = next(children, None)
+            if child is None:
+                self._number(todo.pop()[0])
+                continue
+            self.occurrences.append(child)
+            if id(child) not in entered:
+                entered.add(id(child))
+                todo.append((child, iter(_children(child))))
+
+    def _number(self, module: nn.Module) -> None:
+        # A child that is not numbered yet is an ancestor too.
+        children = [child for child in _children(module) if id(child) in self.kind]
+        kinds = [self.kind[id(child)] for child in children]
+        shapes = tuple(
+            None if weight is None or nn.parameter.is_lazy(weight) else weight.shape
+            for weight in vars(module)["_parameters"].values()
+        )
+        build = (type(module), tuple(kinds), shapes)
+        self.kind[id(module)] = self._kinds.setdefault(build, len(self._kinds))
+        if len(self._kinds) > len(self.size):
+            self.size.append(1 + sum(self.size[kind] for kind in kinds))
+            shared = {kind for child, kind in zip(children, kinds) if _is_layer(child, module)}
+            traced = [*shared, *(kind for kind in kinds if kind not in shared)]
+            self.size_with_sharing.append(1 + sum(self.size_with_sharing[k] for k in traced))

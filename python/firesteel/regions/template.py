@@ -1,0 +1,240 @@
+"""Tracing one layer into a graph that serves every layer like it."""
+
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .._compat.dynamo_calls import ModuleCall
+from .._compat.dynamo_effects import pending_effects
+from .._compat.dynamo_fakes import (
+    example_of,
+    free_symbols,
+    free_unbacked_symbols,
+    known_contents,
+    storage_of,
+    version_of,
+)
+from .._compat.dynamo_guards import Reads
+from .._compat.dynamo_trace import RESTARTS, Trace
+from . import kv_cache
+from .layout import Layout, current_modes, sharing_of
+from .likeness import Likeness, likeness_to
+from .plan import Plan
+from .stand_in import CONTAINERS, StandIn
+from .values import Built, CannotShare, Form, Values, Write
+
+
+@dataclass(eq=False, slots=True)
+class Template:
+    """The graph takes the layer's tensors, then the call's leaves, then `captured`."""
+
+    graph: fx.Graph
+    attributes: dict[str, object]
+    likeness: Likeness
+    own_count: int
+    inputs: list[Layout]
+    # Nodes of the outer graph that every layer reads, such as a global tensor.
+    captured: list[fx.Node]
+    outputs: list[Layout]
+    result: Form
+    writes: list[Write]
+    mutates: bool
+    uses: int = 0
+
+
+def argument(value: Any) -> Any:
+    """Marks a value as one that the layer was given, apart from other ways to reach it."""
+    return value
+
+
+def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Plan) -> Template:
+    """Trace the call on a stand-in, and move the nodes that this adds to a graph of their own."""
+    stand_in = StandIn(call.module.value, {*plan.group_of, *plan.holders})
+    try:
+        return _Recording(trace, stand_in, given).run(call, form, plan)
+    finally:
+        stand_in.release()
+
+
+class _Recording:
+    def __init__(self, trace: Trace, stand_in: StandIn, given: Values) -> None:
+        self.trace = trace
+        self.stand_in = stand_in
+        self.given = given
+
+    def run(self, call: ModuleCall, form: Built, plan: Plan) -> Template:
+        trace, stand_in, given = self.trace, self.stand_in, self.given
+        if given.cache_parts:
+            counts = given.slot_counts
+            known = [count for count in counts if count is not None]
+            bound = min(known) if counts and known == counts else None
+            kv_cache.hide_index(stand_in.module, kv_cache.OwnIndex(bound))
+
+        inputs = [Layout.of(example) for example in given.examples()]
+        mark = next(iter(reversed(trace.graph.nodes)))
+        marked = [
+            trace.add_value(layout.example, argument, trace.node(leaf))
+            for leaf, layout in zip(given.leaves, inputs)
+        ]
+        versions = ({node: _version(node) for node in trace.graph.nodes})
+        own = given.copy(marked)
+        reads = Reads(trace.tx)
+        module = trace.wrap_guarded(stand_in.module)
+        result = own.take(self._trace_call(call, module, own, form), result=True)
+        writes = own.find_writes()
+        if set(given.new_slots) - {write.ref for write in writes}:
+            raise CannotShare("it leaves its slot of the cache unused")
+
+        added = list(trace.nodes_after(mark))
+        arguments, body = added[: len(marked)], added[len(marked) :]
+        results = [trace.node(leaf) for leaf in own.leaves[len(marked) :]]
+        body = _with_attributes(body)
+        inside = {*arguments, *body}
+        used = [source for node in body for source in node.all_input_nodes] + results
+        outside = list(dict.fromkeys(node for node in used if node not in inside))
+        state = [node for node in outside if self._is_own(node)]
+        captured = [node for node in outside if not self._is_own(node)]
+        sources = [*state, *arguments, *captured]
+        versions = trace.first_versions() | versions
+        mutates = any(_version(node) != versions.get(node) for node in sources)
+
+        self._check_reads(reads, plan)
+        _check_graph(trace, body, state, captured, results, sources)
+        if not all(layout.is_current() for layout in inputs):
+            raise CannotShare("it changes the shape or the requires_grad of an argument")
+        if mutates:
+            check_mutable(sources)
+        tensors: list[Any] = [trace.real_input(node) for node in state]
+        template = Template(
+            graph=_copy_graph(sources, body, results),
+            attributes={
+                node.target: trace.graph_attribute(node.target)
+                for node in body
+                if isinstance(node.target, str) and node.op in ("get_attr", "call_module")
+            },
+            likeness=likeness_to(stand_in, reads.names_under(module), tensors),
+            own_count=len(state),
+            inputs=inputs,
+            captured=captured,
+            outputs=[Layout.of(example_of(node)) for node in results],
+            result=result,
+            writes=writes,
+            mutates=mutates,
+        )
+        if any(id(value) in stand_in.own for value in template.attributes.values()):
+            raise CannotShare("Dynamo makes a part of it a constant of the graph")
+        trace.erase(added)
+        return template
+
+    def _trace_call(self, call: ModuleCall, module: Any, own: Values, form: Built) -> Any:
+        trace = self.trace
+        values = [own.make(item) for item in form.items]
+        args = [value for key, value in zip(form.keys, values) if isinstance(key, int)]
+        kwargs = {key: value for key, value in zip(form.keys, values) if isinstance(key, str)}
+        before = pending_effects(trace.tx, own.opaque, ()), current_modes()
+        try:
+            with trace.self_contained():
+                result = call.trace(module, args, kwargs)
+        except RESTARTS:
+            raise
+        except Exception as error:
+            # If the layer is at fault and not the stand-in, the next attempt reports it.
+            summary = str(error).strip().partition("\n")[0]
+            raise CannotShare(f"its trace stops at {type(error).__name__}: {summary}") from error
+        if (pending_effects(trace.tx, own.opaque, ()), current_modes()) != before:
+            raise CannotShare("it changes Python state")
+        return result
+
+    def _is_own(self, node: fx.Node) -> bool:
+        return id(self.trace.real_input(node)) in self.stand_in.own
+
+    def _check_reads(self, reads: Reads, plan: Plan) -> None:
+        """A stand-in is not the layer itself, so code that might compare the two cannot share."""
+        for value, by_identity in reads.values():
+            if id(value) in self.stand_in.own:
+                if by_identity:
+                    raise CannotShare("it depends on its own identity")
+            elif any(id(item) in plan.group_of or id(item) in plan.holders for item in _near(value)):
+                raise CannotShare("it refers to the model or to another layer")
+        own = [node for node in self.trace.graph.find_nodes(op="placeholder") if self._is_own(node)]
+        if not reads.drop_tensor_guards(own):
+            raise CannotShare("it reads an attribute of one of its tensors")
+
+
+def _near(value: object) -> Collection[object]:
+    """An object and those that it holds directly."""
+    if isinstance(value, dict):
+        return [*value, *value.values()] if "__name__" not in value else []
+    if isinstance(value, (*CONTAINERS, set, frozenset)):
+        return value
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if type(value).__new__ is object.__new__ and not isinstance(value, nn.Module):
+        return [value, *getattr(value, "__dict__", {}).values()]
+    return [value]
+
+
+def _version(node: fx.Node) -> int | None:
+    example = example_of(node)
+    return version_of(example) if isinstance(example, torch.Tensor) else None
+
+
+def _with_attributes(body: list[fx.Node]) -> list[fx.Node]:
+    """Add the constants of the graph that were first read before this call."""
+    read = (source for node in body for source in node.all_input_nodes)
+    return list(dict.fromkeys([*(node for node in read if node.op == "get_attr"), *body]))
+
+
+def _check_graph(
+    trace: Trace,
+    body: list[fx.Node],
+    state: list[fx.Node],
+    captured: list[fx.Node],
+    results: list[fx.Node],
+    sources: list[fx.Node],
+) -> None:
+    if any("unbacked_bindings" in node.meta and node.meta["unbacked_bindings"] for node in body):
+        raise CannotShare("a size or a number in it depends on a tensor's contents")
+    for node in sources:
+        example = example_of(node)
+        if not isinstance(example, (torch.Tensor, torch.SymInt)) or trace.is_made_per_call(node):
+            raise CannotShare(f"it reads {node.name}, which is no tensor or size")
+        if free_unbacked_symbols(example):
+            raise CannotShare("the size of an argument depends on a tensor's contents")
+    if any(free_symbols(example_of(node)) for node in state):
+        raise CannotShare("one of its own tensors has a dynamic shape")
+    taken = {storage_of(x) for x in map(example_of, sources) if isinstance(x, torch.Tensor)}
+    for example in map(example_of, results):
+        if isinstance(example, torch.Tensor):
+            if storage_of(example) in taken:
+                raise CannotShare("a result is a view of an input or of another result")
+            if example.is_leaf and example.requires_grad or known_contents(example) is not None:
+                raise CannotShare("a result is a constant or a new leaf")
+            taken.add(storage_of(example))
+
+
+def check_mutable(inputs: list[fx.Node]) -> None:
+    """An in-place update is compiled for inputs that do not overlap."""
+    examples = [x for x in map(example_of, inputs) if isinstance(x, torch.Tensor)]
+    if len(set(sharing_of(examples))) < len(examples):
+        raise CannotShare("it updates an input in place, and its inputs overlap")
+
+
+def _copy_graph(sources: list[fx.Node], body: list[fx.Node], results: list[fx.Node]) -> fx.Graph:
+    graph = fx.Graph()
+    copies = {node: add_input(graph, node) for node in sources}
+    for node in body:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results))
+    return graph
+
+
+def add_input(graph: fx.Graph, like: fx.Node) -> fx.Node:
+    node = graph.placeholder(like.name)
+    node.target = node.name
+    node.meta = {key: like.meta[key] for key in ("example_value", "tensor_dict") if key in like.meta}
+    return node

@@ -1,0 +1,165 @@
+"""Standing in for Dynamo at each call of a repeated layer.
+
+The first layer is traced into a template. Every call, that one too, then becomes a single node of
+the outer graph, and a guard checks that the layer is still like the traced one.
+"""
+
+import functools
+import logging
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import fx, nn
+
+from .._compat.dynamo_calls import ModuleCall, Variable, has_global_hooks, has_hooks
+from .._compat.dynamo_effects import Effects, pending_effects
+from .._compat.dynamo_fakes import example_of, storage_of
+from .._compat.dynamo_guards import Checks
+from .._compat.dynamo_trace import Trace, restart
+from . import kv_cache
+from .layout import Layout, current_modes, sharing_of, unify
+from .plan import Plan
+from .stand_in import CONTAINERS, parts_of
+from .template import Template, check_mutable, record
+from .values import Built, CannotShare, Values
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Frame:
+    """What lasts from one attempt at a frame to the next."""
+
+    plan: Plan
+    attempts: Any
+    unshared: set[int] = field(default_factory=set)
+
+    def give_up(self, groups: set[int], reason: CannotShare) -> NoReturn:
+        names = ", ".join(sorted({type(self.plan.groups[group][0]).__name__ for group in groups}))
+        log.info("Tracing each %s by itself, because %s.", names, reason)
+        self.unshared |= groups
+        restart(self.attempts, f"firesteel traces each {names} by itself")
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """One call of a template, as `meta["stamp"]` of its node."""
+
+    template: Template
+    frame: Frame
+    modes: Hashable
+    # The storages of the tensors that this layer passes for itself.
+    storages: frozenset[int]
+    # The values of the outer graph since the last stamp, as they were at this point.
+    earlier: dict[fx.Node, Layout]
+
+
+def call_layer(layer: nn.Module, *inputs: Any) -> NoReturn:
+    raise AssertionError("The graph is split at this node before it runs.")
+
+
+class Tracer:
+    """Serves one attempt at one frame."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self._templates: dict[Hashable, list[Template]] = defaultdict(list)
+        self._checks = Checks()
+        # Caches pass by value, so a write to one concerns no other layer.
+        self._cache_parts: dict[int, Variable] = {}
+        self._keep_alive: list[object] = []
+        self._last_stamp: fx.Node | None = None
+        self._recording = False
+
+    def handle(self, trace: Trace, call: ModuleCall) -> Variable | None:
+        layer = call.module.value
+        group = self.frame.plan.group_of.get(id(layer))
+        if group is None or group in self.frame.unshared or self._recording:
+            return None
+        if call.module.source is None or not trace.is_at_top_level():
+            return None
+        if has_global_hooks() or any(map(has_hooks, layer.modules())):
+            return None
+        try:
+            return self._share(trace, call, group)
+        except CannotShare as reason:
+            self.frame.give_up({group}, reason)
+
+    def _share(self, trace: Trace, call: ModuleCall, group: int) -> Variable:
+        layer = call.module.value
+        given = Values(trace, kv_cache.slot_index(layer))
+        arguments = {**dict(enumerate(call.args)), **call.kwargs}
+        form = Built(dict, tuple(arguments), tuple(map(given.take, arguments.values())))
+        if any(map(trace.tensor_has_attributes, given.leaves)):
+            raise CannotShare("it is given a tensor that carries attributes")
+        self._cache_parts.update({id(part): part for part in given.cache_parts})
+        effects = pending_effects(trace.tx, given.opaque, self._cache_parts)
+        self._check_current(layer, group, effects)
+        self._keep_alive.append((given.refs, effects))
+
+        examples = given.examples()
+        layouts = [Layout.of(example) for example in examples]
+        key = (
+            (group, call.checkpointed, form, tuple(given.states)),
+            (tuple(layout.key() for layout in layouts), sharing_of(examples)),
+            (effects, current_modes(), trace.function_modes()),
+        )
+        slot = given.slot if given.cache_parts else None
+        for template in self._templates[key]:
+            if template.likeness.holds_for(layer, slot) and unify(template.inputs, layouts):
+                break
+        else:
+            self._recording = True
+            try:
+                template = record(trace, call, given, form, self.frame.plan)
+            finally:
+                self._recording = False
+            self._templates[key].append(template)
+            log.debug("Traced %s for the layers like it.", type(layer).__name__)
+        check = functools.partial(template.likeness.holds_for, index=slot)
+        self._checks.add(call.module, check, f"each {type(layer).__name__} is as it was traced")
+        return self._stamp(trace, call, template, given)
+
+    def _check_current(self, layer: nn.Module, group: int, effects: Effects) -> None:
+        """Layers are compared as they really are, and Dynamo defers what the frame stores."""
+        if not effects.stale:
+            return
+        stale = [part for part in parts_of(layer) if id(part) in effects.stale]
+        if not stale:
+            return
+        # A config that all layers share is read through Dynamo, which knows its state.
+        peer = next((other for other in self.frame.plan.groups[group] if other is not layer), layer)
+        shared = set(map(id, parts_of(peer)))
+        for part in stale:
+            if id(part) not in shared or isinstance(part, (nn.Module, torch.Tensor, *CONTAINERS)):
+                raise CannotShare("the model changes it before calling it")
+
+    def _stamp(self, trace: Trace, call: ModuleCall, template: Template, given: Values) -> Variable:
+        inputs = [*map(trace.node, given.leaves), *template.captured]
+        if template.mutates:
+            check_mutable(inputs)
+        since = trace.graph.nodes if self._last_stamp is None else trace.nodes_after(self._last_stamp)
+        earlier = {
+            node: Layout.of(example_of(node))
+            for node in since
+            if isinstance(example_of(node), torch.Tensor)
+        }
+        node = self._last_stamp = trace.add_node(
+            call_layer, trace.add_module_input(call.module), *inputs
+        )
+        tensors = template.likeness.tensors_of(call.module.value)
+        storages = frozenset(map(storage_of, tensors))
+        node.meta["stamp"] = Stamp(template, self.frame, current_modes(), storages, earlier)
+        # The first call keeps the traced results, so that its nodes can go back in the graph.
+        results = [out.fresh() if template.uses else out.example for out in template.outputs]
+        node.meta["example_value"] = tuple(results)
+        template.uses += 1
+        for position, result in enumerate(results):
+            given.leaves.append(trace.add_value(result, operator.getitem, node, position))
+        for write in template.writes:
+            given.apply(write)
+        return given.make(template.result)
