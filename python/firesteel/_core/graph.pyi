@@ -1,5 +1,64 @@
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, final
 
 def seq_nr_owners(seq_nrs: Sequence[int | None], backward: bytes) -> list[int | None]: ...
 def copy_forward_origins(nodes: Iterable[Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]: ...
+def read_nodes(
+    node_type: type, leaves: dict[Any, int], first_row_value: int, rows: list[Any]
+) -> tuple[list[int], list[int], list[int], list[int]]:
+    """Flatten FX nodes into `(calls, examples, offsets, operands)`.
+
+    Rows get the same call number when they differ only in their operands, and `examples` has the
+    first row of each call. Numbers, strings and containers compare by type and value, and all
+    else by identity. A node may be in `rows` twice: readers see the latest.
+    """
+
+@final
+class Table:
+    """A dataflow graph. Values are numbered with the leaves first, then one for each row.
+
+    Row `i` reads `operands[offsets[i]:offsets[i + 1]]`. A malformed table raises `ValueError`.
+    """
+
+    def __new__(
+        cls,
+        leaves: int,
+        labels: Sequence[int],
+        offsets: Sequence[int],
+        operands: Sequence[int],
+        results: Sequence[int],
+    ) -> Table: ...
+    def first_reads(self) -> list[int]:
+        """For each value, the first row that reads it, or the number of rows."""
+
+    def read_until(self) -> list[int]:
+        """For each value, one past the last row that reads it, or 0."""
+
+    def find_repeats(
+        self,
+        kinds: Sequence[int],
+        tints: Sequence[int],
+        pinned: Sequence[int],
+        together: Sequence[tuple[int, int]],
+        differentiable: Sequence[int],
+    ) -> list[tuple[int, int]]:
+        """The start and end of each stretch of rows that hashes like another and can be cut out.
+
+        `kinds` says for each label whether it is pointwise (0), a view (1), a reduction (2) or a
+        library call (3). Leaves with different `tints` hash differently. No cut parts a `pinned`
+        value from a row that reads it, or the two rows of a pair in `together`.
+        """
+
+    def piece(self, start: int, end: int) -> tuple[list[int], list[int], list[int], bytes]:
+        """`(inputs, feeds, results, wiring)` of these rows.
+
+        `inputs` are the values read from outside, in order of first use. `feeds` are the rows that
+        later rows read and `results` those that the graph returns, both counted from `start`.
+        Pieces with equal labels and equal `wiring` are the same function of their inputs.
+        """
+@final
+class EditTracker:
+    def __new__(cls) -> EditTracker: ...
+    def scan(self, nodes: Iterable[Any]) -> list[list[Any]]: ...
+    def position(self, node: Any) -> int: ...
+    def accept(self, node: Any) -> None: ...

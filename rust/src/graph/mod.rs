@@ -1,3 +1,11 @@
+mod cuts;
+mod hash;
+mod pieces;
+mod edits;
 pub mod python;
+mod python_nodes;
+mod repeats;
+mod runs;
 mod seq_nr;
 mod seq_nr_python;
+mod table;

@@ -1,0 +1,117 @@
+//! Where a graph may be cut, and what each cut would cost. Cut `i` lies just before row `i`.
+
+use super::table::Table;
+
+/// What a row does, as far as the choice of cuts cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Pointwise,
+    View,
+    Reduction,
+    /// A matmul or another call that nothing fuses into.
+    Library,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Pointwise, Self::View, Self::Reduction, Self::Library];
+
+    /// Roughly the time to compile it.
+    pub fn weight(self) -> u64 {
+        match self {
+            Self::Pointwise | Self::View => 1,
+            Self::Reduction => 3,
+            Self::Library => 6,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Limits {
+    /// Values that no cut may part from a row that reads them.
+    pub pinned: Vec<u32>,
+    /// Pairs of rows that stay together, with all between them.
+    pub together: Vec<(usize, usize)>,
+    /// Values that require a gradient.
+    pub differentiable: Vec<u32>,
+}
+
+/// The cost of each cut from 0 to the number of rows, or `None` where it is forbidden.
+pub fn cut_costs(
+    table: &Table,
+    kinds: &[Kind],
+    limits: &Limits,
+) -> Result<Vec<Option<u64>>, String> {
+    let (leaves, rows) = (table.leaves(), table.rows());
+    let pinned = table.mask(&limits.pinned)?;
+    let differentiable = table.mask(&limits.differentiable)?;
+    let gradient_until = gradient_until(table, &differentiable);
+    let mut forbidden = Sums::new(rows);
+    let mut costs = Sums::new(rows);
+    for &(first, last) in &limits.together {
+        table.span(first, last.saturating_add(1))?;
+        forbidden.add(first + 1, last + 1, 1);
+    }
+    for (row, &kind) in kinds.iter().enumerate() {
+        let value = leaves + row;
+        let until = table.read_until()[value] as usize;
+        if pinned[value] {
+            forbidden.add(row + 1, until, 1);
+        } else if differentiable[value] && !table.is_result(value) {
+            // Past its last differentiable use, autograd would hand the piece that made the
+            // value zeros for a gradient, where the whole graph has none.
+            forbidden.add((row + 1).max(gradient_until[value] as usize), until, 1);
+        }
+        let cost = match kind {
+            Kind::View => 3,
+            Kind::Library => 1,
+            // With one reader just after it, the value would never have been stored.
+            _ if until == row + 2 && kinds[row + 1] != Kind::Library => 2,
+            _ => 1,
+        };
+        costs.add(row + 1, until, cost);
+    }
+    let totals = forbidden.totals().zip(costs.totals());
+    Ok(totals
+        .map(|(forbidden, cost)| (forbidden == 0).then_some(cost))
+        .collect())
+}
+
+/// For each value, one past the last row through which a gradient reaches it, or 0.
+fn gradient_until(table: &Table, differentiable: &[bool]) -> Vec<u32> {
+    let mut until = vec![0; differentiable.len()];
+    for row in (0..table.rows()).rev() {
+        let value = table.leaves() + row;
+        // A differentiable row that nothing reads is an update in place.
+        let unread = table.read_until()[value] == 0;
+        if differentiable[value] && (until[value] > 0 || unread || table.is_result(value)) {
+            for &operand in table.operands(row) {
+                let until = &mut until[operand as usize];
+                *until = (*until).max(row as u32 + 1);
+            }
+        }
+    }
+    until
+}
+
+/// Amounts added over ranges of cuts, kept as differences.
+struct Sums(Vec<i64>);
+
+impl Sums {
+    fn new(rows: usize) -> Self {
+        Self(vec![0; rows + 1])
+    }
+
+    fn add(&mut self, start: usize, end: usize, amount: i64) {
+        if start < end {
+            self.0[start] += amount;
+            self.0[end] -= amount;
+        }
+    }
+
+    fn totals(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().scan(0, |total, step| {
+            *total += step;
+            Some(*total as u64)
+        })
+    }
+}
