@@ -25,7 +25,8 @@ def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
             return value.fake_mode
         if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
             shape_env = value.node.shape_env
-    return torch._guards.detect_fake_mode() or FakeTensorMode(shape_env=shape_env or ShapeEnv())
+    tracing: Any = torch._guards.detect_fake_mode()
+    return tracing or FakeTensorMode(shape_env=shape_env or ShapeEnv())
 
 
 @contextmanager

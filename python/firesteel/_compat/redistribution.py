@@ -52,7 +52,7 @@ def _install_hook() -> None:
 
     if not isinstance(Context.observe_redistribution, functools.partial):
         hook = functools.partial(_observe, Context.observe_redistribution)
-        Context.observe_redistribution = staticmethod(hook)  # type: ignore[assignment]
+        Context.observe_redistribution = staticmethod(hook)  # type: ignore[method-assign]
 
 
 def _observe(original: Callable[..., None], source: Any, target: Any, message: Any) -> None:

@@ -112,7 +112,7 @@ def _copy_in_order(node: Node, order: list[int]) -> Node:
     graph = node.graph
     with graph.inserting_before(graph.output_node()):
         node = graph.call_function(aten.permute.default, (node, order))
-        contiguous = {"memory_format": torch.contiguous_format}
+        contiguous: dict[str, Any] = {"memory_format": torch.contiguous_format}
         node = graph.call_function(aten.clone.default, (node,), contiguous)
         back = [order.index(dim) for dim in range(len(order))]
         return graph.call_function(aten.permute.default, (node, back))

@@ -4,7 +4,7 @@ use pyo3::PyTraverseError;
 use pyo3::exceptions::PyValueError;
 use pyo3::gc::PyVisit;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyType};
+use pyo3::types::{PyTuple, PyType};
 use rustc_hash::FxHasher;
 
 use super::node::{Kind, Node, Object};
@@ -60,10 +60,8 @@ impl TreeSpec {
 
     fn unflatten<'py>(&self, leaves: &Object<'py>) -> PyResult<Object<'py>> {
         let py = leaves.py();
-        let leaves = match leaves.cast_exact::<PyList>() {
-            Ok(list) => list.clone(),
-            Err(_) => py.get_type::<PyList>().call1((leaves,))?.cast_into()?,
-        };
+        // A tuple, because a type's unflatten function could edit a list.
+        let leaves: Bound<PyTuple> = py.get_type::<PyTuple>().call1((leaves,))?.cast_into()?;
         if leaves.len() != self.num_leaves {
             return Err(PyValueError::new_err(format!(
                 "The structure has {} leaves, but {} were given.",

@@ -75,15 +75,23 @@ fn check_nesting(enclosing: &[(Object<'_>, usize)], value: &Object<'_>) -> PyRes
 pub fn unflatten<'py>(
     py: Python<'py>,
     nodes: &[Node],
-    mut leaves: impl Iterator<Item = Object<'py>>,
+    mut leaves: impl ExactSizeIterator<Item = Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let too_few = || PyValueError::new_err("The leaves ran out while the tree was being rebuilt.");
     let mut built = Vec::new();
     // The unfinished containers, each with the length of `built` that completes it.
     let mut open: Vec<(&Node, usize)> = Vec::new();
-    for node in nodes {
+    let mut rest = nodes;
+    while let Some((node, after)) = rest.split_first() {
+        rest = after;
+        let is_leaf = |child: &Node| matches!(child.kind, Kind::Leaf);
         match node.kind {
             Kind::Leaf => built.push(leaves.next().ok_or_else(too_few)?),
+            // A container of nothing but leaves takes them directly.
+            _ if rest[..node.arity].iter().all(is_leaf) => {
+                built.push(node.kind.join(py, leaves.by_ref().take(node.arity))?);
+                rest = &rest[node.arity..];
+            }
             _ => open.push((node, built.len() + node.arity)),
         }
         while let Some(&(parent, end)) = open.last() {
