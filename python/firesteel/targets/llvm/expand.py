@@ -14,7 +14,7 @@ from ...ir.kernel import Instr, Kernel, const
 from ...ir.ops import IDENTITIES
 from ...ir.value import Value, apply
 from . import narrow
-from .functions import FLOAT32
+from .functions import FLOAT32, exp_of_nonpositive
 from .indices import fits_32_bits
 from .isa import Cpu
 
@@ -37,8 +37,9 @@ def expanded(kernel: Kernel, cpu: Cpu) -> Kernel:
 
 def _rewritten(body: Body, instr: Instr, cpu: Cpu) -> Value | None:
     op, dtype, args, attr = instr
-    if dtype is torch.float32 and op in FLOAT32:
-        return FLOAT32[op](*[Value.at(body, arg) for arg in args])
+    if dtype is torch.float32 and op in FLOAT32 and cpu.has_fma:
+        shorter = op == "exp" and _is_less_its_maximum(body, args[0])
+        return (exp_of_nonpositive if shorter else FLOAT32[op])(Value.at(body, args[0]))
     if op == "index" and fits_32_bits(attr):
         return Value(body, Instr("index", torch.int32, (), attr)).to(dtype)
     if op in _COMPARISONS and body.instrs[args[0]].dtype is torch.int64:
@@ -48,6 +49,11 @@ def _rewritten(body: Body, instr: Instr, cpu: Cpu) -> Value | None:
     if op == "cast":
         return _cast(Value.at(body, args[0]), dtype, cpu)
     return None
+
+
+def _is_less_its_maximum(body: Body, at: int) -> bool:
+    op, dtype, args, _ = body.instrs[at]
+    return op == "sub" and body.instrs[args[1]] == Instr("reduce", dtype, args[:1], "maximum")
 
 
 def _as_int32(x: Value) -> Value | None:

@@ -81,7 +81,7 @@ def _outer_loops(kernel: Kernel, strategy: Strategy, cpu: Cpu) -> list[Loop]:
         instr.op == "scatter" or (instr.op == "store" and instr.attr.buffer in loaded)
         for instr in kernel.body
     )
-    return [*loops, Loop(vector, fitted(cpu.lanes, vector.extent), repeats)]
+    return [*loops, Loop(vector, fitted(2 * cpu.lanes, vector.extent), repeats)]
 
 
 def _write_worth(point: Point, kernel: Kernel, loops: list[Loop], strategy: Strategy) -> int | None:

@@ -25,6 +25,10 @@ class Cpu:
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
     @property
+    def has_fma(self) -> bool:
+        return self.is_arm or self.has("fma")
+
+    @property
     def converts_half(self) -> bool:
         return self.is_arm or self.has("f16c")
 
