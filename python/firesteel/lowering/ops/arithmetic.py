@@ -57,7 +57,7 @@ def sign(x: Value) -> Value:
 
 
 @elementwise("clamp", "clamp_min")
-def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+def clamp(x: Value, low: "Operand | None" = None, high: "Operand | None" = None) -> Value:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
