@@ -34,8 +34,8 @@ class Backend:
         # A guard judges what runs. Tracing backward is not a run of it.
         with recorder.phase("other"), redistribution.listening(None):
             with recorder.phase("import"):
-                from . import aot
-            compiled = aot.compile_block(gm, example_inputs, None, parsed, self.session).call
+                from . import blocks
+            compiled = blocks.compile_graph(gm, example_inputs, parsed, self.session)
         recorder.add(graphs=1)
         return redistribution.announcing(gm, compiled)
 

@@ -1,0 +1,145 @@
+"""From a graph to its compiled blocks."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import aot
+from ..options import Options
+from ..session import Session
+from .boundary import Boundaries
+from .describe import LOCAL
+from .extract import piece_examples, piece_module
+from .flat import FlatGraph, flatten
+from .floats import Floats
+from .instances import Instance, record_operations
+from .link import link
+from .order import arrange
+from .plan import Piece, cut, whole
+from .safety import find_limits
+
+
+@dataclass(frozen=True, slots=True)
+class _Compiled:
+    run: Callable[..., Any]
+    flat: FlatGraph
+    pieces: list[Piece]
+    blocks: list[aot.CompiledBlock]
+
+
+def compile_graph(
+    gm: GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
+) -> Callable[..., Any]:
+    return _compile(gm, example_inputs, options, session).run
+
+
+def compile_with_instances(
+    gm: GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
+) -> tuple[Callable[..., Any], list[tuple[Instance, aot.CompiledBlock]]]:
+    compiled = _compile(gm, example_inputs, options, session)
+    flat, numbers = compiled.flat, dict[int, int]()
+    every_node = flat.order.leaves + flat.order.rows
+    instances = []
+    for piece, block in zip(compiled.pieces, compiled.blocks):
+        rows = slice(piece.start, piece.end)
+        texts = [flat.texts[label] for label in flat.labels[rows]]
+        module, operations = record_operations(flat.order.rows[rows], texts)
+        inputs = tuple(
+            zip([every_node[value].name for value in piece.inputs], piece.boundary.texts)
+        )
+        number = numbers.setdefault(id(block), len(numbers))
+        instance = Instance(number, module, operations, inputs, piece.outputs, piece.wiring)
+        instances.append((instance, block))
+    return compiled.run, instances
+
+
+def _compile(
+    gm: GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
+) -> _Compiled:
+    with session.recorder.phase("blocks"):
+        flat = flatten(gm, arrange(gm))
+        limits = find_limits(flat, example_inputs)
+        boundaries = Boundaries(flat, limits, example_inputs)
+        pieces = cut(gm, flat, limits, boundaries) if options.reuse_blocks else []
+        table = _BlockTable(options, session)
+        if pieces:
+            blocks = _compile_pieces(flat, pieces, example_inputs, table)
+            run = link(gm, flat, pieces, blocks)
+        else:
+            pieces = [whole(flat, boundaries)]
+            blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, table)]
+            run = blocks[0].call
+    session.recorder.add(blocks=len(blocks), unique_blocks=table.new_blocks)
+    return _Compiled(run, flat, pieces, blocks)
+
+
+def _compile_pieces(
+    flat: FlatGraph, pieces: list[Piece], example_inputs: Sequence[Any], table: "_BlockTable"
+) -> list[aot.CompiledBlock]:
+    floats = Floats(flat, pieces)
+    texts: dict[Hashable, str] = {}
+    blocks = []
+    for piece in filter(floats.is_worth_compiling, pieces):
+        if piece.block not in texts:
+            parts = [flat.rows_text(piece.start, piece.end), *piece.boundary.texts]
+            texts[piece.block] = "\n".join([*parts, f"piece {piece.wiring.hex()} {piece.outputs}"])
+        text, examples = texts[piece.block], piece_examples(flat, piece, example_inputs)
+        with floats.compiling(piece):
+            block = table.find(text, examples)
+            blocks.append(block or table.compile(text, piece_module(flat, piece), examples))
+    floats.finish()
+    return blocks
+
+
+def _compile_whole(
+    gm: GraphModule,
+    flat: FlatGraph,
+    piece: Piece,
+    example_inputs: Sequence[Any],
+    table: "_BlockTable",
+) -> aot.CompiledBlock:
+    """The graph goes on as it came: AOTAutograd guards some inputs by Dynamo's sources."""
+    constants = [leaf for leaf, value in flat.attributes.items() if isinstance(value, torch.Tensor)]
+    parts = [flat.whole_text(), *piece.boundary.texts, *map(flat.attribute_text, constants)]
+    text = "\n".join([*parts, f"whole {flat.order.input_count}"])
+    # The compiled code keeps hold of this very graph's tensors.
+    may_share = not constants
+    block = table.find(text, example_inputs) if may_share else None
+    return block or table.compile(text, gm, example_inputs, may_share)
+
+
+class _BlockTable:
+    """Compiled blocks by their whole text, so that a match is a comparison and not just a hash."""
+
+    def __init__(self, options: Options, session: Session) -> None:
+        self._options = options
+        self._session = session
+        # Asking each tensor for its device would take longer than all the rest.
+        accelerator = torch.accelerator.current_accelerator()
+        self._ambient = aot.ambient_key(options, [accelerator.type if accelerator else "cuda"])
+        self._of_this_graph: dict[Hashable, list[aot.CompiledBlock]] = {}
+        self.new_blocks = 0
+
+    def find(self, text: str, examples: Sequence[Any]) -> aot.CompiledBlock | None:
+        variants = self._home(text).get((text, self._ambient), ())
+        return next((block for block in variants if block.admits(examples)), None)
+
+    def compile(
+        self, text: str, gm: GraphModule, examples: Sequence[Any], may_share: bool = True
+    ) -> aot.CompiledBlock:
+        key = (
+            None if LOCAL in text else hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+        )
+        block = aot.compile_block(gm, examples, key, self._options, self._session)
+        if may_share:
+            self._home(text).setdefault((text, self._ambient), []).append(block)
+        self.new_blocks += 1
+        return block
+
+    def _home(self, text: str) -> dict[Hashable, list[aot.CompiledBlock]]:
+        """An address means nothing once the graph that held the object is gone."""
+        return self._of_this_graph if LOCAL in text else self._session.blocks

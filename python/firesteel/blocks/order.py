@@ -1,0 +1,234 @@
+"""A graph's nodes as leaves and rows, arranged so that equal layers give equal rows.
+
+Three kinds of node would tie a layer to the rest of the graph, and are taken out of line:
+
+- A size is a leaf, known by its expression. Which tensor it was read from does not matter.
+- Other scalars and constant tensors move to just before their readers.
+- Switches of grad mode and autocast become the `Modes` of the rows that they enclose.
+"""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .._compat import dynamo_nodes as nodes
+from .._compat import graph_symbols as symbols
+from .calls import call_name
+
+# The most nodes that are repeated before each reader of a scalar.
+_MAX_SCALAR_NODES = 8
+_FACTORIES = frozenset({"arange", "empty", "full", "ones", "tensor", "zeros"})
+_SIZE_QUERIES = frozenset(
+    {"dim", "getattr", "nelement", "numel", "size", "stride", "sym_numel", "sym_size", "sym_stride"}
+)
+_ARITHMETIC_MODULES = ("_operator", "math")
+
+
+class Modes(NamedTuple):
+    grad: bool
+    # The arguments of each autocast that the graph has entered, outermost first.
+    autocasts: tuple[tuple[Any, ...], ...] = ()
+
+
+class Source(NamedTuple):
+    """Where a symbol's value is found: in an input, or in what `accessor` reads from it."""
+
+    position: int
+    accessor: str
+    example: torch.SymInt
+
+
+@dataclass(slots=True)
+class Order:
+    """Values are numbered as in `Table`. The first leaves are the graph's inputs."""
+
+    input_count: int = 0
+    leaves: list[Node] = field(default_factory=list)
+    leaf_examples: list[Any] = field(default_factory=list)
+    leaf_numbers: dict[Node, int] = field(default_factory=dict)
+    rows: list[Node] = field(default_factory=list)
+    row_examples: list[Any] = field(default_factory=list)
+    # The row at which each stretch of modes starts. The last is what the graph leaves behind.
+    modes: list[tuple[int, Modes]] = field(default_factory=list)
+    # What bears on a row beside its call and its modes.
+    notes: dict[int, Any] = field(default_factory=dict)
+    sources: dict[Any, Source] = field(default_factory=dict)
+    has_data_dependent_sizes: bool = False
+
+    def add_leaf(self, node: Node, example: Any) -> int:
+        self.leaf_numbers[node] = number = len(self.leaves)
+        self.leaves.append(node)
+        self.leaf_examples.append(example)
+        return number
+
+
+def literal_order(gm: GraphModule) -> Order:
+    """Every call as it stands."""
+    order = Order()
+    for node in gm.graph.nodes:
+        if node.op in ("placeholder", "get_attr"):
+            order.add_leaf(node, nodes.example_of(node))
+            order.input_count += node.op == "placeholder"
+        elif node.op != "output":
+            if node.meta.get("custom"):
+                order.notes[len(order.rows)] = node.meta["custom"]
+            order.rows.append(node)
+            order.row_examples.append(nodes.example_of(node))
+    return order
+
+
+def arrange(gm: GraphModule) -> Order:
+    return _Arranger(gm).order
+
+
+class _Arranger:
+    def __init__(self, gm: GraphModule) -> None:
+        self.order = order = Order(modes=[(0, Modes(torch.is_grad_enabled()))])
+        self._sizes: dict[Any, int] = {}
+        # A scalar's nodes, ending in itself.
+        self._scalars: dict[Node, list[Node]] = {}
+        self._waiting: dict[Node, list[Node]] = {}
+        self._autocasts: list[Node] = []
+        # In `gm.graph.nodes` order, which is also the order of the arguments.
+        for node in gm.graph.find_nodes(op="placeholder"):
+            self._add_input(node)
+        order.input_count = len(order.leaves)
+
+        add_row, add_example = order.rows.append, order.row_examples.append
+        waiting, plain = self._waiting, nodes.PlainExample
+        for node in gm.graph.nodes:
+            meta, op = node.meta, node.op
+            example = meta["example_value"] if "example_value" in meta else meta.get("val")
+            if type(example) is plain and op[0] == "c":
+                if not node._input_nodes and self._postpone_factory(node):
+                    continue
+            elif op == "placeholder" or self._take_out_of_line(node, example):
+                continue
+            if waiting and node in waiting:
+                self._add_waiting(node)
+            if op == "output":
+                break
+            if "unbacked_bindings" in meta:
+                order.has_data_dependent_sizes = True
+            if meta.get("custom"):
+                order.notes[len(order.rows)] = meta["custom"]
+            add_row(node)
+            add_example(example)
+
+    def _add_input(self, node: Node) -> None:
+        example = nodes.example_of(node)
+        position = self.order.add_leaf(node, example)
+        if isinstance(example, torch.SymInt):
+            self._sizes.setdefault(symbols.expression_of(example), position)
+            self._add_source(Source(position, "", example))
+        elif type(example) is nodes.PlainExample and nodes.has_symbolic_sizes(example):
+            if example.layout != torch.strided:
+                return
+            for dim, (size, stride) in enumerate(zip(example.shape, example.stride())):
+                self._add_source(Source(position, f".size({dim})", size))
+                self._add_source(Source(position, f".stride({dim})", stride))
+            self._add_source(Source(position, ".storage_offset()", example.storage_offset()))
+
+    def _add_source(self, source: Any) -> None:
+        if isinstance(source.example, torch.SymInt):
+            for expression_of in (symbols.original_expression, symbols.expression_of):
+                expression = expression_of(source.example)
+                if expression is not None and expression.is_Symbol:
+                    self.order.sources.setdefault(expression, source)
+
+    def _add_waiting(self, reader: Node) -> None:
+        order = self.order
+        for node in dict.fromkeys(self._waiting.pop(reader)):
+            example = nodes.example_of(node)
+            # A guard may have fixed a float's value, and the compiled code may then hold it.
+            if isinstance(example, torch.SymFloat) and symbols.expression_of(example).is_number:
+                order.notes[len(order.rows)] = example
+            order.rows.append(node)
+            order.row_examples.append(example)
+
+    def _postpone_factory(self, node: Node) -> bool:
+        """A cache may be made for all layers at once, which would tie the prologue to the depth."""
+        if len(node.users) != 1 or call_name(node.target) not in _FACTORIES:
+            return False
+        (reader,) = node.users
+        # Only what the defaults cannot change: a later row may run under other modes.
+        if "dtype" not in node.kwargs or type(nodes.example_of(reader)) is not nodes.PlainExample:
+            return False
+        self._waiting.setdefault(reader, []).append(node)
+        return True
+
+    def _take_out_of_line(self, node: Node, example: Any) -> bool:
+        if node.op == "get_attr":
+            self.order.add_leaf(node, example)
+            return True
+        if example is None or node.target is nodes.ENTER_AUTOCAST:
+            return node.target is nodes.LOG_API_USAGE or self._switch_modes(node)
+        return self._make_size_leaf(node, example) or self._postpone_scalar(node, example)
+
+    def _switch_modes(self, node: Node) -> bool:
+        modes = self.order.modes[-1][1]
+        if node.target is nodes.SET_GRAD_ENABLED and not node.all_input_nodes:
+            modes = modes._replace(grad=bool(node.args[0]))
+        elif node.target is nodes.ENTER_AUTOCAST and not node.all_input_nodes:
+            self._autocasts.append(node)
+            modes = modes._replace(autocasts=(*modes.autocasts, node.args))
+        elif node.target is nodes.EXIT_AUTOCAST and node.args[0] in self._autocasts:
+            # Leaving an autocast restores what held when it was entered.
+            depth = self._autocasts.index(node.args[0])
+            del self._autocasts[depth:]
+            modes = modes._replace(autocasts=modes.autocasts[:depth])
+        else:
+            return False
+        self.order.modes.append((len(self.order.rows), modes))
+        return True
+
+    def _make_size_leaf(self, node: Node, example: Any) -> bool:
+        if not (_is_arithmetic(node) or call_name(node.target) in _SIZE_QUERIES):
+            return False
+        identity = []
+        for size in example if isinstance(example, tuple) else (example,):
+            if type(size) is int:
+                identity.append(size)
+                continue
+            made_as = symbols.original_expression(size) if type(size) is torch.SymInt else None
+            if made_as is None or not all(s in self.order.sources for s in made_as.free_symbols):
+                return False
+            identity.append(symbols.expression_of(size))
+        key = (type(example), *identity) if isinstance(example, tuple) else identity[0]
+        if key in self._sizes:
+            self.order.leaf_numbers[node] = self._sizes[key]
+        else:
+            self._sizes[key] = self.order.add_leaf(node, example)
+        return True
+
+    def _postpone_scalar(self, node: Node, example: Any) -> bool:
+        if not isinstance(example, (torch.SymFloat, torch.SymBool, float, bool)):
+            return False
+        operands = node.all_input_nodes
+        if call_name(node.target) == "item":
+            is_input = type(example) is torch.SymFloat and symbols.input_float_name(example)
+            if not is_input or operands[0].op != "placeholder":
+                return False
+        elif not _is_arithmetic(node) or not all(map(self._is_scalar, operands)):
+            return False
+        needed = [*dict.fromkeys(n for x in operands for n in self._scalars.get(x, ())), node]
+        if len(needed) > _MAX_SCALAR_NODES:
+            return False
+        self._scalars[node] = needed
+        for reader in node.users:
+            self._waiting.setdefault(reader, []).extend(needed)
+        return True
+
+    def _is_scalar(self, node: Node) -> bool:
+        is_size = isinstance(nodes.example_of(node), (int, torch.SymInt))
+        return node in self._scalars or (is_size and node in self.order.leaf_numbers)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    module = getattr(node.target, "__module__", None)
+    if module in _ARITHMETIC_MODULES:
+        return node.target is not operator.setitem
+    return module == "torch" and call_name(node.target).startswith("sym_")

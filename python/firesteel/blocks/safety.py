@@ -1,0 +1,175 @@
+"""The cuts that could change a result."""
+
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from .._compat import dynamo_nodes as nodes
+from .calls import Effect
+from .flat import FlatGraph, storages_of
+
+_FOREVER = sys.maxsize
+
+
+@dataclass(slots=True)
+class Limits:
+    """The first three are those of `Table.find_repeats`."""
+
+    pinned: list[int] = field(default_factory=list)
+    together: list[tuple[int, int]] = field(default_factory=list)
+    differentiable: list[int] = field(default_factory=list)
+    may_cut: bool = True
+    # Inputs that the graph updates. Their examples show them as they are afterwards.
+    updated_inputs: set[int] = field(default_factory=set)
+    # Those of them whose sizes or strides may have changed.
+    reshaped_inputs: set[int] = field(default_factory=set)
+
+
+def find_limits(flat: FlatGraph, example_inputs: Sequence[Any]) -> Limits:
+    order = flat.order
+    limits = Limits(
+        may_cut=order.modes[0][1] == order.modes[-1][1]
+        and all(call.effect is not Effect.FORBIDS_CUTS for call in flat.calls)
+        and all(map(_can_be_handed_on, order.leaf_examples[: order.input_count]))
+        and all(
+            isinstance(flat.examples[leaf], torch.Tensor)
+            for leaf, value in flat.attributes.items()
+            if isinstance(value, torch.Tensor)
+        )
+    )
+    _limit_values(flat, limits)
+    _limit_state_changes(flat, limits)
+    _limit_writes(flat, limits, example_inputs)
+    return limits
+
+
+def _can_be_handed_on(example: Any) -> bool:
+    if isinstance(example, torch.Tensor):
+        return not example.is_nested
+    unknown = example is None or isinstance(example, (int, float, list, tuple, dict))
+    return not (unknown or nodes.is_backward_state(example))
+
+
+def _limit_values(flat: FlatGraph, limits: Limits) -> None:
+    """Only a plain tensor, of a size that follows from the inputs, passes between pieces."""
+    order, first = flat.order, len(flat.order.leaves)
+    plain, strided = nodes.PlainExample, torch.strided
+    for value, example in enumerate(order.row_examples, first):
+        if type(example) is not plain:
+            limits.pinned.append(value)
+            # A gradient may pass through it, to the tensors that are taken out of it.
+            limits.differentiable.append(value)
+            continue
+        if example.requires_grad:
+            limits.differentiable.append(value)
+        if example.layout is not strided or example.is_conj() or example.is_neg():
+            limits.pinned.append(value)
+    if order.has_data_dependent_sizes:
+        limits.pinned += [
+            value
+            for value, example in enumerate(order.row_examples, first)
+            if type(example) is plain
+            and nodes.has_symbolic_sizes(example)
+            and not all(symbol in order.sources for symbol in free_symbols(example))
+        ]
+    collectives = {
+        i for i, call in enumerate(flat.calls) if call.effect is Effect.STARTS_COLLECTIVE
+    }
+    if collectives:
+        limits.pinned += [v for v, label in enumerate(flat.labels, first) if label in collectives]
+    # A view taken without grad mode says that it requires a gradient, yet passes none on.
+    for (start, modes), (end, _) in zip(order.modes, [*order.modes[1:], (len(order.rows), None)]):
+        if not modes.grad:
+            examples = enumerate(order.row_examples[start:end], first + start)
+            limits.pinned += [v for v, x in examples if type(x) is plain and x.requires_grad]
+
+
+def _limit_state_changes(flat: FlatGraph, limits: Limits) -> None:
+    """Rows that run under some global state stay with the rows that set and restore it."""
+    order, first = flat.order, len(flat.order.leaves)
+    paired: dict[str, list[int]] = defaultdict(list)
+    kernel_choices = []
+    for row in (value - first for value in limits.pinned):
+        call = flat.calls[flat.labels[row]]
+        if not call.may_set_state:
+            continue
+        family = next((part for part in nodes.PAIRED_STATE_CHANGES if part in call.name), None)
+        if family is not None:
+            paired[family].append(row)
+        elif call.name == nodes.SET_ATTENTION_KERNELS:
+            kernels = [operand.args for operand in order.rows[row].all_input_nodes]
+            kernel_choices.append((row, sorted(map(repr, kernels))))
+        elif order.row_examples[row] is None:
+            limits.together.append((row, len(order.rows) - 1))
+    limits.together += [(min(rows), max(rows)) for rows in paired.values()]
+    # The last choice restores the caller's.
+    for (row, kernels), (next_row, _) in itertools.pairwise(kernel_choices):
+        if kernels != kernel_choices[-1][1] or len(kernel_choices) == 2:
+            limits.together.append((row, next_row))
+
+
+def _limit_writes(flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any]) -> None:
+    leaf_count = len(flat.order.leaves)
+    last_write: dict[int, int] = {}
+    effects: dict[int, set[Effect]] = defaultdict(set)
+    for row, effect, storages in flat.writes():
+        for storage in storages:
+            last_write[storage] = row
+            effects[storage].add(effect)
+    if not last_write:
+        return
+    aliases: dict[int, list[int]] = {storage: [] for storage in last_write}
+    is_training = False
+    for value, example in enumerate(flat.examples):
+        if type(example) is nodes.PlainExample and example.layout is torch.strided:
+            storages = {nodes.plain_storage(example)}
+        else:
+            storages = storages_of([example])
+        for storage in storages:
+            if storage in aliases:
+                aliases[storage].append(value)
+        if value >= leaf_count and not is_training:
+            is_training = getattr(example, "requires_grad", False)
+
+    first_reads, read_until = flat.table.first_reads(), flat.table.read_until()
+    results = set(flat.results)
+    for storage, values in aliases.items():
+        leaves = [value for value in values if value < leaf_count]
+        last = last_write[storage]
+        is_reshaped = Effect.WRITES_METADATA in effects[storage]
+        if leaves and effects[storage] != {Effect.READS_PAST_VIEW}:
+            # AOTAutograd can guard on how inputs overlap only in the graph as Dynamo made it.
+            limits.may_cut &= len(leaves) == 1
+            for leaf in (leaf for leaf in leaves if leaf < flat.order.input_count):
+                limits.updated_inputs.add(leaf)
+                if is_reshaped or _has_changed(flat.examples[leaf], example_inputs[leaf]):
+                    limits.reshaped_inputs.add(leaf)
+                    last = max(last, read_until[leaf] - 1)
+        if is_training or effects[storage] != {Effect.WRITES} or last > last_write[storage]:
+            # An earlier piece may have saved the old contents for its backward.
+            touched = [first_reads[v] if v < leaf_count else v - leaf_count for v in values]
+            limits.together.append((min([last, *touched]), last))
+            continue
+        # A piece can update its input, but only if no other of its inputs shares that memory.
+        other_until = _FOREVER if leaves else -1
+        for value in values[len(leaves) :]:
+            row = value - leaf_count
+            until = _FOREVER if value in results else read_until[value] - 1
+            if row < min(until, other_until, last):
+                limits.together.append((row, min(until, other_until, last)))
+            other_until = max(other_until, until)
+    if limits.reshaped_inputs and flat.order.sources:
+        limits.may_cut = False
+
+
+def _has_changed(example: Any, given: Any) -> bool:
+    """An update can make an input require a gradient, and `out=` can resize it."""
+    if not isinstance(example, torch.Tensor) or not isinstance(given, torch.Tensor):
+        return False
+    return example.requires_grad != given.requires_grad or nodes.has_other_size(example, given)
