@@ -48,9 +48,8 @@ def _exposed_nodes(graph: Graph) -> set[Node]:
     """Those whose memory the caller gets or an op writes. Merging two would make them alias."""
     exposed: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node.op == "output" or (node.op == "call_function" and _may_write(node)):
-            exposed.update(node.all_input_nodes)
-        elif node in exposed and _may_alias(node.target):
+        shows = node.op == "output" or (node.op == "call_function" and _may_write(node))
+        if shows or (node in exposed and _may_alias(node.target)):
             exposed.update(node.all_input_nodes)
     return exposed
 

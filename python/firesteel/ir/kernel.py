@@ -25,6 +25,7 @@ a true mask. Loads see memory as it was before the kernel: a buffer is both load
 at one and the same index, and is never both loaded and scattered to.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -71,6 +72,10 @@ class Kernel:
     @property
     def loops(self) -> tuple[Expr, ...]:
         return self.outer + self.inner
+
+    @property
+    def points(self) -> Index:
+        return math.prod([loop.extent for loop in self.loops])  # type: ignore[arg-type]
 
     def accesses(self, ops: frozenset[str] = ACCESSES) -> Iterator[Instr]:
         return (instr for instr in self.body if instr.op in ops)

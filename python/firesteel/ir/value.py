@@ -47,6 +47,11 @@ class Value:
             return self
         if dtype not in NARROW_FLOATS and (number := self.constant) is not None:
             return Value(self.body, const(number, dtype))
+        instr = self.body.instrs[self.position]
+        if dtype in NARROW_FLOATS and instr.op == "cast" and self.dtype is torch.float32:
+            widened = Value.at(self.body, instr.args[0])
+            if widened.dtype is dtype:
+                return widened
         # As in eager, the narrow floats convert by way of float32.
         wide = self.to(torch.float32) if _needs_float32(self.dtype, dtype) else self
         return Value(self.body, Instr("cast", dtype, (wide.position,)))

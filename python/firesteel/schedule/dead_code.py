@@ -21,9 +21,13 @@ def remove_dead_code(plan: Plan) -> Plan:
             if not step.body:
                 continue
             used |= writes(step)
-        elif isinstance(step, Call) and step.pure:
-            if used.isdisjoint(writes(step)) and live.isdisjoint(map(plan.storage, step.writes)):
-                continue
+        elif (
+            isinstance(step, Call)
+            and step.pure
+            and used.isdisjoint(writes(step))
+            and live.isdisjoint(map(plan.storage, step.writes))
+        ):
+            continue
         read = reads(step)
         used |= read
         live.update(map(plan.storage, read))

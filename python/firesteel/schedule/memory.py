@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ..ir.kernel import Kernel
 from ..ir.layout import is_dense
-from ..ir.plan import Allocate, Buffer, Call, Plan, Release, Step, names_in, product, reads, writes
+from ..ir.plan import Allocate, Buffer, Plan, Release, Step, names_in, product, reads, writes
 from ..ir.rename import rename_buffers
+from .ownership import owned_buffers
 
 # How many steps a dead buffer may wait for a new one of its size. Waiting holds memory.
 _LONGEST_WAIT = 12
@@ -19,7 +20,9 @@ def plan_memory(plan: Plan, donated: frozenset[int]) -> Plan:
     last_use = dict.fromkeys(plan.inputs, -1)
     for position, names in enumerate(touched):
         last_use.update(dict.fromkeys(names, position))
-    recyclable = _recyclable(plan, donated) - returned
+    recyclable = {
+        n for n in owned_buffers(plan, donated) - returned if _size_class(plan.buffers[n])
+    }
     # Sizes stay, since allocations and layout checks use them too.
     dying: dict[int, list[str]] = defaultdict(list)
     for name, position in sorted(last_use.items()):
@@ -60,20 +63,6 @@ def plan_memory(plan: Plan, donated: frozenset[int]) -> Plan:
         if released := tuple(name for name in dying[position] if name not in reused):
             ordered.append(Release(released))
     return replace(plan, steps=tuple(ordered))
-
-
-def _recyclable(plan: Plan, donated: frozenset[int]) -> set[str]:
-    """The buffers that nobody else can be holding once the plan is done with them."""
-    owned = {name for name, buffer in plan.buffers.items() if buffer.source == "temporary"}
-    owned.update(plan.inputs[position] for position in donated)
-    calls = [step for step in plan.steps if isinstance(step, Call)]
-    for call in calls:
-        if call.kind == "library":
-            owned |= writes(call)
-    for call in calls:
-        if call.kind != "library":
-            owned -= reads(call)
-    return {name for name in owned & plan.buffers.keys() if _size_class(plan.buffers[name])}
 
 
 def _size_class(buffer: Buffer) -> Hashable:

@@ -1,0 +1,36 @@
+"""Running instructions at points where they must have no effect."""
+
+import torch
+
+from ..ir.body import Body, Emit
+from ..ir.kernel import ACCESSES, Instr, mask_of
+from ..ir.ops import IDENTITIES
+from ..ir.value import lift
+
+
+def under_mask(body: Body, mask: int, emit: Emit | None = None) -> Emit:
+    """An `emit` for `Body.splice` that touches no memory, row or check where `mask` is false."""
+    add = emit or body.add
+
+    def masked(instr: Instr) -> int:
+        args = instr.args
+        if instr.op in ACCESSES:
+            own = mask_of(instr)
+            both = mask if own is None else body.add(Instr("bit_and", torch.bool, (mask, own)))
+            args = (both,) if instr.op == "load" else (args[0], both)
+        elif instr.op == "reduce":
+            args = (selected(body, mask, args[0], IDENTITIES[instr.attr](instr.dtype)),)
+        elif instr.op == "check":
+            args = (selected(body, mask, args[0], True),)
+        return add(instr._replace(args=args))
+
+    return masked
+
+
+def selected(body: Body, mask: int | None, value: int, otherwise: float = 0) -> int:
+    """The value where the mask is true. With the default, what a masked load of it gives."""
+    if mask is None:
+        return value
+    dtype = body.instrs[value].dtype
+    other = lift(body, otherwise, dtype).position
+    return body.add(Instr("where", dtype, (mask, value, other)))

@@ -1,0 +1,20 @@
+"""Which buffers the plan may do with as it likes."""
+
+from ..ir.plan import Call, Plan, reads, writes
+
+
+def owned_buffers(plan: Plan, donated: frozenset[int]) -> set[str]:
+    """Those that nothing outside the plan can be holding, its outputs aside.
+
+    A library call neither keeps nor aliases its arguments. Any other call might.
+    """
+    owned = {name for name, buffer in plan.buffers.items() if buffer.source == "temporary"}
+    owned.update(plan.inputs[position] for position in donated)
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    for call in calls:
+        if call.kind == "library":
+            owned |= writes(call)
+    for call in calls:
+        if call.kind != "library":
+            owned -= reads(call)
+    return owned & plan.buffers.keys()

@@ -1,0 +1,159 @@
+"""Cuts long rows into chunks where there are too few rows to keep the device busy.
+
+Each sweep over the row becomes a kernel over the chunks, and one that combines their results.
+The cut depends on the sizes alone, so a result is the same with any number of threads.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from .._core.index import Expr, dot, var, variables
+from ..ir.body import Body, Emit, needed
+from ..ir.kernel import EFFECTS, Access, Index, Instr, Kernel, index_of, operands
+from ..ir.plan import Buffer, Plan, Step, product
+from ..ir.rows import split_rows
+from ..ir.value import lift
+from .loops import arranged, step_sizes
+from .masking import under_mask
+
+
+class _Appetite(NamedTuple):
+    tasks: int  # Enough pieces of work to share out evenly.
+    smallest_task: int  # In points.
+    columns: int  # Neighbouring rows that one task takes together, when they are side by side.
+
+
+_APPETITES = {"cpu": _Appetite(16, 1 << 15, 512), "cuda": _Appetite(512, 1 << 12, 32)}
+_SHORTEST_CHUNK = 32
+
+
+def split_long_rows(plan: Plan) -> Plan:
+    buffers = dict(plan.buffers)
+    plan = replace(plan, buffers=buffers)
+    steps: list[Step] = []
+    for step in plan.steps:
+        if isinstance(step, Kernel) and (chunks := _chunk_count(plan, step)) > 1:
+            parts = _Splitter(step, chunks, buffers).kernels()
+            steps += [arranged(plan, part) for part in parts]
+        else:
+            steps.append(step)
+    return replace(plan, steps=tuple(steps))
+
+
+def _chunk_count(plan: Plan, kernel: Kernel) -> int:
+    if not kernel.inner or any(instr.op in ("scan", "scatter") for instr in kernel.body):
+        return 1
+    appetite = _APPETITES[kernel.device.type]
+    points = plan.hint(kernel.points)
+    tasks = plan.hint(product([loop.extent for loop in kernel.outer]))
+    if points < 4 * appetite.smallest_task or not tasks:
+        return 1
+    row = points // tasks
+    steps = step_sizes(plan, kernel)
+    if kernel.outer and steps[kernel.outer[-1]] < steps[kernel.inner[-1]]:
+        tasks = -(-tasks // min(plan.hint(kernel.outer[-1].extent), appetite.columns))
+    extent = kernel.inner[0].extent
+    most = min(points // appetite.smallest_task // tasks, row // _SHORTEST_CHUNK, plan.hint(extent))
+    wanted = min(appetite.tasks // tasks, most)
+    if wanted < 4:
+        return 1
+    if isinstance(extent, int):
+        # Equal chunks need no masks.
+        nearby = sorted(range(wanted // 2, 2 * wanted), key=lambda count: abs(count - wanted))
+        return next((count for count in nearby if extent % count == 0), wanted)
+    return wanted
+
+
+class _Splitter:
+    def __init__(self, kernel: Kernel, chunks: int, buffers: dict[str, Buffer]) -> None:
+        self.kernel = kernel
+        self.buffers = buffers
+        self.chunk = var("chunk", chunks)
+        self.results: dict[int, Access] = {}  # Where each finished reduction is kept.
+
+    def kernels(self) -> list[Kernel]:
+        body, rows = self.kernel.body, split_rows(self.kernel)
+        kernels = []
+        for sweep in rows.sweeps:
+            reduces = [at for at in sweep.inside if body[at].op == "reduce"]
+            partials = {at: self._buffer(at, (self.chunk, *self.kernel.outer)) for at in reduces}
+            effects = [at for at in sweep.inside if body[at].op in EFFECTS]
+            kernels.append(self._over_chunks(partials, effects))
+            last = rows.after if sweep is rows.sweeps[-1] else []
+            kernels.append(self._combining(partials, [at for at in last if body[at].op in EFFECTS]))
+        return [kernel for kernel in kernels if kernel.body]
+
+    def _over_chunks(self, partials: dict[int, Access], effects: list[int]) -> Kernel:
+        cut, *rest = self.kernel.inner
+        length = (cut.extent + self.chunk.extent - 1) // self.chunk.extent
+        within: Index = 0 if length == 1 else var("within", length)
+        position = self.chunk * length + within
+        inner = (within, *rest) if isinstance(within, Expr) else tuple(rest)
+
+        body = Body()
+        source, live = self._reading_results([*partials, *effects])
+        emit: Emit = body.add
+        if length * self.chunk.extent != cut.extent:
+            inside = (lift(body, position, torch.int64) < cut.extent).position
+            emit = _masking_rows(body, inside, position)
+        moved = body.splice(source, {cut: position}, emit, live)
+        for at, access in partials.items():
+            body.add(Instr("store", source[at].dtype, (moved[at],), access))
+        outer = (self.chunk, *self.kernel.outer)
+        return replace(self.kernel, outer=outer, inner=inner, body=tuple(body.instrs))
+
+    def _combining(self, partials: dict[int, Access], effects: list[int]) -> Kernel:
+        body = Body()
+        combined: dict[Access, int] = {}
+        for at, access in partials.items():
+            reduce = self.kernel.body[at]
+            partial = body.add(Instr("load", reduce.dtype, (), access))
+            self.results[at] = result = self._buffer(at, self.kernel.outer)
+            combined[result] = body.add(reduce._replace(args=(partial,)))
+            body.add(Instr("store", reduce.dtype, (combined[result],), result))
+
+        def emit(instr: Instr) -> int:
+            is_fresh = instr.op == "load" and instr.attr in combined
+            return combined[instr.attr] if is_fresh else body.add(instr)
+
+        source, live = self._reading_results(effects)
+        body.splice(source, emit=emit, only=live)
+        inner = (self.chunk,) if partials else ()
+        return replace(self.kernel, inner=inner, body=tuple(body.instrs))
+
+    def _reading_results(self, roots: list[int]) -> tuple[list[Instr], list[int]]:
+        """The body with finished reductions loaded, and what the roots need of it."""
+        source = list(self.kernel.body)
+        for at, access in self.results.items():
+            source[at] = Instr("load", source[at].dtype, (), access)
+        return source, needed(source, roots)
+
+    def _buffer(self, reduce: int, loops: tuple[Expr, ...]) -> Access:
+        name, dtype = f"partial{len(self.buffers)}", self.kernel.body[reduce].dtype
+        sizes = tuple([loop.extent for loop in loops])
+        strides = tuple([product(sizes[at + 1 :]) for at in range(len(sizes))])
+        device = self.kernel.device
+        self.buffers[name] = Buffer(name, dtype, device, sizes, strides, "temporary", name)
+        return Access(name, dot(loops, strides))
+
+
+def _masking_rows(body: Body, inside: int, position: Index) -> Emit:
+    """Masks what lies past the end of the row. What is the same all along it stays unmasked."""
+    masked = under_mask(body, inside)
+    moving = variables(position)
+    varying: set[int] = set()
+
+    def emit(instr: Instr) -> int:
+        index = index_of(instr)
+        varies = not varying.isdisjoint(operands(instr)) or (
+            index is not None and not moving.isdisjoint(variables(index))
+        )
+        needs_mask = varies or instr.op in EFFECTS or instr.op == "reduce"
+        at = masked(instr) if needs_mask else body.add(instr)
+        if varies and instr.op != "reduce":
+            varying.add(at)
+        return at
+
+    return emit
