@@ -9,8 +9,7 @@ class Launch:
 
     def __new__(
         cls,
-        entry: int,
-        owner: object,
+        code: bytes,
         arity: tuple[int, int, int],
         parts: int | None,
         failures: Sequence[tuple[type[BaseException], str]],

@@ -1,6 +1,7 @@
-"""A CPU kernel as object code, and the step from that to a callable."""
+"""A CPU kernel as machine code, and the step from that to a callable."""
 
 import builtins
+import struct
 import zlib
 from dataclasses import dataclass, field
 
@@ -16,32 +17,23 @@ def checksum_of(code: bytes) -> int:
 @dataclass(frozen=True)
 class CpuKernel(CompiledKernel):
     name: str
-    code: bytes = field(repr=False)
+    code: bytes = field(repr=False)  # Linked, with its entry first. It holds no address.
     checksum: int
-    imports: tuple[str, ...]  # The functions that it calls.
+    imports: tuple[tuple[str, int], ...]  # Each function that it calls, and where its address goes.
     arity: tuple[int, int, int]  # How many tensors, integers and floats it takes.
     parts: int | None  # How many threads its work is worth; None if that depends on sizes.
     failures: tuple[tuple[str, str], ...]  # Of each check: a built-in exception, and its message.
 
     def load(self) -> Launch:
-        import llvmlite.binding as llvm
-
-        # LLVM's loader crashes on a damaged object, and on a function that it cannot find.
         if checksum_of(self.code) != self.checksum:
             raise ValueError(f"the machine code of {self.name} is damaged")
-        for name in self.imports:
+        code = bytearray(self.code)
+        for name, place in self.imports:
             if (address := address_of(name)) is None:
                 raise ValueError(f"{self.name} calls {name}, which this build of torch lacks")
-            llvm.add_symbol(name, address)
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine(opt=0)
-        # An engine for each kernel: names may repeat, and the code is freed with its `Launch`.
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(self.code))
-        entry = engine.get_function_address(self.name)
+            struct.pack_into("<Q", code, place, address)
         failures = [(getattr(builtins, error), message) for error, message in self.failures]
-        return Launch(entry, engine, self.arity, self.parts, failures, _thread_pool())
+        return Launch(bytes(code), self.arity, self.parts, failures, _thread_pool())
 
 
 def _thread_pool() -> tuple[int, int, int, int] | None:

@@ -1,16 +1,24 @@
 """What about this machine decides the code that is generated for it."""
 
 import importlib.metadata
+import platform
 from collections.abc import Iterable
 
+import llvmlite  # The package alone, which does not load LLVM.
 import torch
 
 
-def fingerprint(device_types: Iterable[str]) -> str:
-    import llvmlite.binding as llvm
+def instruction_set() -> str:
+    """The vector instructions that eager uses here, so `ATEN_CPU_CAPABILITY` holds for both."""
+    machine = platform.machine()
+    if machine == "x86_64":
+        capability = torch.backends.cpu.get_cpu_capability().lower()
+        return capability if capability in ("avx2", "avx512") else "sse2"
+    return "neon" if machine in ("aarch64", "arm64") else machine
 
-    parts = [llvm.get_process_triple(), llvm.get_host_cpu_name(), str(llvm.llvm_version_info)]
-    parts.append(llvm.get_host_cpu_features().flatten())
+
+def fingerprint(device_types: Iterable[str]) -> str:
+    parts = [instruction_set(), f"llvmlite {llvmlite.__version__}"]
     if "cuda" in device_types:
         parts.append(importlib.metadata.version("triton"))
         for index in range(torch.cuda.device_count()):

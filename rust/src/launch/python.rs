@@ -1,6 +1,7 @@
 use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use memmap2::{Mmap, MmapMut};
 use pyo3::exceptions::{PySystemError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -16,8 +17,7 @@ static FORKED: AtomicBool = AtomicBool::new(false);
 #[pyclass(frozen, weakref, module = "firesteel._core.launch")]
 struct Launch {
     entry: Entry,
-    /// Keeps the code mapped.
-    _owner: Py<PyAny>,
+    _code: Mmap,
     arity: (usize, usize, usize),
     /// How many threads the work is worth; `None` to ask the kernel.
     parts: Option<u32>,
@@ -29,16 +29,18 @@ struct Launch {
 impl Launch {
     #[new]
     fn new(
-        entry: usize,
-        owner: Py<PyAny>,
+        code: &[u8],
         arity: (usize, usize, usize),
         parts: Option<u32>,
         failures: Vec<(Py<PyType>, String)>,
         pool: Option<[usize; 4]>,
     ) -> PyResult<Self> {
-        if entry == 0 || pool.is_some_and(|addresses| addresses.contains(&0)) {
-            return Err(PyValueError::new_err("A function's address cannot be 0."));
+        if code.is_empty() || pool.is_some_and(|addresses| addresses.contains(&0)) {
+            return Err(PyValueError::new_err("A function is missing."));
         }
+        let mut pages = MmapMut::map_anon(code.len())?;
+        pages.copy_from_slice(code);
+        let code = pages.make_exec()?;
         // SAFETY: none is null, and the loader passes functions of these types.
         let (entry, pool) = unsafe {
             let pool = pool.map(|[parallel, number, team, wanted]| Pool {
@@ -47,11 +49,11 @@ impl Launch {
                 team_size: transmute::<usize, Query>(team),
                 wanted_threads: transmute::<usize, Query>(wanted),
             });
-            (transmute::<usize, Entry>(entry), pool)
+            (transmute::<*const u8, Entry>(code.as_ptr()), pool)
         };
         Ok(Self {
             entry,
-            _owner: owner,
+            _code: code,
             arity,
             parts,
             failures,

@@ -9,6 +9,7 @@ from ..request import Generated, Request
 from .assemble import Assembler
 from .function import write_function
 from .isa import Cpu, host
+from .link import link
 
 
 def compile_kernels(
@@ -19,13 +20,13 @@ def compile_kernels(
     generated = []
     for request in requests:
         function = write_function(request, cpu)
-        code = assembler.object_code(function.text)
+        code, imports = link(assembler.object_code(function.text), cpu.is_arm)
         buffers, symbols, scalars = signature(request.kernel)
         kernel = CpuKernel(
             name=request.name,
             code=code,
             checksum=checksum_of(code),
-            imports=function.imports,
+            imports=imports,
             arity=(len(buffers), len(symbols), len(scalars)),
             parts=function.parts,
             failures=tuple((error, message) for error, message in function.failures),

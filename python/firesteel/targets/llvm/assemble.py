@@ -16,7 +16,7 @@ class Assembler:
             llvm.initialize_all_targets()
             llvm.initialize_all_asmprinters()
         self._machine = llvm.Target.from_triple(cpu.triple).create_target_machine(
-            cpu.name, cpu.features, opt=1, reloc="pic", codemodel="small"
+            cpu.name, opt=1, reloc="pic", codemodel="small"
         )
         self._head = f'target datalayout = "{self._machine.target_data}"\n'
         self._head += f'target triple = "{cpu.triple}"\n'

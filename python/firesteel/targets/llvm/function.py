@@ -25,7 +25,6 @@ _MOST_PARTS = 1 << 16
 
 class Function(NamedTuple):
     text: str
-    imports: tuple[str, ...]
     failures: tuple[Failure, ...]
     parts: int | None  # How many shares the work is worth; None if the function must be asked.
 
@@ -56,9 +55,10 @@ def write_function(request: Request, cpu: Cpu) -> Function:
 
     bits = 32 * cpu.lanes
     attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    attributes += f' "tune-cpu"="{cpu.tuned_for}"'
     head = f"define i32 @{request.name}(ptr %arguments, i64 %part, i64 %parts) {attributes} {{"
     text = "\n".join([head, w.text(), "}", *w.globals.values(), ""])
-    return Function(text, tuple(w.imports), tuple(frame.failures), parts)
+    return Function(text, tuple(frame.failures), parts)
 
 
 def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:

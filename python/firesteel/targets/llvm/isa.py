@@ -1,43 +1,52 @@
 """A CPU as a value, so that code can be generated for one that is not the host."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
+
+from ...errors import CompileError
+from ...runtime.machine import instruction_set
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 
 @dataclass(frozen=True)
 class Cpu:
     triple: str
-    name: str
-    features: str  # As LLVM lists them: "+avx2,-avx512f".
+    name: str  # LLVM's name for the instructions that code may use.
+    lanes: int  # How many float32 a vector register holds.
+    registers: int
+    tuned_for: str = "generic"  # Orders instructions, and never changes a result.
 
-    def has(self, feature: str) -> bool:
-        return f",+{feature}," in f",{self.features},"
-
-    @functools.cached_property
+    @property
     def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
-
-    @functools.cached_property
-    def lanes(self) -> int:
-        """How many float32 a vector register holds."""
-        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
+        return self.triple == _ARM
 
     @property
     def has_fma(self) -> bool:
-        return self.is_arm or self.has("fma")
+        return self.is_arm or self.lanes >= 8
 
     @property
     def converts_half(self) -> bool:
-        return self.is_arm or self.has("f16c")
+        return self.has_fma
 
     def masks(self, itemsize: int) -> bool:
         """Whether one instruction loads or stores only some lanes."""
         return self.lanes == 16 or (self.lanes == 8 and itemsize >= 4)
 
 
+CPUS = {
+    "sse2": Cpu(_X86, "x86-64", 4, 16),
+    "avx2": Cpu(_X86, "x86-64-v3", 8, 16),
+    "avx512": Cpu(_X86, "x86-64-v4", 16, 32),
+    "neon": Cpu(_ARM, "generic", 4, 32),
+}
+
+
 @functools.cache
 def host() -> Cpu:
-    features = llvm.get_host_cpu_features().flatten()
-    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    name = instruction_set()
+    if name not in CPUS:
+        raise CompileError(f"firesteel generates code for x86-64 and AArch64, not for {name}.")
+    return replace(CPUS[name], tuned_for=llvm.get_host_cpu_name())

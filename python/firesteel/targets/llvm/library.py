@@ -22,7 +22,6 @@ def call(w: Writer, function: str, *args: Val) -> Val:
     name = f"Sleef_{function}{'f' if single else 'd'}{native}_{_SLEEF.get(function)}"
     if function not in _SLEEF or address_of(name) is None:
         name, native = function + "f" * single, 1
-    w.imports[name] = None
     # A scalar takes the vector function too, so that a value does not depend on its place.
     wide = [w.padded(w.splat(arg, lanes), max(lanes, native), 1.0) for arg in args]
     starts = range(0, wide[0].lanes, native)

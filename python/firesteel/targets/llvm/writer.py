@@ -85,7 +85,6 @@ class Writer:
     def __init__(self, cpu: Cpu) -> None:
         self.cpu = cpu
         self.globals: dict[str, str] = {}
-        self.imports: dict[str, None] = {}  # The functions that the loader must find.
         self._allocas: list[str] = []
         self._scopes = [_Scope(0)]
         self._count = 0
