@@ -81,6 +81,7 @@ def check_the_guard_around_compiled_code(fd, rows, columns, whole):
 
     guard = fd.explicit_redistribution
     compiled = torch.compile(lambda a, b: a + b, backend="firesteel", fullgraph=True)
+    assert refuses(guard(), compiled, rows, columns)  # while it is traced
     for other in columns, whole:
         torch.testing.assert_close(compiled(rows, other).full_tensor(), 2 * whole.to_local())
     assert refuses(guard(), compiled, rows, columns)

@@ -60,11 +60,13 @@ def _observe(original: Callable[..., None], source: Any, target: Any, message: A
     if _thread.listener is None:
         return
     from torch.distributed.tensor._collective_utils import redistribute_cost
+    from torch.distributed.tensor._op_schema import OpSchema
 
     from .placements import StridedShard
 
     # The message is lazy. It holds the op or its schema, except for `from_local`'s backward.
-    op = getattr(message.args[0], "op", message.args[0]) if message.args else "from_local backward"
+    op = message.args[0] if message.args else "The backward of from_local"
+    op = op.op if isinstance(op, OpSchema) else op
     # torch's cost model takes gathering a strided shard to be free.
     moves = zip(source.placements, target.placements)
     communicates = any(isinstance(old, StridedShard) and old != new for old, new in moves)
