@@ -1,0 +1,135 @@
+"""Triton's interpreter, on CPU memory, mended where it differs from a GPU.
+
+As it comes it has no libdevice, truncates to bfloat16, ignores asserts, rounds `fma` twice and
+cannot loop to a run-time bound on a recent numpy (both in 3.6), and reduces element by element.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from .triton_compiler import Source, define
+
+_TORCH_NAMES = {"rint": "round"}
+_NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}
+# The interpreter rewrites `triton.language` for as long as it runs.
+_RUNNING = threading.Lock()
+
+
+def interpret(source: Source) -> Callable[..., set[str]]:
+    """A function of the number of programs and the arguments, with addresses for pointers.
+
+    It returns the messages of the asserts that failed.
+    """
+    names = {"tl": tl, "libdevice": _Libdevice(), "range": _range}
+    function = define(source, _plain, names)
+
+    def run(programs: int, *args: float) -> set[str]:
+        failed: set[str] = set()
+        executor = interpreter.GridExecutor(function, [], (programs,))
+        with _RUNNING, _mended(failed), np.errstate(all="ignore"):
+            executor(*map(_argument, args, source.types))
+        return failed
+
+    return run
+
+
+def _plain(function: Any) -> Any:
+    function.fn = function  # Where a reduction looks for its combining function.
+    return function
+
+
+def _argument(value: float, spelling: str) -> Any:
+    kind = tl.str_to_ty(spelling, None)
+    data = np.array([value], _NUMPY_TYPES.get(spelling, np.uint64))
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+
+def _range(*limits: Any) -> Iterator[Any]:
+    """Counts in the type that the compiler would."""
+    wide = any(isinstance(limit, tl.tensor) and limit.dtype == tl.int64 for limit in limits)
+    for count in range(*[n.handle.data.item() if isinstance(n, tl.tensor) else n for n in limits]):
+        yield _argument(count, "i64" if wide else "i32")
+
+
+class _Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, _TORCH_NAMES.get(name, name))
+
+        def call(*args: Any) -> Any:
+            args = tl.broadcast(*args) if len(args) == 2 else args
+            data = function(*[torch.from_numpy(arg.handle.data.copy()) for arg in args]).numpy()
+            return tl.tensor(interpreter.TensorHandle(data, args[0].dtype), args[0].type)
+
+        return call
+
+
+@contextlib.contextmanager
+def _mended(failed: set[str]) -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+
+    def record(condition: Any, message: str) -> None:
+        if not condition.data.all():
+            failed.add(message)
+
+    with (
+        patch.multiple(
+            builder,
+            options=dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
+            create_assert=record,
+            create_fma=_fused_multiply_add,
+            cast_impl=functools.partial(_cast, builder.cast_impl),
+        ),
+        patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
+        patch.object(interpreter.ScanOps, "generic_scan", _scan),
+    ):
+        yield
+
+
+def _cast(otherwise: Callable[..., Any], source: Any, kind: Any) -> Any:
+    ends = source.dtype.scalar, kind.scalar
+    if ends == (tl.float32, tl.bfloat16):
+        bits = torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+    if ends == (tl.bfloat16, tl.float32):
+        wide = (source.data.astype(np.uint32) << 16).view(np.float32)
+        return interpreter.TensorHandle(wide, tl.float32)
+    return otherwise(source, kind)
+
+
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    exact = a.data.astype(np.float64) * b.data + c.data
+    return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+
+def _combine(op: Any, earlier: Any, later: Any, dtype: Any) -> Any:
+    return op.combine_fn.fn(op.to_tensor(earlier, dtype), op.to_tensor(later, dtype)).handle.data
+
+
+def _reduce(op: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Along the last axis, which is kept."""
+    (block,) = inputs
+    data = block.handle.data
+    while data.shape[-1] > 1:
+        data = _combine(op, data[..., 0::2], data[..., 1::2], block.dtype)
+    return [op.to_tensor(data, block.dtype)]
+
+
+def _scan(op: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Along the last axis."""
+    (block,) = inputs
+    data = block.handle.data
+    for power in range(data.shape[-1].bit_length() - 1):
+        step = 1 << power
+        combined = _combine(op, np.roll(data, step, -1), data, block.dtype)
+        data = np.concatenate([data[..., :step], combined[..., step:]], -1)
+    return [op.to_tensor(data, block.dtype)]

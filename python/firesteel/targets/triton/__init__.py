@@ -1,0 +1,102 @@
+"""Triton kernels: cubins for NVIDIA GPUs, or, for CPU tensors, source for Triton's interpreter."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ..._compat.triton_compiler import Binary, Source, compile_source
+from ...errors import CompileError
+from ...ir.kernel import signature
+from ...options import Options
+from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
+from ..request import Generated, Request
+from . import autotune, device
+from .spelling import assert_message
+from .tiling import tile
+from .variants import Choices, choices_for
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import libdevice
+"""
+
+
+def compile_kernels(requests: Sequence[Request], options: Options) -> list[Generated]:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    gpus = {where: device.describe(where) for where in {r.kernel.device for r in requests}}
+    if any(where.type == "cpu" for where in gpus):
+        require_interpreter()
+    planned: list[tuple[Request, device.Gpu, Choices]] = []
+    for request in requests:
+        gpu = gpus[request.kernel.device]
+        tiling = tile(request.kernel, request.hints, deterministic)
+        tune = options.mode.startswith("max-autotune") and autotune.suits(request, deterministic)
+        planned.append((request, gpu, choices_for(request, tiling, gpu, tune)))
+
+    binaries = _compile_all(
+        (variant.source, gpu.capability)
+        for request, gpu, choices in planned
+        if request.kernel.device.type == "cuda"
+        for variant in choices.tuned + choices.likely
+    )
+    results = []
+    for request, gpu, choices in planned:
+        buffers, sizes, scalars = signature(request.kernel)
+        parameters = tuple(buffers), (*[size.name for size in sizes], *scalars)
+        best, *rivals = [
+            variant._replace(binary=binaries.get((variant.source, gpu.capability)))
+            for variant in choices.tuned
+        ]
+        if rivals:
+            index = request.kernel.device.index
+            alone = [CudaKernel(*parameters, (v,), index, gpu.capability) for v in (best, *rivals)]
+            (best,) = autotune.fastest(request, alone).variants
+        others = [
+            variant._replace(binary=binaries.get((variant.source, gpu.capability)))
+            for variant in choices.likely + choices.rare
+        ]
+        results.append(_generated(request, gpu, parameters, (best, *others)))
+    return results
+
+
+def _generated(
+    request: Request,
+    gpu: device.Gpu,
+    parameters: tuple[tuple[str, ...], tuple[str, ...]],
+    variants: tuple[Variant, ...],
+) -> Generated:
+    texts = [
+        f"# If {v.condition}: {v.programs} programs of {v.source.warps} warps.\n{v.source.text}"
+        for v in variants
+    ]
+    text = "\n\n".join([_IMPORTS, *texts])
+    where = request.kernel.device
+    if where.type == "cuda":
+        return Generated(CudaKernel(*parameters, variants, where.index, gpu.capability), text)
+    asserts = [assert_message(instr.attr) for instr in request.kernel.body if instr.op == "check"]
+    return Generated(InterpretedKernel(*parameters, variants, tuple(asserts)), text)
+
+
+def _compile_all(jobs: Iterable[tuple[Source, int]]) -> dict[tuple[Source, int], Binary]:
+    """Threads suffice: Triton's passes, LLVM and ptxas all run without the GIL."""
+    distinct = list(dict.fromkeys(jobs))
+    if not distinct:
+        return {}
+    # The first goes alone, because it imports Triton and sets LLVM up.
+    binaries = [_compile(distinct[0])]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        binaries += pool.map(_compile, distinct[1:])
+    return dict(zip(distinct, binaries))
+
+
+def _compile(job: tuple[Source, int]) -> Binary:
+    source, capability = job
+    try:
+        return compile_source(source, capability)
+    except Exception as error:
+        raise CompileError(
+            f"Triton cannot compile {source.entry} for sm_{capability}: {error}\n\n{source.text}"
+        ) from error

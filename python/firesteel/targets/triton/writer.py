@@ -1,0 +1,212 @@
+"""Writes a tiled kernel as a Triton function."""
+
+from collections.abc import Iterable
+
+import torch
+
+from ..._core.index import Expr, proves_divisible
+from ...ir.kernel import EFFECTS, Instr, Signature, bound_var, const_value, mask_of
+from ...ir.rows import Sweep, dependencies, split_rows
+from .blocks import Block
+from .code import Code, Shape, Term, joint
+from .folds import Fold, fold_for
+from .softmax import with_online_softmax
+from .spelling import TYPES, assert_message, spell_bitcast, spell_cast, spell_number, spell_op
+from .tiling import Tiling
+
+_ATOMICS = {"add": "tl.atomic_add", "minimum": "tl.atomic_min", "maximum": "tl.atomic_max"}
+
+
+def write_source(name: str, arguments: Signature, tiling: Tiling, block: Block, wide: bool) -> str:
+    writer = _Writer(tiling, block, wide)
+    writer.program()
+    buffers, sizes, scalars = arguments
+    return writer.code.text(name, [*buffers, *[size.name for size in sizes], *scalars])
+
+
+class _Writer:
+    def __init__(self, tiling: Tiling, block: Block, wide: bool) -> None:
+        self.loops_over_row = bool(tiling.kernel.inner) and not block.persistent
+        self.kernel = with_online_softmax(tiling.kernel) if self.loops_over_row else tiling.kernel
+        self.ordered = tiling.ordered
+        self.block = block.sizes
+        self.code = Code(wide)
+        self.values: dict[int, Term] = {}
+        self.folds: dict[int, Fold] = {}
+        self.dependencies = dependencies(self.kernel)
+        self.loaded = {instr.attr.buffer for instr in self.kernel.body if instr.op == "load"}
+
+    def program(self) -> None:
+        kernel, code = self.kernel, self.code
+        program = "tl.program_id(0)" + ".to(tl.int64)" * code.wide
+        starts = [program]
+        if len(kernel.outer) == 2:
+            count = code.index((kernel.outer[1].extent + self.block[1] - 1) // self.block[1])
+            starts = [f"{program} {divide} ({count.text})" for divide in ("//", "%")]
+        for at, start in zip(range(len(kernel.outer)), starts):
+            self.axis(at, f"{start} * {self.block[at]} + {self.lanes(at)}")
+        if self.loops_over_row:
+            code.line(f"lanes = {self.lanes(len(kernel.outer))}")
+            rows = split_rows(kernel)
+            for sweep in rows.sweeps:
+                self.sweep(sweep)
+            self.emit(rows.after)
+        else:
+            if kernel.inner:
+                self.axis(len(kernel.outer), self.lanes(len(kernel.outer)))
+            self.emit(sorted(range(len(kernel.body)), key=lambda at: kernel.body[at].op in EFFECTS))
+
+    def lanes(self, at: int) -> str:
+        placed = ("[:, None]", "[None, :]")[at] if len(self.block) == 2 else ""
+        return f"tl.arange(0, {self.block[at]}){placed}" + ".to(tl.int64)" * self.code.wide
+
+    def axis(self, at: int, text: str) -> None:
+        code, axis = self.code, self.kernel.loops[at]
+        shape = tuple([size if other == at else 1 for other, size in enumerate(self.block)])
+        code.indices[axis] = code.let(text, shape, axis.name)
+        exact = proves_divisible(axis.extent, self.block[at])
+        if axis in self.kernel.inner and not self.loops_over_row:
+            exact = axis.extent == self.block[at]
+        if not exact:
+            inside = f"{axis.name} < {code.index(axis.extent).text}"
+            code.masks[at] = code.let(inside, shape, f"{axis.name}_inside")
+
+    def sweep(self, sweep: Sweep) -> None:
+        code, body, length = self.code, self.kernel.body, self.kernel.inner[0].extent
+        self.emit(sweep.before)
+        self.folds = {
+            at: fold_for(code, body[at], f"v{at}", self.block)
+            for at in sweep.inside
+            if body[at].op in ("reduce", "scan")
+        }
+        for fold in self.folds.values():
+            fold.begin()
+        end = self.integer(length) if code.wide else code.index(length)
+        with code.loop(f"for start in range(0, {end.text}, {self.block[-1]}):"):
+            self.axis(len(self.block) - 1, "start + lanes")
+            self.emit(sweep.inside)
+        for at, fold in self.folds.items():
+            if total := fold.end(length):
+                self.values[at] = total
+
+    def integer(self, index: int | Expr) -> Term:
+        if isinstance(index, int):
+            return Term(spell_number(index, torch.int64))
+        text, shape = self.code.index(index)
+        if self.code.wide:
+            return Term(text, shape)
+        return Term(f"{text if text.isidentifier() else f'({text})'}.to(tl.int64)", shape)
+
+    def emit(self, positions: Iterable[int]) -> None:
+        """The effects come last."""
+        fenced = False
+        for position in positions:
+            instr = self.kernel.body[position]
+            if instr.op == "store" and instr.attr.buffer in self.loaded and not fenced:
+                # Triton may have several threads load one element, which one of them overwrites.
+                self.code.line("tl.debug_barrier()")
+                fenced = True
+            if instr.op in EFFECTS:
+                self.effect(position, instr)
+            elif value := self.value(position, instr):
+                self.values[position] = value
+
+    def value(self, position: int, instr: Instr) -> Term | None:
+        op, dtype, _, attr = instr
+        code, name = self.code, f"v{position}"
+        args = [self.values[arg] for arg in instr.args]
+        names = [arg.text for arg in args]
+        shape = joint(*[arg.shape for arg in args])
+        given = self.kernel.body[instr.args[0]].dtype if args else dtype
+        match op:
+            case "const":
+                text = spell_number(const_value(instr), dtype)
+            case "scalar":
+                return Term(attr)
+            case "index":
+                text, shape = self.integer(attr)
+            case "bind":
+                text = names[0] if code.wide else f"{names[0]}.to(tl.int32)"
+                code.indices[bound_var(position, attr)] = code.let(text, shape, name)
+                return args[0]
+            case "load":
+                pointer, mask = self.access(instr, shape)
+                text = self.load(pointer, mask, dtype, zeroed=bool(args))
+                shape = pointer.shape
+            case "cast":
+                text = spell_cast(names[0], given, dtype)
+            case "bitcast":
+                text = spell_bitcast(names[0], given, dtype)
+            case "where":
+                text = f"tl.where({', '.join(names)})"
+            case "reduce" | "scan":
+                if not self.kernel.inner:
+                    return args[0]
+                if self.loops_over_row:
+                    return self.folds[position].step(args[0])
+                return fold_for(code, instr, name, self.block).whole(args[0])
+            case _:
+                text = spell_op(op, given, names)
+        return code.let(text, shape, name)
+
+    def access(self, instr: Instr, shape: Shape) -> tuple[Term, str | None]:
+        """The pointers, in at least that shape, and their mask."""
+        offset = self.code.index(instr.attr.index)
+        text = offset.text if offset.text.isidentifier() else f"({offset.text})"
+        text = instr.attr.buffer if instr.attr.index == 0 else f"{instr.attr.buffer} + {text}"
+        pointer = Term(text, offset.shape).spread(joint(offset.shape, shape))
+        condition = None if (mask := mask_of(instr)) is None else self.values[mask]
+        return pointer, self.code.mask(pointer.shape, condition)
+
+    def load(self, pointer: Term, mask: str | None, dtype: torch.dtype, zeroed: bool) -> str:
+        other = ("0.0" if dtype.is_floating_point else "0") if zeroed else None
+        text = _call("tl.load", pointer.text, mask, other)
+        return f"{text} != 0" if dtype is torch.bool else text
+
+    def effect(self, position: int, instr: Instr) -> None:
+        code, value = self.code, self.values[instr.args[0]]
+        if instr.op == "check":
+            mask = code.mask(value.shape)
+            holds = f"{value.text} | ~({mask})" if mask else value.text
+            code.line(f"tl.device_assert({holds}, {assert_message(instr.attr)!r})")
+            return
+        shape = self.block
+        if self.kernel.inner and self.dependencies[position].isdisjoint(self.kernel.inner):
+            shape = (*shape[:-1], 1)
+        pointer, mask = self.access(instr, shape)
+        combine = instr.attr.combine
+        if combine and not self.ordered:
+            self.atomic(combine, pointer, value, mask, instr.dtype)
+            return
+        if combine:
+            pointer = code.let(*pointer)
+            old = code.let(self.load(pointer, mask, instr.dtype, zeroed=False), shape)
+            value = code.let(spell_op(combine, instr.dtype, [old.text, value.text]), shape)
+        stored = f"{value.text}.to(tl.uint8)" if instr.dtype is torch.bool else value.text
+        code.line(_call("tl.store", pointer.text, stored, mask))
+        if instr.op == "scatter" and self.ordered:
+            code.line("tl.debug_barrier()")  # Another thread may be the next to touch it.
+
+    def atomic(
+        self, combine: str, pointer: Term, value: Term, mask: str | None, dtype: torch.dtype
+    ) -> None:
+        def update(operand: Term, mask: str | None) -> str:
+            spread = operand.spread(pointer.shape).text
+            return _call(_ATOMICS[combine], pointer.text, spread, mask, 'sem="relaxed"')
+
+        code = self.code
+        if combine == "add" or not dtype.is_floating_point:
+            code.line(update(value, mask))
+            return
+        # Triton orders floats by their bits, so only a NaN of the right sign beats every number.
+        # A lane that displaces a NaN of the other sign puts this one in its place.
+        bits = 8 * dtype.itemsize
+        pattern = -1 if combine == "minimum" else (1 << bits - 1) - 1
+        nan = code.let(f"tl.full((), {pattern}, tl.int{bits}).to({TYPES[dtype]}, bitcast=True)", ())
+        chosen = f"tl.where({value.text} != {value.text}, {nan.text}, {value.text})"
+        old = code.let(update(Term(chosen, value.shape), mask), pointer.shape).text
+        code.line(update(nan, " & ".join(filter(None, [mask, f"({old} != {old})"]))))
+
+
+def _call(function: str, *args: str | None) -> str:
+    return f"{function}({', '.join(filter(None, args))})"
