@@ -1,6 +1,5 @@
 """Fake tensors and symbolic sizes, as they pass between the pieces of one Dynamo graph."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,29 +10,6 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 __all__ = ["free_symbols", "free_unbacked_symbols"]
 
 Size = int | torch.SymInt
-
-# The nodes that Dynamo writes for grad mode, autocast and the choice of attention kernel.
-MODE_SWITCHES: frozenset[Callable[..., Any]] = frozenset(
-    {
-        torch._C._set_grad_enabled,
-        torch.amp._enter_autocast,
-        torch.amp._exit_autocast,
-        torch.autograd.grad_mode._enter_inference_mode,
-        torch.autograd.grad_mode._exit_inference_mode,
-        torch.nn.attention._backend_from_string,
-        torch.nn.attention._sdpa_kernel,
-    }
-)
-# Nodes that touch no tensor, and yet switch nothing.
-CHECKS: frozenset[Any] = frozenset(
-    {
-        torch._C._log_api_usage_once,
-        torch._assert,
-        torch._check,
-        torch.ops.aten._assert_scalar.default,
-        torch.ops.aten.sym_constrain_range_for_size.default,
-    }
-)
 
 
 def example_of(node: fx.Node) -> Any:

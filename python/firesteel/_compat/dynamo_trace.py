@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import fx
 from torch._dynamo import config, exc, variables
 from torch._dynamo.source import GlobalSource, RandomValueSource, SyntheticLocalSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -16,6 +17,8 @@ from .dynamo_calls import Variable
 
 T = TypeVar("T")
 RESTARTS = (exc.RestartAnalysis, exc.SkipFrame)
+GraphBreak = exc.Unsupported
+_BUILTINS = getattr(variables.builtin, "BaseBuiltinVariable", variables.BuiltinVariable)
 
 
 class Trace:
@@ -144,6 +147,9 @@ class Trace:
         tensors = [node for node in inputs if isinstance(node.meta["example_value"], torch.Tensor)]
         return dict(zip(tensors, self.output.root_tracer._input_versions_at_beginning, strict=True))
 
+    def last_node(self) -> fx.Node:
+        return self.graph._root.prev
+
     def nodes_after(self, mark: fx.Node) -> Iterator[fx.Node]:
         node = mark.next
         while node.op != "root":
@@ -161,17 +167,45 @@ class Trace:
 
     def is_at_top_level(self) -> bool:
         """False inside a higher-order operator or a functorch transform."""
-        return (
-            self.output.is_root_tracer() and torch._C._functorch.peek_interpreter_stack() is None
-        )
+        return self.output.is_root_tracer() and torch._C._functorch.peek_interpreter_stack() is None
 
     def function_modes(self) -> tuple[int, ...]:
         return tuple(map(id, self.tx.symbolic_torch_function_state.mode_stack))
 
     @staticmethod
     def self_contained() -> AbstractContextManager[Any]:
-        """Make a module's floats constants, and a graph break an exception for the caller."""
-        return config.patch(specialize_float=True, nested_graph_breaks=False)
+        """For a call that the caller checks for lasting side effects, and catches errors of."""
+        return config.patch(
+            specialize_float=True,
+            nested_graph_breaks=False,
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        )
+
+    @staticmethod
+    @contextmanager
+    def hiding_type(cls: type) -> Iterator[None]:
+        """Make it an error to ask for the type of an instance, which no method can intercept."""
+        call_function = InstructionTranslatorBase.call_function
+
+        def checked(tx: Any, fn: Variable, args: Any, kwargs: Any) -> Any:
+            builtin = fn.as_python_constant() if isinstance(fn, _BUILTINS) else None
+            if builtin in (isinstance, type) and args and Trace.class_of(args[0]) is cls:
+                raise TypeError(f"the type of {cls.__name__} is read")
+            return call_function(tx, fn, args, kwargs)
+
+        InstructionTranslatorBase.call_function = checked  # type: ignore[method-assign, assignment]
+        try:
+            yield  # Dynamo traces one frame at a time, whichever thread asks.
+        finally:
+            InstructionTranslatorBase.call_function = call_function  # type: ignore[method-assign]
+
+    def frame_self(self) -> object:
+        """The module whose method Dynamo is compiling as a frame of its own, if any."""
+        return self.output.root_tx.f_locals.get("self")
+
+    @property
+    def may_break(self) -> bool:
+        return not self.output.root_tx.one_graph
 
     @property
     def attempts(self) -> Any:

@@ -28,7 +28,11 @@ def compile(model: Any = None, /, **options: Any) -> Any:
         return model
     options = {"backend": "firesteel", **options}
     # These two change their class or their `forward` as they go.
-    rewrites_itself = (torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin, torch.jit.ScriptModule)
+    rewrites_itself = (
+        torch.fx.GraphModule,
+        nn.modules.lazy.LazyModuleMixin,
+        torch.jit.ScriptModule,
+    )
     if not isinstance(model, nn.Module) or isinstance(model, rewrites_itself):
         return torch.compile(model, **options)
     from .model import compile_model

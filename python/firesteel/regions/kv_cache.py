@@ -68,7 +68,7 @@ class OwnSlot:
     length: int | None
 
     def __contains__(self, index: object) -> bool:
-        if not isinstance(index, OwnIndex):
+        if not hasattr(index, "bound"):
             break_graph()
         return self.present
 

@@ -39,7 +39,7 @@ class _Writer:
 
     def __init__(self, stand_in: StandIn, names_read: Collection[object]) -> None:
         self.lines: list[str] = []
-        self.scope: dict[str, Any] = {"equivalent": equivalent}
+        self.scope: dict[str, Any] = {"__name__": __name__, "equivalent": equivalent}
         self.paths: dict[int, str] = {}
         self._locals: dict[int, str] = {}
         self._own = stand_in.own
@@ -60,7 +60,9 @@ class _Writer:
             self._refuse_if(f"{expression} != index")
         elif id(part) not in self._own:
             expected = constant(part)
-            self._refuse_if(f"(v := {expression}) is not {expected} and not equivalent(v, {expected})")
+            self._refuse_if(
+                f"(v := {expression}) is not {expected} and not equivalent(v, {expected})"
+            )
         elif id(part) in self._locals:
             self._refuse_if(f"{expression} is not {self._locals[id(part)]}")
         else:

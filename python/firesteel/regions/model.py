@@ -116,6 +116,8 @@ def _subclass_of(original: type[nn.Module]) -> Any:
     for method in (get_compiled_call, get_encoder):
         if hasattr(original, "generate") and hasattr(original, method.__name__):
             namespace[method.__name__] = method
-    subclass: Any = types.new_class(original.__name__, (original,), {}, lambda n: n.update(namespace))
+    subclass: Any = types.new_class(
+        original.__name__, (original,), {}, lambda n: n.update(namespace)
+    )
     subclass.forward = _Forward(original)  # Set last, as `__init_subclass__` may wrap it.
     return subclass

@@ -9,8 +9,6 @@ import torch
 from torch import fx
 
 from .._compat.dynamo_fakes import (
-    CHECKS,
-    MODE_SWITCHES,
     backend_input,
     example_of,
     expression_of,
@@ -19,6 +17,7 @@ from .._compat.dynamo_fakes import (
     hint_of,
     storage_of,
 )
+from .._compat.dynamo_modes import CHECKS, MODE_SWITCHES, Switchboard
 from .._compat.dynamo_trace import Trace
 from .layout import Layout, current_modes
 from .template import Template, add_input
@@ -38,7 +37,14 @@ def compile_in_pieces(gm: fx.GraphModule, examples: list[Any], compiler: Compile
         splitter = _Splitter(gm, calls, compiler)
     except CannotShare as reason:
         frame.give_up(set(frame.plan.groups), reason)
-    return splitter.link()
+    with Switchboard() as switchboard:
+        driver = splitter.link(switchboard)
+
+    def run(*args: Any) -> Sequence[Any]:
+        with Switchboard() as switchboard:
+            return driver(switchboard, *args)
+
+    return run
 
 
 class _Splitter:
@@ -87,7 +93,10 @@ class _Splitter:
         # Fetched up front, so that this makes no cut.
         with graph.inserting_before(self.inputs[-1].next):
             tensors = graph.call_function(template.likeness.tensors_of, (layer,))
-            own = [graph.call_function(operator.getitem, (tensors, i)) for i in range(template.own_count)]
+            own = [
+                graph.call_function(operator.getitem, (tensors, i))
+                for i in range(template.own_count)
+            ]
         tensors.meta["driven"] = True
         for node, like in zip(own, inputs):
             node.meta.update(like.meta)
@@ -152,9 +161,10 @@ class _Splitter:
         if not unchanged:
             raise CannotShare(f"the shape or the requires_grad of {node.name} changes in place")
 
-    def link(self) -> Compiled:
+    def link(self, switchboard: Switchboard) -> Compiled:
         """Compile the pieces in order, each under the modes that it runs in."""
         driver = fx.Graph()
+        modes = driver.placeholder("modes")
         values = {node: driver.placeholder(f"input{i}") for i, node in enumerate(self.inputs)}
         switched: dict[fx.Node, Any] = {}
 
@@ -176,22 +186,29 @@ class _Splitter:
                     self._layers[template] = self._compile_layer(template, sizes)
                 args = tuple(map(value_of, [*step.args, *sizes]))
                 values[step] = driver.call_function(self._layers[template], args)
+            elif step.target in MODE_SWITCHES:
+                switch = _switch_for(step.target)
+                switched[step] = switch(switchboard, *fx.map_arg(step.args, switched.__getitem__))
+                values[step] = driver.call_function(
+                    switch, (modes, *fx.map_arg(step.args, value_of))
+                )
             else:
                 values[step] = driver.node_copy(step, value_of)
-                if step.target in MODE_SWITCHES:
-                    args = fx.map_arg(step.args, switched.__getitem__)
-                    switched[step] = step.target(*args)
         driver.output(fx.map_arg(self.graph.output_node().args[0], value_of))
         return fx.GraphModule(self.attributes, driver).forward
 
     def _sizes_for(self, inputs: Sequence[fx.Node]) -> list[fx.Node]:
         """Like Dynamo's own graphs, a piece gets each symbol of its inputs as an input."""
-        examples = [x for x in map(example_of, inputs) if isinstance(x, (torch.Tensor, torch.SymInt))]
+        examples = [
+            x for x in map(example_of, inputs) if isinstance(x, (torch.Tensor, torch.SymInt))
+        ]
         given = {expression_of(x) for x in examples if isinstance(x, torch.SymInt)}
         symbols = dict.fromkeys(symbol for x in examples for symbol in free_symbols(x))
         return [self.size_inputs[s] for s in symbols if s in self.size_inputs and s not in given]
 
-    def _compile_stretch(self, nodes: list[fx.Node]) -> tuple[Compiled, list[fx.Node], list[fx.Node]]:
+    def _compile_stretch(
+        self, nodes: list[fx.Node]
+    ) -> tuple[Compiled, list[fx.Node], list[fx.Node]]:
         inputs = _inputs_of(nodes)
         inputs = [*self._sizes_for(inputs), *inputs]
         inside = set(nodes)
@@ -232,6 +249,13 @@ def _named(compiled: Compiled) -> Compiled:
         return compiled(*args)
 
     return run_stretch
+
+
+def _switch_for(target: Any) -> Callable[..., Any]:
+    def switch_mode(switchboard: Switchboard, *args: Any) -> Any:
+        return switchboard.run(target, *args)
+
+    return switch_mode
 
 
 def _inputs_of(nodes: list[fx.Node]) -> list[fx.Node]:

@@ -1,6 +1,7 @@
 """The backend that `firesteel.compile` gives Dynamo for a model, around the one that compiles."""
 
 import functools
+import logging
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from torch import fx, nn
 
 from .._compat.dynamo_calls import CallHandler, ModuleCall, Variable
-from .._compat.dynamo_trace import Trace
+from .._compat.dynamo_trace import GraphBreak, Trace
 from .pieces import compile_in_pieces
 from .plan import find_layers
 from .tracer import Frame, Tracer
+
+log = logging.getLogger(__name__)
 
 
 class SharingBackend(CallHandler):
@@ -20,6 +23,7 @@ class SharingBackend(CallHandler):
         # Dynamo keeps a backend for as long as it keeps code, which can outlive the model.
         self._model = weakref.ref(model)
         self._backend = backend
+        self._announced: set[type] = set()
 
     def handle(self, tx: Any, call: ModuleCall) -> Variable | None:
         model = self._model()
@@ -27,7 +31,23 @@ class SharingBackend(CallHandler):
             return None
         trace = Trace(tx)
         frame = trace.kept_for_frame(lambda: Frame(find_layers(model), trace.attempts))
-        return trace.kept_for_attempt(lambda: Tracer(frame)).handle(trace, call)
+        if id(trace.frame_self()) in frame.plan.group_of:
+            self._announce_break(trace.frame_self())
+        try:
+            return trace.kept_for_attempt(lambda: Tracer(frame)).handle(trace, call)
+        except GraphBreak:
+            if trace.may_break:
+                self._announce_break(call.module.value)
+            raise
+
+    def _announce_break(self, layer: object) -> None:
+        if type(layer) not in self._announced:
+            self._announced.add(type(layer))
+            log.warning(
+                "firesteel: there is a graph break in %s or in the loop that calls it, so the code "
+                "around these layers may run eagerly. Pass fullgraph=True to see where it is.",
+                type(layer).__name__,
+            )
 
     def __call__(self, gm: fx.GraphModule, examples: list[Any], **options: Any) -> Any:
         return compile_in_pieces(gm, examples, functools.partial(self._backend, **options))

@@ -75,12 +75,12 @@ class _Recording:
             kv_cache.hide_index(stand_in.module, kv_cache.OwnIndex(bound))
 
         inputs = [Layout.of(example) for example in given.examples()]
-        mark = next(iter(reversed(trace.graph.nodes)))
+        mark = trace.last_node()
         marked = [
             trace.add_value(layout.example, argument, trace.node(leaf))
             for leaf, layout in zip(given.leaves, inputs)
         ]
-        versions = ({node: _version(node) for node in trace.graph.nodes})
+        versions = {node: _version(node) for node in trace.graph.nodes}
         own = given.copy(marked)
         reads = Reads(trace.tx)
         module = trace.wrap_guarded(stand_in.module)
@@ -137,7 +137,7 @@ class _Recording:
         kwargs = {key: value for key, value in zip(form.keys, values) if isinstance(key, str)}
         before = pending_effects(trace.tx, own.opaque, ()), current_modes()
         try:
-            with trace.self_contained():
+            with trace.self_contained(), trace.hiding_type(kv_cache.OwnIndex):
                 result = call.trace(module, args, kwargs)
         except RESTARTS:
             raise
@@ -158,7 +158,9 @@ class _Recording:
             if id(value) in self.stand_in.own:
                 if by_identity:
                     raise CannotShare("it depends on its own identity")
-            elif any(id(item) in plan.group_of or id(item) in plan.holders for item in _near(value)):
+            elif any(
+                id(item) in plan.group_of or id(item) in plan.holders for item in _near(value)
+            ):
                 raise CannotShare("it refers to the model or to another layer")
         own = [node for node in self.trace.graph.find_nodes(op="placeholder") if self._is_own(node)]
         if not reads.drop_tensor_guards(own):
@@ -212,7 +214,7 @@ def _check_graph(
         if isinstance(example, torch.Tensor):
             if storage_of(example) in taken:
                 raise CannotShare("a result is a view of an input or of another result")
-            if example.is_leaf and example.requires_grad or known_contents(example) is not None:
+            if (example.is_leaf and example.requires_grad) or known_contents(example) is not None:
                 raise CannotShare("a result is a constant or a new leaf")
             taken.add(storage_of(example))
 
@@ -236,5 +238,7 @@ def _copy_graph(sources: list[fx.Node], body: list[fx.Node], results: list[fx.No
 def add_input(graph: fx.Graph, like: fx.Node) -> fx.Node:
     node = graph.placeholder(like.name)
     node.target = node.name
-    node.meta = {key: like.meta[key] for key in ("example_value", "tensor_dict") if key in like.meta}
+    node.meta = {
+        key: like.meta[key] for key in ("example_value", "tensor_dict") if key in like.meta
+    }
     return node

@@ -54,7 +54,7 @@ class Stamp:
     modes: Hashable
     # The storages of the tensors that this layer passes for itself.
     storages: frozenset[int]
-    # The values of the outer graph since the last stamp, as they were at this point.
+    # This call's results and the values made since the last call, as they were at this point.
     earlier: dict[fx.Node, Layout]
 
 
@@ -76,14 +76,19 @@ class Tracer:
         self._recording = False
 
     def handle(self, trace: Trace, call: ModuleCall) -> Variable | None:
+        """Trace the call if it is one of a layer."""
         layer = call.module.value
         group = self.frame.plan.group_of.get(id(layer))
-        if group is None or group in self.frame.unshared or self._recording:
+        if group is None or self._recording:
             return None
-        if call.module.source is None or not trace.is_at_top_level():
-            return None
-        if has_global_hooks() or any(map(has_hooks, layer.modules())):
-            return None
+        if (
+            group in self.frame.unshared
+            or call.module.source is None
+            or not trace.is_at_top_level()
+            or has_global_hooks()
+            or any(map(has_hooks, layer.modules()))
+        ):
+            return call.trace(call.module, call.args, call.kwargs)
         try:
             return self._share(trace, call, group)
         except CannotShare as reason:
@@ -142,15 +147,15 @@ class Tracer:
         inputs = [*map(trace.node, given.leaves), *template.captured]
         if template.mutates:
             check_mutable(inputs)
-        since = trace.graph.nodes if self._last_stamp is None else trace.nodes_after(self._last_stamp)
+        since = (
+            trace.graph.nodes if self._last_stamp is None else trace.nodes_after(self._last_stamp)
+        )
         earlier = {
             node: Layout.of(example_of(node))
             for node in since
             if isinstance(example_of(node), torch.Tensor)
         }
-        node = self._last_stamp = trace.add_node(
-            call_layer, trace.add_module_input(call.module), *inputs
-        )
+        node = trace.add_node(call_layer, trace.add_module_input(call.module), *inputs)
         tensors = template.likeness.tensors_of(call.module.value)
         storages = frozenset(map(storage_of, tensors))
         node.meta["stamp"] = Stamp(template, self.frame, current_modes(), storages, earlier)
@@ -160,6 +165,8 @@ class Tracer:
         template.uses += 1
         for position, result in enumerate(results):
             given.leaves.append(trace.add_value(result, operator.getitem, node, position))
+            earlier[trace.node(given.leaves[-1])] = Layout.of(result)
+        self._last_stamp = trace.last_node()
         for write in template.writes:
             given.apply(write)
         return given.make(template.result)
