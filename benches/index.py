@@ -196,6 +196,7 @@ def record() -> list[str]:
     """What `dot` and `substitute` are asked, written out before they simplify it."""
     import transformers
 
+    transformers.logging.set_verbosity_error()
     lines = []
 
     def note(text: str, parts) -> None:

@@ -47,12 +47,14 @@ fn extreme(op: Op, a: &Poly, b: &Poly) -> Result<Poly> {
 
 /// `max(n, 1) => n` where the context uses a var whose extent shows `n >= 1`. That is how torch
 /// writes the stride outside a size that may be zero.
-fn decided_maximum(sum: &Poly, context: &Poly) -> Option<Poly> {
+fn decided_maximum(sum: &Poly, context: &[&Poly]) -> Option<Poly> {
     sum.atoms().filter(|atom| !atom.has_var()).find_map(|atom| {
         let (n, _) = atom
             .operands(Op::Max)
             .filter(|(_, least)| least.as_constant() == Some(1))?;
-        if !context.has_var() || !proves_nonnegative(&n.plus(-1).ok()?, &[context]) {
+        if !context.iter().any(|part| part.has_var())
+            || !proves_nonnegative(&n.plus(-1).ok()?, context)
+        {
             return None;
         }
         sum.add_product(&sum.cofactor(atom), &n.sub(&atom.into()).ok()?)
@@ -233,7 +235,7 @@ impl Rules {
                 split.quotient
             }
         };
-        if let Some(n) = decided_maximum(n, x) {
+        if let Some(n) = decided_maximum(n, &[x, n]) {
             return self.divide(op, x, &n).ok();
         }
         let positive = proves_nonnegative(n, &[x, n]);
@@ -337,7 +339,7 @@ impl Rules {
     }
 
     fn recombine(&mut self, mut sum: Poly) -> Poly {
-        while let Some(decided) = decided_maximum(&sum, &sum) {
+        while let Some(decided) = decided_maximum(&sum, &[&sum]) {
             sum = decided;
         }
         while sum.terms().len() > 1 && sum.atoms().any(|atom| atom.operands(Op::Mod).is_some()) {
