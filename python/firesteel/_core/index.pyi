@@ -11,6 +11,25 @@ A result equals what was asked for wherever no divisor is zero and every var is 
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias, final
 
+__all__ = [
+    "Expr",
+    "bounds",
+    "dot",
+    "evaluate",
+    "maximum",
+    "merge_dims",
+    "minimum",
+    "proves_divisible",
+    "proves_le",
+    "split_dims",
+    "stride",
+    "substitute",
+    "symbol",
+    "symbols",
+    "var",
+    "variables",
+]
+
 _Index: TypeAlias = int | Expr
 
 @final
