@@ -9,7 +9,7 @@ from typing import Any
 
 from .._compat.operators import OpOverload, torch_decompositions
 
-_TORCHS_REWRITES = frozenset({"native_dropout_backward"})
+_TORCHS_REWRITES = frozenset({"im2col", "col2im", "pixel_shuffle", "pixel_unshuffle"})
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:

@@ -1,0 +1,61 @@
+"""Concatenation."""
+
+import itertools
+from collections.abc import Sequence
+
+from ..._core.index import bounds, symbol
+from ...ir.kernel import Index
+from ...ir.math import where
+from ...ir.plan import Let, View
+from ..op import Family, Op
+from ..readers import feeds_only_kernels
+from ..shapes import unsqueezed
+
+lowers = Family()
+
+# A masked map computes every piece at every point.
+_MOST_MASKED_PIECES = 3
+# Past this many, pieces of one shape share a kernel that is told where to write.
+_MOST_DISTINCT_KERNELS = 8
+
+
+@lowers("cat.default", "prims::cat")
+def cat(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
+    result = op.output()
+    dim %= result.rank
+    pieces = [x for x in tensors if 0 not in x.sizes]
+    starts = itertools.accumulate([x.sizes[dim] for x in pieces], initial=0)
+    placed = list(zip(pieces, starts))
+    if 1 < len(pieces) <= _MOST_MASKED_PIECES and feeds_only_kernels(op.node):
+        return _as_masked_map(op, placed, dim)
+    for piece, start in placed:
+        if len(pieces) > _MOST_DISTINCT_KERNELS:
+            start = _as_launch_argument(op, start, result.sizes[dim])
+        op.copy(result.narrowed(dim, start, piece.sizes[dim]), piece)
+    return result
+
+
+@lowers("stack.default")
+def stack(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
+    dim %= op.output().rank
+    return cat(op, [unsqueezed(x, dim) for x in tensors], dim)
+
+
+def _as_masked_map(op: Op, placed: list[tuple[View, Index]], dim: int) -> View:
+    loop = op.loop()
+    value = None
+    for piece, start in reversed(placed):
+        at, inside = loop.within(loop.index[dim] - start, piece.sizes[dim])
+        element = loop.load(piece, loop.at({dim: at}), inside).rounded(op.output().dtype)
+        value = element if value is None else where(inside, element, value)
+    assert value is not None
+    return loop.write(value)
+
+
+def _as_launch_argument(op: Op, start: Index, limit: Index) -> Index:
+    if not isinstance(start, int):
+        return start
+    name = op.draft.fresh_name("start")
+    op.emit(Let(name, str(start), frozenset()))
+    op.draft.sizes.hints[name] = start
+    return symbol(name, 0, bounds(limit)[1])

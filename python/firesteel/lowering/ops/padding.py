@@ -1,0 +1,84 @@
+"""Padding with a number, by reflection and by replication. A negative width crops."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._core.index import maximum, minimum
+from ...ir.kernel import Index
+from ...ir.math import where
+from ...ir.plan import View
+from ..loop import Loop, both
+from ..op import Family, Op
+from ..scattering import Sent, scattered
+from ..shapes import require_ordered, require_sizes
+
+lowers = Family()
+
+# From a position that may lie outside a dim, and that dim's size, to the position it stands for.
+Fold = Callable[[Index, Index], Index]
+
+
+def _widths(x: View, pad: Sequence[Index]) -> dict[int, tuple[Index, Index]]:
+    return {x.rank - 1 - at: pair for at, pair in enumerate(zip(pad[::2], pad[1::2]))}
+
+
+@lowers("constant_pad_nd")
+def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
+    loop = op.loop()
+    at, inside = list(loop.index), loop.value(True, torch.bool)
+    for dim, (before, _) in _widths(x, pad).items():
+        at[dim], inside_dim = loop.within(at[dim] - before, x.sizes[dim])
+        inside = both(inside, inside_dim)
+    element, fill = loop.load(x, at, inside), loop.read(value, x.dtype)
+    is_zero = fill.constant == 0 and math.copysign(1, fill.constant) > 0
+    return loop.write(element if is_zero else where(inside, element, fill))
+
+
+def _reflected(position: Index, size: Index) -> Index:
+    position = maximum(position, -position)
+    return minimum(position, 2 * (size - 1) - position)
+
+
+def _replicated(position: Index, size: Index) -> Index:
+    return minimum(maximum(position, 0), size - 1)
+
+
+def _edge_padding(name: str, fold: Fold) -> None:
+    def check(op: Op, x: View, pad: Sequence[Index]) -> None:
+        for dim, widths in _widths(x, pad).items():
+            for width in widths if fold is _reflected else [0]:
+                require_ordered(op, (maximum(width, 0) + 1, x.sizes[dim]))
+
+    def source(loop: Loop, x: View, pad: Sequence[Index]) -> list[Index]:
+        at = list(loop.index)
+        for dim, widths in _widths(x, pad).items():
+            if widths != (0, 0):
+                folded = fold(at[dim] - widths[0], x.sizes[dim])
+                at[dim] = loop.bind(loop.value(folded), x.sizes[dim])
+        return at
+
+    @lowers(*[f"{name}_pad{rank}d" for rank in (1, 2, 3)])
+    def forward(op: Op, x: View, pad: Sequence[Index]) -> View:
+        check(op, x, pad)
+        loop = op.loop()
+        return loop.write(loop.load(x, source(loop, x, pad)))
+
+    @lowers(*[f"{name}_pad{rank}d_backward" for rank in (1, 2, 3)])
+    def backward(op: Op, grad: View, x: View, pad: Sequence[Index]) -> View:
+        check(op, x, pad)
+        widths = _widths(x, pad)
+        padded = [size + sum(widths.get(dim, ())) for dim, size in enumerate(x.sizes)]
+        require_sizes(op, grad.sizes, padded)
+
+        def send() -> Sent:
+            loop = op.loop(grad.sizes, inner=widths)
+            return Sent(loop, source(loop, x, pad), loop.read(grad))
+
+        return scattered(op, 0, send, "add")
+
+
+_edge_padding("reflection", _reflected)
+_edge_padding("replication", _replicated)

@@ -1,0 +1,238 @@
+"""Writing or accumulating at places that tensors of indices give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...ir.kernel import Failure, Index
+from ...ir.math import where
+from ...ir.plan import View
+from ..draft import Decline
+from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
+from ..op import Family, Op
+from ..scattering import Sender, Sent, scattered
+from ..shapes import (
+    at_least_1d,
+    ravel,
+    replaced,
+    require_broadcast,
+    require_ordered,
+    require_sizes,
+    unravel,
+)
+
+lowers = Family()
+
+_COMBINES = {
+    **{"add": "add", "sum": "add", "multiply": "mul", "prod": "mul"},
+    **{"amax": "maximum", "max": "maximum", "amin": "minimum", "min": "minimum", "mean": "mean"},
+}
+
+
+def _require_dtype(x: View, source: Any) -> None:
+    if isinstance(source, View) and source.dtype is not x.dtype:
+        raise Decline
+
+
+@lowers("index_put", "_unsafe_index_put", "_index_put_impl")
+def index_put(
+    op: Op,
+    x: View,
+    indices: Sequence[View | None],
+    values: View,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> View:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    _require_dtype(x, values)
+    if len(given) == 1 and given[0][1].dtype is torch.bool and values.numel == 1:
+        return _filled_where(op, x, *given[0], values.restrided([], []), accumulate)
+    subscript = Subscript(op, x, indices)
+    require_broadcast(op, values.sizes, subscript.sizes)
+
+    def send() -> Sent:
+        loop = op.loop(subscript.sizes, inner=subscript.indexed_dims)
+        return Sent(loop, subscript.coordinates(loop), loop.read(values))
+
+    return scattered(op, x, send, "add" if accumulate else None)
+
+
+def _filled_where(op: Op, x: View, first: int, mask: View, value: View, accumulate: bool) -> View:
+    dims = range(first, first + mask.rank)
+    require_sizes(op, mask.sizes, x.sizes[dims.start : dims.stop], "IndexError")
+    loop = op.loop()
+    old, new = loop.read(x), loop.read(value)
+    if accumulate:
+        new = old | new if x.dtype is torch.bool else old + new
+    return loop.write(where(loop.read_along(mask, *dims), new, old))
+
+
+@lowers("_unsafe_masked_index_put_accumulate")
+def masked_index_put(
+    op: Op, x: View, mask: View, indices: Sequence[View | None], values: View
+) -> View:
+    _require_dtype(x, values)
+    subscript = Subscript(op, x, indices)
+    require_broadcast(op, values.sizes, subscript.sizes)
+    require_broadcast(op, mask.sizes, subscript.sizes)
+
+    def send() -> Sent:
+        loop = op.loop(subscript.sizes, inner=subscript.indexed_dims)
+        at = subscript.coordinates(loop, clamps=True)
+        return Sent(loop, at, loop.read(values), loop.read(mask, torch.bool))
+
+    return scattered(op, x, send, "add")
+
+
+@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce")
+def scatter(
+    op: Op,
+    x: View,
+    dim: int,
+    index: View,
+    source: Any,
+    reduce: str | None = None,
+    *,
+    include_self: bool = True,
+) -> View:
+    if 0 in index.sizes:
+        return op.copy(op.output(), x)
+    _require_dtype(x, source)
+    sizes, index = at_least_1d(x).sizes, at_least_1d(index)
+    dim %= len(sizes)
+    source = at_least_1d(source) if isinstance(source, View) else source
+    limits = [replaced(sizes, dim, index.sizes[dim])]
+    limits += [list(source.sizes)] if isinstance(source, View) else []
+    for limit in limits:
+        if len(limit) != index.rank:
+            raise Decline
+        for pair in zip(index.sizes, limit):
+            require_ordered(op, pair)
+
+    def send() -> Sent:
+        loop = op.loop(index.sizes, inner=[dim])
+        at = loop.at({dim: coordinate(loop, index, loop.index, sizes[dim], OUT_OF_BOUNDS)})
+        if isinstance(source, View):
+            return Sent(loop, at, loop.load(source, loop.index))
+        return Sent(loop, at, loop.read(source, x.dtype).rounded(x.dtype))
+
+    return scattered(op, x, send, reduce and _COMBINES[reduce], include_self)
+
+
+@lowers("scatter_add")
+def scatter_add(op: Op, x: View, dim: int, index: View, source: View) -> View:
+    return scatter(op, x, dim, index, source, "add")
+
+
+def _along(
+    op: Op, x: View, dim: int, index: View, source: Any, failure: Failure, wraps: bool = False
+) -> Sender:
+    """Sends each slice of `source` along `dim` to the slice of `x` that `index` names."""
+    x, index = at_least_1d(x), at_least_1d(index)
+    dim %= x.rank
+    sizes = replaced(x.sizes, dim, index.sizes[0])
+    if index.rank != 1:
+        raise Decline
+    if not wraps:
+        _require_dtype(x, source)
+        require_sizes(op, at_least_1d(source).sizes, sizes, failure.error)
+
+    def send() -> Sent:
+        loop = op.loop(sizes, inner=[dim])
+        chosen = coordinate(loop, index, [loop.index[dim]], x.sizes[dim], failure, wraps)
+        return Sent(loop, loop.at({dim: chosen}), loop.read(source, x.dtype))
+
+    return send
+
+
+@lowers("index_copy")
+def index_copy(op: Op, x: View, dim: int, index: View, source: View) -> View:
+    return scattered(op, x, _along(op, x, dim, index, source, OUT_OF_RANGE))
+
+
+@lowers("index_fill")
+def index_fill(op: Op, x: View, dim: int, index: View, value: Any) -> View:
+    if isinstance(value, View) and value.rank:
+        raise Decline
+    return scattered(op, x, _along(op, x, dim, index, value, OUT_OF_RANGE, wraps=True))
+
+
+@lowers("index_add")
+def index_add(op: Op, x: View, dim: int, index: View, source: View, *, alpha: Any = 1) -> View:
+    # Where it can, ATen hands the work to `scatter_add`, which has another error.
+    as_scatter = x.rank > 1 and dim % x.rank in (0, x.rank - 1) and alpha == 1
+    failure = OUT_OF_BOUNDS if as_scatter and index.dtype is torch.int64 else OUT_OF_RANGE
+    send = _along(op, x, dim, index, source, failure)
+
+    def send_scaled() -> Sent:
+        loop, at, value, _ = send()
+        factor = loop.read(alpha, x.dtype)
+        return Sent(loop, at, value & factor if x.dtype is torch.bool else value * factor)
+
+    return scattered(op, x, send if alpha == 1 else send_scaled, "add")
+
+
+@lowers("index_reduce")
+def index_reduce(
+    op: Op, x: View, dim: int, index: View, source: View, reduce: str, *, include_self: bool = True
+) -> View:
+    send = _along(op, x, dim, index, source, OUT_OF_RANGE)
+    return scattered(op, x, send, _COMBINES[reduce], include_self)
+
+
+@lowers("put")
+def put(op: Op, x: View, index: View, source: View, accumulate: bool = False) -> View:
+    _require_dtype(x, source)
+    require_sizes(op, [index.numel], [source.numel], "IndexError")
+
+    def send() -> Sent:
+        loop = op.loop(index.sizes, inner=range(index.rank))
+        position = coordinate(loop, index, loop.index, x.numel, OUT_OF_RANGE, wraps=True)
+        value = loop.load(source, unravel(ravel(loop.index, index.sizes), source.sizes))
+        return Sent(loop, unravel(position, x.sizes), value)
+
+    return scattered(op, x, send, "add" if accumulate else None)
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(
+    op: Op, grad: View, indices: View, rows: Index, padding_idx: Index, scale_by_frequency: bool
+) -> View:
+    require_sizes(op, grad.sizes[:-1], indices.sizes)
+    counts = None
+    if scale_by_frequency:
+        counts = op.copy(op.temporary([rows], torch.int64), 0)
+        loop = op.loop(indices.sizes, inner=range(indices.rank))
+        row = coordinate(loop, indices, loop.index, rows, OUT_OF_RANGE)
+        loop.scatter(counts, loop.value(1), [row], "add")
+
+    def send() -> Sent:
+        loop = op.loop(grad.sizes, inner=range(indices.rank))
+        *at, column = loop.index
+        row = coordinate(loop, indices, at, rows, OUT_OF_RANGE)
+        value = loop.read(grad)
+        if counts is not None:
+            value = value / loop.load(counts, [row]).to(value.dtype)
+        counted = None if padding_idx == -1 else loop.load(indices, at) != padding_idx
+        return Sent(loop, [row, column], value, counted)
+
+    return scattered(op, 0, send, "add")
+
+
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(op: Op, grad: View, mask: View, sizes: Sequence[Index]) -> View:
+    """The gradients of the chosen elements in order, then zeros."""
+    require_broadcast(op, mask.sizes, grad.sizes)
+    room = op.output().numel
+
+    def send() -> Sent:
+        loop = op.loop(grad.sizes, inner=range(grad.rank))
+        chosen = loop.read(mask, torch.bool)
+        taken = loop.scan("add", chosen.to(torch.int64))
+        fits = taken <= room
+        loop.check(fits, Failure("RuntimeError", "the mask picks more elements than there are"))
+        at = unravel(loop.bind(taken - 1, room), sizes)
+        return Sent(loop, at, loop.read(grad), chosen & fits)
+
+    return scattered(op, 0, send)

@@ -1,0 +1,76 @@
+"""The common form of ops that send values to computed places: fill the result, then scatter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ir.dtypes import compute_type
+from ..ir.kernel import Index
+from ..ir.math import apply, maximum, where
+from ..ir.ops import IDENTITIES
+from ..ir.plan import View
+from ..ir.value import Value
+from .loop import Loop
+from .op import Op
+from .shapes import at_least_1d
+
+
+class Sent(NamedTuple):
+    """What one point of a loop sends, and where to."""
+
+    loop: Loop
+    coordinates: Sequence[Index]
+    value: Value
+    mask: Value | None = None
+
+
+# Starts a kernel whose inner dims are those along which points may meet.
+Sender = Callable[[], Sent]
+
+_ON_BOOLS = {"add": "maximum", "mul": "minimum"}
+
+
+def scattered(
+    op: Op, initial: Any, send: Sender, combine: str | None = None, include_self: bool = True
+) -> View:
+    """The op's result: `initial`, a tensor or a number, combined with all that is sent.
+
+    `combine` is a scatter's, or "mean". Without it the last value wins.
+    """
+    result = op.output()
+    averages = combine == "mean"
+    combine = "add" if averages else combine
+    dtype = result.dtype
+    if combine is not None:
+        # Scatters do no arithmetic on bools or narrow floats.
+        dtype = torch.uint8 if dtype is torch.bool else compute_type(dtype)
+        combine = _ON_BOOLS.get(combine, combine) if result.dtype is torch.bool else combine
+    target = result if dtype is result.dtype and not averages else _like(op, result, dtype)
+    op.copy(target, initial)
+    if combine is not None and not include_self:
+        _scatter(target, send(), None, IDENTITIES[combine](dtype))
+    _scatter(target, send(), combine)
+    if averages:
+        counts = op.copy(_like(op, result, torch.int64), int(include_self))
+        _scatter(counts, send(), "add", 1)
+        loop = op.loop()
+        return loop.write(_mean(loop.read(target), maximum(loop.read(counts), 1)))
+    return result if target is result else op.copy(result, target)
+
+
+def _like(op: Op, tensor: View, dtype: torch.dtype) -> View:
+    return op.draft.temporary(dtype, tensor.device, tensor.sizes, tensor.strides)
+
+
+def _scatter(target: View, sent: Sent, combine: str | None, number: Any = None) -> None:
+    value = sent.value if number is None else sent.loop.value(number, target.dtype)
+    sent.loop.scatter(at_least_1d(target), value, sent.coordinates or [0], combine, sent.mask)
+
+
+def _mean(total: Value, count: Value) -> Value:
+    if total.dtype.is_floating_point:
+        return total / count.to(total.dtype)
+    total = total.to(torch.int64)
+    quotient = apply("quot", total, count)
+    return where(quotient * count > total, quotient - 1, quotient)

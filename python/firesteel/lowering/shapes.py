@@ -1,0 +1,90 @@
+"""Sizes and coordinates, for the lowerings that move data.
+
+Tracing does not check every op's arguments against each other, and a kernel trusts its sizes. So a
+lowering states here what it relies on.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .._core.index import dot, evaluate, proves_le
+from ..ir.kernel import Failure, Index
+from ..ir.plan import Call, View, product
+from ..runtime.checks import require_order
+from .draft import Decline
+from .op import Op
+
+
+def require_ordered(op: Op, numbers: Sequence[Index], error: str = "RuntimeError") -> None:
+    """Each is at most the next. What cannot be proved is checked at run time, with no guard."""
+    pairs = list(itertools.pairwise(numbers))
+    if any(proves_le(high + 1, low) for low, high in pairs):
+        raise Decline  # ATen words the error.
+    if not all(proves_le(low, high) for low, high in pairs):
+        failure = Failure(error, f"{op.node.target}: the sizes of its arguments do not fit")
+        op.emit(Call(require_order, (tuple(numbers), *failure), {}, None, "glue", "", pure=False))
+
+
+def require_sizes(
+    op: Op, given: Sequence[Index], wanted: Sequence[Index], error: str = "RuntimeError"
+) -> None:
+    if len(given) != len(wanted):
+        raise Decline
+    for a, b in zip(given, wanted):
+        if a != b:
+            require_ordered(op, (a, b, a), error)
+
+
+def require_broadcast(
+    op: Op, given: Sequence[Index], wanted: Sequence[Index], error: str = "RuntimeError"
+) -> None:
+    if len(given) > len(wanted):
+        raise Decline
+    for a, b in zip(reversed(given), reversed(wanted)):
+        if a != 1 and a != b:
+            if not proves_le(2, a):
+                raise Decline  # Whether it broadcasts depends on data.
+            require_ordered(op, (a, b, a), error)
+
+
+def typical(op: Op, index: Index) -> int:
+    """Its value in the example. This steers choices of speed, never of meaning."""
+    return evaluate(index, op.draft.sizes.hints)
+
+
+def position_type(count: Index) -> torch.dtype:
+    """The narrowest type worth using for numbers up to `count`."""
+    return torch.int32 if proves_le(count, 2**31 - 1) else torch.int64
+
+
+def replaced(items: Iterable[Index], dim: int, item: Index) -> list[Index]:
+    changed = list(items)
+    changed[dim] = item
+    return changed
+
+
+def at_least_1d(tensor: View) -> View:
+    return tensor if tensor.rank else tensor.restrided([1], [1])
+
+
+def unsqueezed(tensor: View, dim: int) -> View:
+    sizes, strides = list(tensor.sizes), list(tensor.strides)
+    sizes.insert(dim, 1)
+    strides.insert(dim, 1)
+    return tensor.restrided(sizes, strides)
+
+
+def row_major(sizes: Sequence[Index]) -> list[Index]:
+    return [product(sizes[dim + 1 :]) for dim in range(len(sizes))]
+
+
+def ravel(coordinates: Sequence[Index], sizes: Sequence[Index]) -> Index:
+    return dot(coordinates, row_major(sizes))
+
+
+def unravel(position: Index, sizes: Sequence[Index]) -> list[Index]:
+    if 0 in sizes:
+        return [0] * len(sizes)
+    return [position // step % size for size, step in zip(sizes, row_major(sizes))]
