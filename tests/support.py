@@ -58,7 +58,9 @@ def observed(fn, args):
 
 
 def assert_same(got, want, **tolerance):
-    assert [_facts(value, got) for value in got] == [_facts(value, want) for value in want]
+    for at, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        facts, expected = _facts(ours, got), _facts(theirs, want)
+        assert facts == expected, f"value {at} is {facts}, but in eager {expected}"
     torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
 
 

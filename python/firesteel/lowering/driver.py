@@ -15,6 +15,7 @@ from .._compat.operators import (
     operator_name,
     operator_path,
     schema_of,
+    storage_id,
 )
 from ..errors import CompileError
 from ..graph.provenance import origin_of
@@ -52,8 +53,11 @@ def lower(
 def _take_inputs(draft: Draft, placeholders: list[Node]) -> list[str]:
     examples = {f"arg{at}": node.meta.get("val") for at, node in enumerate(placeholders)}
     draft.learn_symbols(examples)
+    storages: dict[int | None, str] = {}
     for node, (name, example) in zip(placeholders, examples.items()):
-        draft.values[node] = draft.adopt(name, example, "input")
+        identity = storage_id(example) if isinstance(example, torch.Tensor) else None
+        storage = storages.setdefault(identity, name) if identity else name
+        draft.values[node] = draft.adopt(name, example, "input", storage)
         if isinstance(example, torch.SymInt):
             draft.exact[node] = Ref(name)
     return list(examples)

@@ -1,5 +1,9 @@
 """From a plan with a kernel for each op to one that is quick to run. Each pass is plan to plan."""
 
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+
 from ..ir.plan import Plan
 from .copies import remove_copies
 from .dead_code import remove_dead_code
@@ -12,9 +16,20 @@ from .split import split_long_rows
 
 def schedule(plan: Plan, donated: frozenset[int] = frozenset()) -> Plan:
     """`donated` gives the positions of the inputs that may be overwritten."""
-    plan = remove_dead_code(plan)
-    plan = remove_dead_code(inline_producers(plan))
-    plan = remove_copies(plan, donated)
-    plan = remove_dead_code(fuse(plan))
-    plan = remove_dead_code(split_long_rows(arrange_loops(plan)))
-    return plan_memory(plan, donated)
+    return deque(stages(plan, donated), maxlen=1).pop()
+
+
+def stages(plan: Plan, donated: frozenset[int]) -> Iterator[Plan]:
+    """The plan after each pass."""
+    for rewrite in (
+        remove_dead_code,
+        inline_producers,
+        remove_dead_code,
+        partial(remove_copies, donated=donated),
+        fuse,
+        remove_dead_code,
+        arrange_loops,
+        split_long_rows,
+        partial(plan_memory, donated=donated),
+    ):
+        yield (plan := rewrite(plan))

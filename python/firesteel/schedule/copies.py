@@ -56,6 +56,7 @@ class _Uses:
                 self.writes[plan.storage(name)].append(position)
         self.returned = {plan.storage(name) for name in names_in(plan.outputs)}
         self.owned = owned_buffers(plan, donated)
+        self.aliased = {b.storage for name, b in plan.buffers.items() if b.storage != name}
         self.merged: dict[str, str] = {}
         self.removed: set[int] = set()
 
@@ -66,9 +67,7 @@ class _Uses:
 
     def merge_if_safe(self, copy: int, source: str, target: str, copy_back: int | None) -> None:
         storage = self.plan.storage(source)
-        # Something else may know the target by its own name, or its first contents.
-        aliased = any(self.plan.buffers[n].name != target for n in self._sharing(target))
-        if aliased or self.writes[target][0] != copy:
+        if target in self.aliased or self.writes[target][0] != copy:
             return
         source_reads = [at for at in self.reads[storage] if at > copy]
         source_writes = [at for at in self.writes[storage] if at > copy]
@@ -97,8 +96,3 @@ class _Uses:
             self.returned.add(storage)
         if target not in self.owned:
             self.owned.discard(source)
-
-    def _sharing(self, name: str) -> list[str]:
-        steps = [self.plan.steps[at] for at in self.writes[name]]
-        defined = [n for step in steps if not isinstance(step, Kernel) for n in writes(step)]
-        return [n for n in defined if self.plan.storage(n) == name]

@@ -17,4 +17,5 @@ def owned_buffers(plan: Plan, donated: frozenset[int]) -> set[str]:
     for call in calls:
         if call.kind != "library":
             owned -= reads(call)
-    return owned & plan.buffers.keys()
+    shared = {n for name, b in plan.buffers.items() if b.storage != name for n in (name, b.storage)}
+    return (owned & plan.buffers.keys()) - shared

@@ -15,6 +15,7 @@ from ..ir.kernel import EFFECTS, Access, Index, Instr, Kernel, index_of, operand
 from ..ir.plan import Buffer, Plan, Step, product
 from ..ir.rows import split_rows
 from ..ir.value import lift
+from .dead_code import remove_dead_code
 from .loops import arranged, step_sizes
 from .masking import under_mask
 
@@ -39,7 +40,9 @@ def split_long_rows(plan: Plan) -> Plan:
             steps += [arranged(plan, part) for part in parts]
         else:
             steps.append(step)
-    return replace(plan, steps=tuple(steps))
+    if len(steps) == len(plan.steps):
+        return replace(plan, steps=tuple(steps))
+    return remove_dead_code(replace(plan, steps=tuple(steps)))
 
 
 def _chunk_count(plan: Plan, kernel: Kernel) -> int:

@@ -1,0 +1,51 @@
+"""Random programs give eager's results. Set FUZZ_EXAMPLES for a long run with fresh seeds."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+
+from firesteel.targets import kernels
+from tests.programs import random_program
+from tests.support import assert_same, compiled, observed
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
+
+
+def assert_runs_as_eager(program, backend):
+    torch.compiler.reset()
+    assert_same(
+        observed(backend(program.function(), program.dynamic), program.args),
+        observed(program.function(), program.args),
+    )
+
+
+def aot_eager(fn, dynamic):
+    return torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+
+
+def check(program, **options):
+    try:
+        assert_runs_as_eager(program, lambda fn, dynamic: compiled(fn, dynamic, **options))
+    except Exception:
+        try:
+            assert_runs_as_eager(program, aot_eager)
+        except Exception:
+            assume(False)  # torch's own tracing is what differs from eager.
+        raise
+
+
+@pytest.mark.parametrize("target", ["llvm", "reference"])
+@settings(
+    max_examples=EXAMPLES or 25,
+    derandomize=not EXAMPLES,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(program=st.randoms(use_true_random=True).map(random_program))
+def test_a_random_program_matches_eager(target, monkeypatch, program):
+    monkeypatch.setattr(kernels, "_target_for", lambda kernel, options: target)
+    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
+    check(program)
