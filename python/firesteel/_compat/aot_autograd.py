@@ -19,6 +19,7 @@ from torch._functorch._aot_autograd.schemas import AOTAutogradCacheInfo, OutputT
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 __all__ = ["flatten_graph_inputs"]
 
@@ -112,7 +113,9 @@ def trace(
     """Run AOTAutograd. `compile_graph` is given each ATen graph and its role."""
     results: list[Any] = []
     parameters = [i for i, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)]
-    with _capturing(module, parameters, results), config.patch(_CONFIG):
+    # A lazy module writes its Python source only if it is run, which few of these graphs are.
+    lazy_modules = _use_lazy_graph_module(True)
+    with _capturing(module, parameters, results), config.patch(_CONFIG), lazy_modules:
         call = aot_autograd.aot_module_simplified(
             module,
             example_inputs,

@@ -58,13 +58,17 @@ def guard_count() -> int:
     return len(environment.guards) if environment else 0
 
 
-def describe(scalars: Sequence[Any], since: int) -> str | None:
-    """All that is known of `scalars`, as a Python expression over their positions.
+def guards_other_symbols(scalars: Sequence[Any], since: int) -> bool:
+    """Whether a guard added `since` an earlier `guard_count()` is about more than `scalars`."""
+    if guard_count() == since:
+        return False
+    symbols = {symbol for scalar in scalars for symbol in scalar.node.expr.free_symbols}
+    return any(not _is_about(guard, symbols) for guard in _shape_env().guards[since:])
 
-    None if that leaves out one of the guards added `since` an earlier `guard_count()`.
-    """
-    environment = _shape_env()
-    if environment is None:
+
+def describe(scalars: Sequence[Any]) -> str | None:
+    """All that is known of `scalars` as a Python expression over their positions, if it can be."""
+    if not scalars:
         return "True"
     if example_values(scalars) is None or not all(type(x) is torch.SymInt for x in scalars):
         return None
@@ -72,20 +76,17 @@ def describe(scalars: Sequence[Any], since: int) -> str | None:
     if any(not scalar.node.expr.free_symbols <= symbols for scalar in scalars):
         return None
     # Older guards count too: the compiler may have leant on what they had made known.
-    relevant = []
-    for position, guard in enumerate(environment.guards):
-        if environment.replace(guard.expr).free_symbols <= symbols:
-            relevant.append(guard)
-        elif position >= since:
-            return None
-    if not scalars:
-        return "True"
-    return environment.produce_guards_expression(scalars, guards=relevant) or "True"
+    relevant = [guard for guard in _shape_env().guards if _is_about(guard, symbols)]
+    return _shape_env().produce_guards_expression(scalars, guards=relevant) or "True"
 
 
 def evaluate(expression: str, values: Sequence[Any]) -> bool:
     """On symbolic values, this adds the guards that make the answer last."""
     return expression == "True" or bool(_shape_env().evaluate_guards_expression(expression, values))
+
+
+def _is_about(guard: Any, symbols: set[Any]) -> bool:
+    return _shape_env().replace(guard.expr).free_symbols <= symbols
 
 
 def _symbols(scalars: Sequence[Any]) -> set[Any]:

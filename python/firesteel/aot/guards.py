@@ -47,8 +47,11 @@ class GuardWatch:
         self._sizes = shape_guards.symbolic_scalars(example_inputs)
         self._guard_count = shape_guards.guard_count()
 
-    def finish(self) -> Guards | SameSymbols:
-        expression = shape_guards.describe(self._sizes, since=self._guard_count)
+    def finish(self) -> Guards | SameSymbols | None:
+        """None if it relied on a value that the block itself reads out of a tensor."""
+        if shape_guards.guards_other_symbols(self._sizes, since=self._guard_count):
+            return None
+        expression = shape_guards.describe(self._sizes)
         if expression is None:
             return SameSymbols(shape_guards.identity(self._sizes))
         return Guards(expression, len(self._sizes))
