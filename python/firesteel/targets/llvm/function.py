@@ -9,13 +9,15 @@ from typing import NamedTuple
 from ...ir.kernel import Failure, Index, Kernel, signature
 from ...ir.rows import split_rows
 from ..request import Request
+from .columns import ColumnWriter
 from .expand import expanded
 from .indices import Lanes, is_at_least
 from .isa import Cpu
-from .loops import Loop, fitted, share, tasks_of
+from .loops import Loop, Visit, share, tasks_of
 from .point import Frame, Point
-from .strategy import Strategy, choose
-from .sweeps import write_row
+from .strategy import Strategy
+from .sweeps import RowWriter, is_repeatable
+from .transpose import TransposeWriter
 from .writer import Val, Writer, constant
 
 # The instructions that a thread must be given to be worth waking.
@@ -31,26 +33,19 @@ class Function(NamedTuple):
 
 def write_function(request: Request, cpu: Cpu) -> Function:
     kernel = expanded(request.kernel, cpu)
-    strategy = choose(kernel, request.hints, cpu)
+    strategy = Strategy(kernel, request.hints, cpu)
     w = Writer(cpu)
     frame = Frame(w, kernel)
     point = Point(frame, _arguments(w, request.kernel), {}, Lanes())
-    loops = _outer_loops(kernel, strategy, cpu)
+    loops, visit = _arrange(w, strategy)
     for loop in loops:
         if not is_at_least(loop.var.extent, 1):
             empty = w.binary("icmp slt", point.indices.first(loop.var.extent), 1)
             w.return_if(empty, lambda: constant(0, "i32"))
     parts = _write_worth(point, kernel, loops, strategy)
 
-    rows = split_rows(kernel)
     w.store(frame.first_failure, constant(-1, "i32"))
-    share(
-        point,
-        loops,
-        Val("%part", "i64"),
-        Val("%parts", "i64"),
-        lambda row: write_row(row, kernel, rows, strategy.vector),
-    )
+    share(point, loops, Val("%part", "i64"), Val("%parts", "i64"), visit)
     w.line(f"  ret {w.binary('add', w.load(frame.first_failure, 'i32'), 1)}")
 
     bits = 32 * cpu.lanes
@@ -71,17 +66,24 @@ def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:
     }
 
 
-def _outer_loops(kernel: Kernel, strategy: Strategy, cpu: Cpu) -> list[Loop]:
-    vector = strategy.vector
+def _arrange(w: Writer, strategy: Strategy) -> tuple[list[Loop], Visit]:
+    """The outer loops, and what writes all that is inside them."""
+    kernel, vector = strategy.kernel, strategy.vector
+    rows = split_rows(kernel)
     loops = [Loop(var) for var in kernel.outer if var != vector]
     if vector is None or vector in kernel.inner:
-        return loops
-    loaded = {instr.attr.buffer for instr in kernel.body if instr.op == "load"}
-    repeats = not any(
-        instr.op == "scatter" or (instr.op == "store" and instr.attr.buffer in loaded)
-        for instr in kernel.body
-    )
-    return [*loops, Loop(vector, fitted(2 * cpu.lanes, vector.extent), repeats)]
+        return loops, RowWriter(w, strategy, rows).write
+    along = Loop(vector, strategy.width(range(len(kernel.body))))
+    if strategy.transposition is not None:
+        turner = TransposeWriter(w, strategy, rows, along)
+        loops = [loop for loop in loops if loop.var != turner.down]
+        tiles = [Loop(turner.down, turner.height, tile=1), along._replace(tile=turner.tile)]
+        return loops + tiles, turner.write
+    if strategy.tiles_columns():
+        columns = ColumnWriter(w, strategy, rows, along)
+        return [*loops, along._replace(tile=columns.tile)], columns.write
+    along = along._replace(repeats=is_repeatable(kernel.body))
+    return [*loops, along], RowWriter(w, strategy, rows).write
 
 
 def _write_worth(point: Point, kernel: Kernel, loops: list[Loop], strategy: Strategy) -> int | None:

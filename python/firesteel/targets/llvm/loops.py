@@ -7,6 +7,7 @@ from ..._core.index import Expr, proves_divisible
 from ...ir.kernel import Index
 from .indices import Lanes, is_at_least
 from .point import Point
+from .strategy import fitted
 from .writer import Val, constant, sequence
 
 Visit = Callable[[Point], None]
@@ -20,15 +21,18 @@ class Loop(NamedTuple):
     var: Expr
     width: int = 1  # How many values a step covers.
     repeats: bool = False  # Running a point twice does no harm.
+    tile: int = 0  # If not 0, a visit is to as many steps at once, and loops over them itself.
 
     @property
     def steps(self) -> Index:
         return (self.var.extent + self.width - 1) // self.width
 
 
-def fitted(width: int, extent: Index) -> int:
-    """No wider than the loop needs."""
-    return min(width, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else width
+def steps_of(loops: Sequence[Loop]) -> Index:
+    steps: Index = 1
+    for loop in loops:
+        steps *= loop.steps
+    return steps
 
 
 def nest(point: Point, loops: Sequence[Loop], visit: Visit) -> None:
@@ -41,23 +45,28 @@ def nest(point: Point, loops: Sequence[Loop], visit: Visit) -> None:
 
 def run(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
     """Visits the steps of `span`, which is not empty; by default, all."""
-    if loop.width > 1:
+    w = point.w
+    if loop.width > 1 and not loop.tile:
         _run_vectors(point, loop, span, visit)
         return
-    start, stop = span or (constant(0), point.indices.first(loop.var.extent))
-    with point.w.loop(start, stop, runs=True) as value:
-        visit(point.at(loop.var, value))
+    start, stop = span or (constant(0), point.indices.first(loop.steps))
+    with w.loop(start, stop, loop.tile or 1, runs=True) as value:
+        inside = point.at(loop.var, value)
+        if loop.tile:
+            end = w.intrinsic("smin", w.binary("add", value, loop.tile), stop)
+            inside.spans = {**point.spans, loop.var: (value, end)}
+        visit(inside)
 
 
 def _run_vectors(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
-    w, first, (var, width, repeats) = point.w, point.indices.first, loop
+    w, first, (var, width, repeats, _) = point.w, point.indices.first, loop
     extent, whole = var.extent, Lanes(var, width)
     if span is None:
         start, stop = constant(0), first(loop.steps * width)
     else:
         start, stop = (w.binary("mul", end, width) for end in span)
     divides = proves_divisible(extent, width)
-    if divides or (repeats and is_at_least(extent, width)):
+    if divides or (repeats and is_at_least(extent, width) and _wastes_little(extent, width)):
         with w.loop(start, stop, width, runs=True) as value:
             if not divides:
                 # The last vector steps back to end at the end, so there is no tail to compile.
@@ -86,6 +95,12 @@ def _run_vectors(point: Point, loop: Loop, span: Span | None, visit: Visit) -> N
         visit(point.at(var, value, Lanes(var, narrow, live)))
 
 
+def _wastes_little(extent: Index, width: int) -> bool:
+    if isinstance(extent, int):
+        return 16 * (-extent % width) <= extent
+    return is_at_least(extent, 16 * width)
+
+
 def shared_loops(loops: Sequence[Loop]) -> int:
     """How many of the leading loops are divided among threads."""
     tasks = 1
@@ -97,10 +112,7 @@ def shared_loops(loops: Sequence[Loop]) -> int:
 
 
 def tasks_of(loops: Sequence[Loop]) -> Index:
-    tasks: Index = 1
-    for loop in loops[: shared_loops(loops)]:
-        tasks *= loop.steps
-    return tasks
+    return steps_of(loops[: shared_loops(loops)])
 
 
 def share(point: Point, loops: Sequence[Loop], part: Val, parts: Val, visit: Visit) -> None:
@@ -116,9 +128,7 @@ def share(point: Point, loops: Sequence[Loop], part: Val, parts: Val, visit: Vis
         if level == shared:
             nest(outside, loops[level:], visit)
             return
-        below: Index = 1
-        for loop in loops[level + 1 : shared]:
-            below *= loop.steps
+        below = steps_of(loops[level + 1 : shared])
         start, stop = begin, end
         if below != 1:
             start = w.binary("udiv", begin, first(below))

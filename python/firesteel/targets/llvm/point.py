@@ -1,6 +1,6 @@
 """A kernel's instructions at one point of its loops, or at one vector of points."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
 import torch
@@ -25,6 +25,18 @@ class Frame:
         # Holds one less than the result, so that success is the largest unsigned number.
         self.first_failure = w.alloca("i32")
 
+    def needed(self, roots: Iterable[int], known: Container[int]) -> list[int]:
+        """The roots and what they need, in order. It does not look behind what is known."""
+        found = set(roots)
+        pending = [at for at in found if at not in known]
+        while pending:
+            for operand in self.operands[pending.pop()]:
+                if operand not in found:
+                    found.add(operand)
+                    if operand not in known:
+                        pending.append(operand)
+        return sorted(found)
+
 
 class Point:
     def __init__(
@@ -35,8 +47,10 @@ class Point:
         self.values = values  # By position in the body.
         self.lanes = lanes
         self.indices = Indices(frame.w, named, lanes)
-        # Writes the instructions whose value comes from the loops around: scans, and kept values.
+        # The loops around supply these: values read from an array, and scans of their operands.
         self.given: dict[int, Callable[[Point], Val]] = {}
+        self.running: dict[int, Callable[[Point], Val]] = {}
+        self.spans: dict[Expr, tuple[Val, Val]] = {}  # At a tile, the steps that it covers.
 
     def at(self, var: Expr, value: Val, lanes: Lanes | None = None) -> "Point":
         """A point inside this one, in the loop of `var`."""
@@ -49,20 +63,12 @@ class Point:
     def run(self, roots: Iterable[int]) -> None:
         """Writes the roots and all that they need. The effects come last, after every load."""
         frame, values = self.frame, self.values
-        missing = {root for root in roots if root not in values}
-        pending = list(missing)
-        while pending:
-            at = pending.pop()
-            if at in self.given and frame.body[at].op != "scan":
-                continue
-            for operand in frame.operands[at]:
-                if operand not in missing and operand not in values:
-                    missing.add(operand)
-                    pending.append(operand)
-        order = sorted(missing)
+        order = frame.needed(roots, values.keys() | self.given.keys())
         for at in order:
-            if at in self.given:
-                values[at] = self.given[at](self)
+            if at in values:
+                continue
+            if (write := self.given.get(at) or self.running.get(at)) is not None:
+                values[at] = write(self)
             elif frame.body[at].op not in EFFECTS:
                 values[at] = self._value(at, frame.body[at])
         for at in order:

@@ -1,144 +1,151 @@
-"""The passes over a row: reductions, scans, and the effects at each point."""
+"""The passes over a row, or over a vector of rows, whose running values stay in registers."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 
-from ..._core.index import Expr
-from ...ir.kernel import EFFECTS, Index, Instr, Kernel
-from ...ir.ops import IDENTITIES
+from ..._core.index import Expr, stride
+from ...ir.kernel import EFFECTS, Instr, Kernel
 from ...ir.rows import Rows, Sweep
-from . import spell
-from .indices import is_at_least
-from .loops import Loop, fitted, nest
-from .memory import live_mask
+from .accumulate import BLOCK, Accumulator, Blocks, identity_of
+from .indices import is_at_least, terms_of
+from .keep import kept_values, place_in_row, row_length
+from .loops import Loop, nest, steps_of
+from .memory import Place, in_memory
 from .point import Point
-from .strategy import cost_of, is_serial
-from .writer import ELEMENTS, Val, Writer, constant
+from .strategy import Strategy
+from .writer import SIZES, Val, Writer
 
-# A float sum moves into a float64 total after this many additions to each lane.
-BLOCK = 64
-
-
-class Accumulator:
-    """The running value of a reduction or a scan, for each lane."""
-
-    def __init__(self, w: Writer, instr: Instr, lanes: int, results: int, is_long: bool) -> None:
-        """`results` is `lanes` if each lane has a row of its own, and 1 if they share a row."""
-        self.w, self.lanes, self.results = w, lanes, results
-        self.op, self.dtype, self.element = instr.attr, instr.dtype, ELEMENTS[instr.dtype]
-        self.identity = IDENTITIES[self.op](self.dtype)
-        self.start = constant(self.identity, self.element, lanes)
-        self.slot = w.alloca(self.start.type)
-        w.store(self.slot, self.start)
-        self.total: Val | None = None
-        if is_long and instr.op == "reduce" and self.op == "add" and self.dtype.is_floating_point:
-            self.total_lanes = max(results, min(lanes, w.cpu.lanes // 2))
-            zeros = constant(0.0, "double", self.total_lanes)
-            self.total = w.alloca(zeros.type)
-            w.store(self.total, zeros)
-
-    def add(self, point: Point, value: Val) -> Val:
-        w = self.w
-        if self.results == 1 and self.lanes > 1:
-            value = w.splat(value, point.lanes.width)
-            if (live := live_mask(point.indices)) is not None:
-                value = w.select(live, value, self.identity)
-            value = w.padded(value, self.lanes, self.identity)
-        value = self._combined(w.splat(value, self.lanes), self._current())
-        w.store(self.slot, value)
-        return value
-
-    def end_block(self) -> None:
-        if self.total is not None:
-            self.w.store(self.total, self._sum(self.total))
-            self.w.store(self.slot, self.start)
-
-    def result(self) -> Val:
-        if self.total is None:
-            return self._folded(self._current(), self.results)
-        total = self._folded(self._sum(self.total), self.results)
-        return self.w.convert("fptrunc", total, self.element)
-
-    def _current(self) -> Val:
-        return self.w.load(self.slot, self.element, self.lanes)
-
-    def _combined(self, a: Val, b: Val) -> Val:
-        return spell.operation(self.w, self.op, self.dtype, a, b)
-
-    def _folded(self, x: Val, lanes: int) -> Val:
-        while x.lanes > lanes:
-            half = x.lanes // 2
-            x = self._combined(self.w.part(x, 0, half), self.w.part(x, half, half))
-        return x
-
-    def _sum(self, total: Val) -> Val:
-        w = self.w
-        block = w.convert("fpext", self._folded(self._current(), self.total_lanes), "double")
-        return w.binary("fadd", w.load(total, "double", self.total_lanes), block)
+_LINE = 64  # The bytes of a cache line.
 
 
-def write_row(row: Point, kernel: Kernel, rows: Rows, vector: Expr | None) -> None:
-    """All that happens at one outer point, or at one vector of them."""
-    for sweep in rows.sweeps:
-        _write_sweep(row, kernel, sweep, vector)
-    row.run(at for at in rows.after if kernel.body[at].op in EFFECTS)
+def is_repeatable(body: Sequence[Instr]) -> bool:
+    """Whether its effects may happen twice."""
+    loaded = {instr.attr.buffer for instr in body if instr.op == "load"}
+    return not any(
+        instr.op == "scatter" or (instr.op == "store" and instr.attr.buffer in loaded)
+        for instr in body
+    )
 
 
-def _write_sweep(row: Point, kernel: Kernel, sweep: Sweep, vector: Expr | None) -> None:
-    w, body = row.w, kernel.body
-    loops = [Loop(var) for var in kernel.inner]
-    if vector == kernel.inner[-1]:
-        loops[-1] = Loop(vector, _width([body[at] for at in sweep.inside], vector, w.cpu.lanes))
-    steps: Index = 1
-    for loop in loops:
-        steps *= loop.steps
-    is_long = not isinstance(steps, int) or steps > 2 * BLOCK
-    results = row.lanes.width
-    accumulators = {
-        at: Accumulator(w, body[at], max(results, loops[-1].width), results, is_long)
-        for at in sweep.inside
-        if body[at].op in ("reduce", "scan")
-    }
-    reductions = [at for at in accumulators if body[at].op == "reduce"]
-    roots = [body[at].args[0] for at in reductions]
-    roots += [at for at in sweep.inside if body[at].op in EFFECTS]
-    blocked = [a for a in accumulators.values() if a.total is not None]
-    if blocked:
-        count = w.alloca("i32")
-        w.store(count, constant(BLOCK, "i32"))
+@contextmanager
+def unless_empty(point: Point, loops: Sequence[Expr]) -> Iterator[None]:
+    w = point.w
+    extents = [var.extent for var in loops if not is_at_least(var.extent, 1)]
+    if not extents:
+        yield
+        return
+    tests = [w.binary("icmp sgt", point.indices.first(extent), 0) for extent in extents]
+    with w.when(reduce(partial(w.binary, "and"), tests)):
+        yield
 
-    def scanned(at: int, point: Point) -> Val:
+
+def advance(
+    point: Point, sweep: Sweep, accumulators: dict[int, Accumulator], also: Sequence[int] = ()
+) -> None:
+    """One point of a sweep. `also` names more values to compute."""
+    body = point.frame.body
+
+    def add(at: int, point: Point) -> Val:
         return accumulators[at].add(point, point.values[body[at].args[0]])
 
-    def visit(point: Point) -> None:
-        point.given = {at: partial(scanned, at) for at in accumulators if at not in reductions}
-        point.run(roots)
-        for at in reductions:
-            accumulators[at].add(point, point.values[body[at].args[0]])
-        if blocked:
-            left = w.binary("sub", w.load(count, "i32"), 1)
-            w.store(count, left)
-            with w.when(w.binary("icmp eq", left, 0), rarely=True):
-                w.store(count, constant(BLOCK, "i32"))
-                for accumulator in blocked:
-                    accumulator.end_block()
-
-    extents = [var.extent for var in kernel.inner if not is_at_least(var.extent, 1)]
-    tests = [w.binary("icmp sgt", row.indices.first(extent), 0) for extent in extents]
-    with w.when(reduce(partial(w.binary, "and"), tests)) if tests else nullcontext():
-        nest(row.copy(), loops, visit)
+    scans = {at: partial(add, at) for at in accumulators if body[at].op == "scan"}
+    point.running = {at: scan for at, scan in scans.items() if at not in point.given}
+    reductions = [at for at in accumulators if at not in scans]
+    effects = [at for at in sweep.inside if body[at].op in EFFECTS]
+    point.run([*also, *[body[at].args[0] for at in reductions], *effects])
     for at in reductions:
-        row.values[at] = accumulators[at].result()
+        add(at, point)
 
 
-def _width(instrs: list[Instr], vector: Expr, native: int) -> int:
-    """A short body gets several vectors to a step, so that no accumulator is waited for."""
-    if is_serial(instrs):
-        return 1
-    reductions = sum(instr.op == "reduce" for instr in instrs)
-    cost = sum(map(cost_of, instrs))
-    vectors = 1 if not reductions or cost > 12 else 4 if cost <= 4 else 2
-    extent = vector.extent
-    while isinstance(extent, int) and vectors > 1 and extent < 2 * vectors * native:
-        vectors //= 2
-    return fitted(vectors * native, extent)
+def carried_by(kernel: Kernel, sweep: Sweep) -> list[int]:
+    return [at for at in sweep.inside if kernel.body[at].op in ("reduce", "scan")]
+
+
+def finish_row(row: Point, rows: Rows) -> None:
+    row.run(at for at in rows.after if row.frame.body[at].op in EFFECTS)
+
+
+class RowWriter:
+    def __init__(self, w: Writer, strategy: Strategy, rows: Rows) -> None:
+        self.w, self.strategy, self.kernel, self.rows = w, strategy, strategy.kernel, rows
+        self.kept = kept_values(strategy, rows.sweeps)
+        self.arrays = {
+            at: w.alloca(f"[{row_length(self.kernel)} x {in_memory(self.kernel.body[at].dtype)}]")
+            for at, kept in self.kept.items()
+            if kept.output is None
+        }
+        later = range(1, len(rows.sweeps)) if strategy.prefetches_rows() else ()
+        self.prefetcher = max(later, key=self._new_work, default=None)
+
+    def write(self, row: Point) -> None:
+        """All that happens at one outer point, or at one vector of them."""
+        for number, sweep in enumerate(self.rows.sweeps):
+            self._write_sweep(row, number, sweep)
+        finish_row(row, self.rows)
+
+    def _write_sweep(self, row: Point, number: int, sweep: Sweep) -> None:
+        w, kernel, body = self.w, self.kernel, self.kernel.body
+        earlier = [at for at, kept in self.kept.items() if kept.sweep < number]
+        keeping = [at for at, k in self.kept.items() if k.sweep == number and not k.is_stored]
+        roots = [at for at in sweep.inside if body[at].op in EFFECTS or body[at].op == "reduce"]
+        computed = row.frame.needed([*roots, *keeping], {*earlier, *row.values})
+        computed = [at for at in computed if at not in row.values]
+        carried = [at for at in carried_by(kernel, sweep) if at in computed and at not in earlier]
+        loops = [Loop(var) for var in kernel.inner]
+        if (vector := kernel.inner[-1]) == self.strategy.vector:
+            in_place = any(not self.kept[at].is_stored and at not in self.arrays for at in earlier)
+            repeats = not carried and not in_place and is_repeatable(body)
+            loops[-1] = Loop(vector, self.strategy.width(computed), repeats)
+        steps, results = steps_of(loops), row.lanes.width
+        is_long = not isinstance(steps, int) or steps > 2 * BLOCK
+        lanes = max(results, loops[-1].width)
+        accumulators = {
+            at: Accumulator(w, body[at], identity_of(body[at], lanes), results, is_long)
+            for at in carried
+        }
+        blocks = Blocks(w, list(accumulators.values()))
+
+        def visit(point: Point) -> None:
+            point.given = {at: partial(self._read_back, at) for at in earlier}
+            if number == self.prefetcher:
+                self._prefetch_next_row(point)
+            advance(point, sweep, accumulators, keeping)
+            for at in keeping:
+                self._place(at, point).store(point.values[at])
+            blocks.count()
+
+        with unless_empty(row, kernel.inner):
+            nest(row.copy(), loops, visit)
+        for at in carried:
+            if body[at].op == "reduce":
+                row.values[at] = accumulators[at].result()
+
+    def _new_work(self, number: int) -> int:
+        return len(set(self.rows.sweeps[number].inside) - set(self.rows.sweeps[number - 1].inside))
+
+    def _place(self, at: int, point: Point) -> Place:
+        output, dtype = self.kept[at].output, self.kernel.body[at].dtype
+        if output is None:
+            return Place(point.indices, self.arrays[at], dtype, place_in_row(self.kernel), None)
+        return Place(point.indices, point.named[output.buffer], dtype, output.index, None)
+
+    def _read_back(self, at: int, point: Point) -> Val:
+        return self._place(at, point).load(changes=True)
+
+    def _prefetch_next_row(self, point: Point) -> None:
+        """Only the first sweep waits for memory, so the longest of the others fetches for it."""
+        w, kernel, (vector, width, live) = self.w, self.kernel, point.lanes
+        if vector is None or live is not None:
+            return
+        for at in self.rows.sweeps[0].inside:
+            op, dtype, _, access = kernel.body[at]
+            if op != "load" or point.frame.operands[at] or stride(access.index, vector) != 1:
+                continue
+            if ahead := stride(access.index, kernel.outer[-1]):
+                element, terms = in_memory(dtype), terms_of(access.index + ahead)
+                start = point.indices.pointer(point.named[access.buffer], element, terms)
+                call = w.declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
+                for byte in range(0, width * SIZES[element], _LINE):
+                    # To read, into the second cache, as data. No address can fault.
+                    w.line(f"  {call}({w.offset(start, 'i8', byte)}, i32 0, i32 2, i32 1)")

@@ -1,0 +1,95 @@
+"""The running values of reductions and scans."""
+
+from ...ir.kernel import Instr
+from ...ir.ops import IDENTITIES
+from . import spell
+from .memory import live_mask
+from .point import Point
+from .writer import ELEMENTS, Val, Writer, constant
+
+# A float sum moves into a float64 total after this many additions to each lane.
+BLOCK = 64
+
+
+def is_float_sum(instr: Instr) -> bool:
+    return instr.op == "reduce" and instr.attr == "add" and instr.dtype.is_floating_point
+
+
+def identity_of(instr: Instr, lanes: int) -> Val:
+    return constant(IDENTITIES[instr.attr](instr.dtype), ELEMENTS[instr.dtype], lanes)
+
+
+class Accumulator:
+    """One running value for each lane, in registers."""
+
+    def __init__(self, w: Writer, instr: Instr, start: Val, results: int, is_long: bool) -> None:
+        """`results` is the number of lanes if each has a row of its own, and 1 if they share one."""
+        self.w, self.instr, self.lanes, self.results = w, instr, start.lanes, results
+        self.slot = w.alloca(start.type)
+        w.store(self.slot, start)
+        self.total: Val | None = None
+        if is_long and is_float_sum(instr):
+            self.total_lanes = max(results, min(self.lanes, w.cpu.lanes // 2))
+            zeros = constant(0.0, "double", self.total_lanes)
+            self.total = w.alloca(zeros.type)
+            w.store(self.total, zeros)
+
+    def add(self, point: Point, value: Val) -> Val:
+        w, identity = self.w, IDENTITIES[self.instr.attr](self.instr.dtype)
+        if self.results == 1 and self.lanes > 1:
+            value = w.splat(value, point.lanes.width)
+            if (live := live_mask(point.indices)) is not None:
+                value = w.select(live, value, identity)
+            value = w.padded(value, self.lanes, identity)
+        value = self._combined(w.splat(value, self.lanes), self._current())
+        w.store(self.slot, value)
+        return value
+
+    def end_block(self) -> None:
+        if self.total is not None:
+            self.w.store(self.total, self._sum(self.total))
+            self.w.store(self.slot, identity_of(self.instr, self.lanes))
+
+    def result(self) -> Val:
+        if self.total is None:
+            return self._folded(self._current(), self.results)
+        total = self._folded(self._sum(self.total), self.results)
+        return self.w.convert("fptrunc", total, ELEMENTS[self.instr.dtype])
+
+    def _current(self) -> Val:
+        return self.w.load(self.slot, ELEMENTS[self.instr.dtype], self.lanes)
+
+    def _combined(self, a: Val, b: Val) -> Val:
+        return spell.operation(self.w, self.instr.attr, self.instr.dtype, a, b)
+
+    def _folded(self, x: Val, lanes: int) -> Val:
+        while x.lanes > lanes:
+            half = x.lanes // 2
+            x = self._combined(self.w.part(x, 0, half), self.w.part(x, half, half))
+        return x
+
+    def _sum(self, total: Val) -> Val:
+        w = self.w
+        block = w.convert("fpext", self._folded(self._current(), self.total_lanes), "double")
+        return w.binary("fadd", w.load(total, "double", self.total_lanes), block)
+
+
+class Blocks:
+    """Counts additions, and ends the blocks of long sums."""
+
+    def __init__(self, w: Writer, accumulators: list[Accumulator]) -> None:
+        self.w = w
+        self.sums = [accumulator for accumulator in accumulators if accumulator.total is not None]
+        if self.sums:
+            self.left = w.alloca("i32")
+            w.store(self.left, constant(BLOCK, "i32"))
+
+    def count(self) -> None:
+        w = self.w
+        if self.sums:
+            left = w.binary("sub", w.load(self.left, "i32"), 1)
+            w.store(self.left, left)
+            with w.when(w.binary("icmp eq", left, 0), rarely=True):
+                w.store(self.left, constant(BLOCK, "i32"))
+                for accumulator in self.sums:
+                    accumulator.end_block()
