@@ -1,0 +1,122 @@
+"""`firesteel demo`: a pretrained language model, run and fine-tuned beside eager."""
+
+import importlib.util
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from .timing import format_seconds, interleave
+from .worker import Worker, WorkerError
+
+_ROUNDS = 5
+_FINE_TUNING_STEPS = 4
+
+
+class _LoadError(Exception):
+    pass
+
+
+def run(model: str, against: str | None) -> int:
+    """Returns the exit status."""
+    if importlib.util.find_spec("transformers") is None:
+        return _fail(
+            "The demo needs Hugging Face transformers, which the `demo` extra installs. "
+            "Install it with: pip install 'transformers>=5'"
+        )
+    columns = ["eager", "firesteel", *([against] if against else [])]
+    try:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="firesteel-")))
+            workers = {name: stack.enter_context(Worker(folder / name)) for name in columns}
+            table = _compare(model, workers)
+    except _LoadError as error:
+        return _fail(
+            f"The demo could not download {model} from huggingface.co, and found no copy on this "
+            f"machine. Check the network, or name a model's folder with --model.\n{error}"
+        )
+    except WorkerError as error:
+        return _fail(f"{error.details}\nThe demo failed: {error}")
+    Console().print(table)
+    return 0
+
+
+def _compare(model: str, workers: dict[str, Worker]) -> Table:
+    table = Table(
+        title=Text(model),
+        caption="Compile time is the whole first call, in a fresh process with an empty cache.",
+    )
+    table.add_column()
+    for name in workers:
+        table.add_column(name, justify="right")
+
+    def add_row(label: str, cells: Iterable[str]) -> None:
+        table.add_row(label, *map(Text, cells))
+
+    for name, worker in workers.items():
+        with _doing(f"Loading {model} for {name}"):
+            _load(worker, model, name)
+
+    for task, compared in (("inference", "logits"), ("training", "gradients")):
+        first_calls = []
+        for name, worker in workers.items():
+            with _doing(f"{'Running' if name == 'eager' else 'Compiling'} {task} with {name}"):
+                first_calls.append(worker.call("first_call", task))
+        with _doing(f"Timing {task}"):
+            timers: dict[str, Callable[[], float]] = {
+                name: partial(worker.call, "time", task) for name, worker in workers.items()
+            }
+            times = [statistics.median(each) for each in interleave(timers, _ROUNDS).values()]
+        table.add_row(Text(task.capitalize(), style="bold"))
+        add_row("  compile time", ["", *(format_seconds(s) for s, _ in first_calls[1:])])
+        add_row("  run time", map(format_seconds, times))
+        add_row("  speed beside eager", ["", *(f"{times[0] / s:.2f}x" for s in times[1:])])
+        add_row(
+            f"  largest difference in {compared}", ["", *(f"{d:.1e}" for _, d in first_calls[1:])]
+        )
+        if task == "inference":
+            add_row(
+                '  next word of "...the other"', (w.call("next_word") for w in workers.values())
+            )
+            table.add_section()
+
+    for step in range(1, _FINE_TUNING_STEPS + 1):
+        with _doing(f"Fine-tuning, step {step} of {_FINE_TUNING_STEPS}"):
+            add_row(
+                f"  loss at step {step}", (f"{w.call('fine_tune'):.4f}" for w in workers.values())
+            )
+    return table
+
+
+def _load(worker: Worker, model: str, compiler: str) -> None:
+    try:
+        worker.create(f"{__package__}.demo_job:Job", model, compiler)
+    except WorkerError as error:
+        # This is what transformers raises for whatever keeps it from a model's files.
+        if str(error).startswith("OSError"):
+            raise _LoadError(error) from None
+        raise
+
+
+@contextmanager
+def _doing(what: str) -> Iterator[None]:
+    """A line with a spinner and a clock, which stays when the work is done."""
+    description = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(finished_text="✓"), TimeElapsedColumn(), description
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task(what, total=1)
+        yield
+        progress.advance(task)
+
+
+def _fail(message: str) -> int:
+    print(message, file=sys.stderr)
+    return 1
