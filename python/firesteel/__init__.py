@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import distributed, pytree
     from .backend import reset, stats
-    from .extensions import register_pass
-    from .lowering.registry import register_lowering
+    from .extensions import register_lowering, register_pass
     from .regions import compile
 
 __all__ = [
@@ -24,7 +23,7 @@ __all__ = [
 _SUBMODULES = {"distributed", "pytree"}
 _HOMES = {
     "compile": "regions",
-    "register_lowering": "lowering.registry",
+    "register_lowering": "extensions",
     "register_pass": "extensions",
     "reset": "backend",
     "stats": "backend",

@@ -39,6 +39,27 @@ def register_pass(function: Callable[["GraphModule", Any], object]) -> Registrat
     return Registration("pass", function)
 
 
+def register_lowering(op: Any, function: Callable[..., Any] | None = None) -> Any:
+    """Compile an operator, one overload or a whole packet, as `function` of its arguments.
+
+    The function is written with torch ops, which fuse with their neighbours. Without `function`
+    this is a decorator; with it, it returns the `Registration`.
+    """
+    from ._compat.operators import operator_path
+
+    path = operator_path(op)
+    if path is None:
+        raise TypeError(f"register_lowering takes an operator from torch.ops, not {op!r}.")
+    if function is not None:
+        return Registration(("lowering", *path), function)
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        Registration(("lowering", *path), function)
+        return function
+
+    return register
+
+
 def registered(purpose: Hashable) -> list[Callable[..., Any]]:
     """The functions added for a purpose, oldest first."""
     return [function for known, function in list(_additions.values()) if known == purpose]

@@ -18,8 +18,13 @@ __all__ = ["compile_graph", "decompositions"]
 
 
 def compile_graph(gm: GraphModule, job: Job) -> Program:
+    # Saved-tensor hooks may hand backward a tensor in another layout than forward saved.
+    return _compile(gm, job, trust_inputs=job.role != "backward")
+
+
+def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
     def compile_subgraph(subgraph: GraphModule) -> Program:
-        return compile_graph(subgraph, dataclasses.replace(job, donated=frozenset()))
+        return _compile(subgraph, dataclasses.replace(job, donated=frozenset()), trust_inputs=False)
 
     dump = Dump(job.role)
     phase = job.recorder.phase
@@ -34,7 +39,6 @@ def compile_graph(gm: GraphModule, job: Job) -> Program:
         dump.plan("3-scheduled", plan)
     with phase("codegen"):
         launches, kernel_texts = compile_launches(plan, job.options, job.kernels)
-        # Saved-tensor hooks may hand backward a tensor in another layout than forward saved.
-        program = write_program(plan, launches, trust_inputs=job.role != "backward")
+        program = write_program(plan, launches, trust_inputs)
         dump.code(kernel_texts, program)
     return program

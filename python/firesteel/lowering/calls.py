@@ -11,28 +11,26 @@ from ..ir.plan import Call, Ref, Results, View, leaves
 from .draft import Draft
 
 
-def call_node(
+def call_for(
     draft: Draft,
     node: Node,
+    example: Any,
     kind: Literal["library", "fallback", "glue"],
     target: Any,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    pure: bool | None = None,
 ) -> Any:
-    """Call `target`, which returns what `node` does."""
-    example = node.meta.get("val")
+    """Call `target` on behalf of `node`. It returns something like `example`."""
     examples: dict[str, Any] = {}
     results = _name_results(draft, example, examples)
-    if example is None and node.users:
+    if "val" not in node.meta and node.users:
         results = draft.fresh_name("r")
     written = frozenset(_written_buffers(target, args, kwargs))
-    if pure is None:
-        pure = not written and _is_pure(node)
-    op = operator_name(node.target)
+    pure = not written and _is_pure(node)
+    op = operator_name(target if is_operator(target) else node.target)
     draft.steps.append(Call(target, args, kwargs, results, kind, op, written, pure, (node.name,)))
     draft.learn_symbols(examples)
-    if isinstance(example, torch.SymInt) and isinstance(results, str):
+    if isinstance(node.meta.get("val"), torch.SymInt) and isinstance(results, str):
         draft.exact[node] = Ref(results)
     storages = _argument_storages(draft, node) if kind != "library" else {}
 

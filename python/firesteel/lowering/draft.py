@@ -1,5 +1,6 @@
 """The plan while it is being written."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Draft:
         self, options: Options, compile_subgraph: Callable[[GraphModule], Program]
     ) -> None:
         self.options = options
-        self.compile_subgraph = compile_subgraph
+        self.program_of = functools.cache(compile_subgraph)
         self.steps: list[Step] = []
         self.buffers: dict[str, Buffer] = {}
         self.constants: dict[str, object] = {}

@@ -9,23 +9,18 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._compat.operators import (
-    TorchDynamoException,
-    is_operator,
-    operator_name,
-    operator_path,
-    schema_of,
-    storage_id,
-)
+from .._compat.operators import TorchDynamoException, operator_name, operator_path, storage_id
 from ..errors import CompileError
 from ..graph.provenance import origin_of
 from ..ir.plan import Plan, Ref, View, leaves
 from ..options import Options
 from ..runtime import Program
-from .calls import call_node
+from . import user
+from .decompositions import decompositions
 from .draft import Decline, Draft, is_plain
-from .op import Lowering, Op
-from .ops import ANY_TENSORS, PLAIN_TENSORS
+from .op import Op
+from .ops.custom import call_own_kernel
+from .table import find_lowering, tensors_of
 
 
 def lower(
@@ -33,21 +28,7 @@ def lower(
 ) -> Plan:
     draft = Draft(options, compile_subgraph)
     inputs = _take_inputs(draft, gm.graph.find_nodes(op="placeholder"))
-    for node in gm.graph.nodes:
-        try:
-            if node.op == "get_attr":
-                draft.values[node] = _take_constant(draft, gm, node)
-            elif node.op not in ("placeholder", "output"):
-                draft.values[node] = _lower_call(draft, node)
-        except (CompileError, TorchDynamoException):
-            raise
-        except Exception as error:
-            raise CompileError(
-                f"firesteel cannot compile {operator_name(node.target)}: {error}\n"
-                f"  at {origin_of(node)}"
-            ) from error
-    (returned,) = _arguments(draft, gm.graph.output_node(), exact=False)[0]
-    return draft.finish(inputs, tuple(returned))
+    return draft.finish(inputs, _lower_nodes(draft, gm, inside_users=False))
 
 
 def _take_inputs(draft: Draft, placeholders: list[Node]) -> list[str]:
@@ -57,10 +38,33 @@ def _take_inputs(draft: Draft, placeholders: list[Node]) -> list[str]:
     for node, (name, example) in zip(placeholders, examples.items()):
         identity = storage_id(example) if isinstance(example, torch.Tensor) else None
         storage = storages.setdefault(identity, name) if identity else name
-        draft.values[node] = draft.adopt(name, example, "input", storage)
+        # A loop's body is traced with example numbers for the ones that it carries.
+        is_number = isinstance(example, int | float)
+        draft.values[node] = (
+            Ref(name) if is_number else draft.adopt(name, example, "input", storage)
+        )
         if isinstance(example, torch.SymInt):
             draft.exact[node] = Ref(name)
     return list(examples)
+
+
+def _lower_nodes(draft: Draft, gm: GraphModule, inside_users: bool) -> tuple[Any, ...]:
+    """Returns what the graph returns. A user's lowering may itself use the op that it replaces."""
+    for node in gm.graph.nodes:
+        try:
+            if node.op == "get_attr":
+                draft.values[node] = _take_constant(draft, gm, node)
+            elif node.op not in ("placeholder", "output"):
+                draft.values[node] = _lower_call(draft, node, inside_users)
+        except (CompileError, TorchDynamoException):
+            raise
+        except Exception as error:
+            raise CompileError(
+                f"firesteel cannot compile {operator_name(node.target)}: {error}\n"
+                f"  at {origin_of(node)}"
+            ) from error
+    (returned,) = _arguments(draft, gm.graph.output_node(), exact=False)[0]
+    return tuple(returned) if isinstance(returned, list | tuple) else (returned,)
 
 
 def _take_constant(draft: Draft, gm: GraphModule, node: Node) -> Any:
@@ -72,26 +76,47 @@ def _take_constant(draft: Draft, gm: GraphModule, node: Node) -> Any:
     return draft.adopt(name, value, "constant")
 
 
-def _lower_call(draft: Draft, node: Node) -> Any:
+def _lower_call(draft: Draft, node: Node, inside_users: bool) -> Any:
     if node.op != "call_function":
         raise ValueError(f"a {node.op} node has no place in an ATen graph")
     args, kwargs = _arguments(draft, node, exact=False)
-    if node.target is operator.getitem and isinstance(args[0], list | tuple):
+    if node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
         return args[0][args[1]]
-    if lowering := _find_lowering(node):
-        op = Op(draft, node)
-        try:
-            return _run_lowering(lowering, op, args, kwargs)
-        except Decline:
-            pass  # What it wrote so far is dead code.
-    if operator_path(node.target) and _tensors(node):
-        return call_node(draft, node, "fallback", node.target, args, kwargs)
-    return call_node(draft, node, "glue", node.target, *_arguments(draft, node, exact=True))
-
-
-def _run_lowering(lowering: Lowering, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = lowering(op, *args, **kwargs)
+    op = Op(draft, node)
+    function = None if inside_users else user.registered_for(node.target)
+    if function and all(map(is_plain, tensors_of(node))):
+        result = user.as_result(op, _inline(draft, node, function), function)
+    else:
+        result = _lower_built_in(op, args, kwargs)
     op.flush()
+    return result
+
+
+def _lower_built_in(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if lowering := find_lowering(op.node):
+        try:
+            return _checked(op, lowering(op, *args, **kwargs))
+        except Decline:
+            op.abandon()  # What it has written so far is dead code.
+    if operator_path(op.target) and tensors_of(op.node):
+        return call_own_kernel(op, args, kwargs)
+    args, kwargs = _arguments(op.draft, op.node, exact=True)
+    return op.call("glue", op.target, *args, **kwargs)
+
+
+def _inline(draft: Draft, node: Node, function: Callable[..., Any]) -> list[Any]:
+    gm = user.traced(function, node, decompositions())
+    for placeholder, source in zip(gm.graph.find_nodes(op="placeholder"), node.all_input_nodes):
+        draft.values[placeholder] = draft.values[source]
+    for inner in gm.graph.nodes:
+        inner.meta |= {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+    return list(_lower_nodes(draft, gm, inside_users=True))
+
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
+
+
+def _checked(op: Op, result: Any) -> Any:
     for got, example in zip(leaves(result), leaves(op.example)):
         if isinstance(got, View) and isinstance(example, torch.Tensor):
             sizes = op.draft.sizes.indices(example.shape)
@@ -109,25 +134,3 @@ def _arguments(draft: Draft, node: Node, exact: bool) -> tuple[tuple[Any, ...], 
         return (exact and draft.exact.get(source)) or draft.values[source]
 
     return tuple(map_arg(node.args, value_of)), dict(map_arg(node.kwargs, value_of))
-
-
-def _find_lowering(node: Node) -> Lowering | None:
-    path = operator_path(node.target)
-    if path is None:
-        return None
-    packet = f"{path[0]}::{path[1]}"
-    names = [f"{packet}.{path[-1]}"]
-    # A packet's lowering is not for its overloads that write to an `out` argument.
-    if not (is_operator(node.target) and any(a.is_out for a in schema_of(node.target).arguments)):
-        names.append(packet)
-    for name in names:
-        if name in ANY_TENSORS:
-            return ANY_TENSORS[name]
-        if name in PLAIN_TENSORS:
-            return PLAIN_TENSORS[name] if all(map(is_plain, _tensors(node))) else None
-    return None
-
-
-def _tensors(node: Node) -> list[torch.Tensor]:
-    examples = [source.meta.get("val") for source in (node, *node.all_input_nodes)]
-    return [example for example in leaves(examples) if isinstance(example, torch.Tensor)]

@@ -9,7 +9,7 @@ from torch.fx import Node
 from .._core.index import maximum, symbol
 from ..ir.kernel import Index
 from ..ir.plan import Call, Step, View, leaves
-from .calls import call_node
+from .calls import call_for
 from .draft import Decline, Draft, Scalar
 from .loop import Loop
 
@@ -38,6 +38,7 @@ class Op:
     def __init__(self, draft: Draft, node: Node) -> None:
         self.draft = draft
         self.node = node
+        self.target: Any = node.target
         self.example = node.meta.get("val")
         self._outputs: dict[int | None, View] = {}
         self._open: Loop | None = None
@@ -47,6 +48,18 @@ class Op:
         """Where its kernels run."""
         examples = [self.example, *(source.meta.get("val") for source in self.node.all_input_nodes)]
         return next(x.device for x in leaves(examples) if isinstance(x, torch.Tensor))
+
+    @property
+    def has_several(self) -> bool:
+        """Whether the result is a sequence."""
+        return isinstance(self.example, list | tuple)
+
+    def part(self, target: Any, example: Any) -> "Op":
+        """Another op that computes a part of this one's result. Flush it when it is lowered."""
+        self.flush()
+        part = Op(self.draft, self.node)
+        part.target, part.example = target, example
+        return part
 
     def output(self, position: int | None = None) -> View:
         """Fresh memory for the result, or for one of several, laid out as in eager."""
@@ -82,11 +95,16 @@ class Op:
         self.draft.steps.append(step)
 
     def call(
-        self, kind: Literal["library", "fallback", "glue"], target: Any, *args: Any, **kwargs: Any
+        self,
+        kind: Literal["library", "fallback", "glue"],
+        target: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Have a function compute the whole result."""
         self.flush()
-        return call_node(self.draft, self.node, kind, target, args, kwargs)
+        return call_for(self.draft, self.node, self.example, kind, target, args, kwargs)
 
     def item(self, tensor: View) -> Index | Scalar:
         """A 0-d CPU tensor as a launch argument, ahead of the kernel that is being written."""
@@ -99,6 +117,10 @@ class Op:
             return Scalar(name)
         self.draft.sizes.hints[name] = 1
         return symbol(name)
+
+    def abandon(self) -> None:
+        """Forget the kernel that is being written."""
+        self._open = None
 
     def flush(self) -> None:
         if self._open is not None and (kernel := self._open.finish()) is not None:

@@ -36,11 +36,10 @@ def pointwise(
 
 def as_lowering(formula: Formula, promotion: Promotion = "result") -> Lowering:
     def lowering(op: Op, *args: Any, **kwargs: Any) -> View | tuple[View, ...]:
-        several = isinstance(op.example, list | tuple)
-        result = op.output(0 if several else None)
+        result = op.output(0 if op.has_several else None)
         dtype = _operand_type(op, promotion, result, args)
         loop = op.loop(result.sizes)
-        parameters = schema_of(op.node.target).arguments  # type: ignore[arg-type]
+        parameters = schema_of(op.target).arguments
         is_operand = {p.name: str(p.type) in _OPERAND_TYPES for p in parameters}
 
         def convert(name: str, given: Any) -> Any:

@@ -66,7 +66,7 @@ class _Writer:
         self.lines = [f"{_tuple(plan.inputs)} = args", "args.clear()"]
         self._constant_names: dict[int, str] = {}
         # The buffers whose layout is yet to be checked, and where each came from.
-        self._unchecked = {} if trust_inputs else dict.fromkeys(plan.inputs, "a saved tensor")
+        self._unchecked = {} if trust_inputs else dict.fromkeys(plan.inputs, "its caller")
 
     def launch(self, launch: Launch) -> None:
         self.constants[launch.name] = launch.kernel

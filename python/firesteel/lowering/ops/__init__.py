@@ -6,8 +6,10 @@ from . import (
     activations,
     arithmetic,
     average_pooling,
+    control,
     copies,
     creation,
+    custom,
     division,
     functions,
     gathers,
@@ -17,16 +19,20 @@ from . import (
     max_pooling,
     norms,
     padding,
+    quantization,
     queries,
     random,
     rearranging,
     reductions,
     scans,
     scatters,
+    searching,
     slices,
     softmax,
+    upsampling,
     views,
 )
+from .foreach import foreach_lowerings
 
 _FAMILIES = (
     activations,
@@ -43,17 +49,24 @@ _FAMILIES = (
     max_pooling,
     norms,
     padding,
+    quantization,
     random,
     rearranging,
     reductions,
     scans,
     scatters,
+    searching,
     slices,
     softmax,
+    upsampling,
     views,
 )
 
+_SINGLE = {name: lowering for family in _FAMILIES for name, lowering in family.lowers.items()}
+
 # These apply when kernels can address every tensor that the op takes and returns.
-PLAIN_TENSORS = MappingProxyType({k: v for family in _FAMILIES for k, v in family.lowers.items()})
+PLAIN_TENSORS = MappingProxyType(_SINGLE | foreach_lowerings(_SINGLE))
 # These also get refs to the tensors that kernels cannot address: complex, sparse and the like.
-ANY_TENSORS = MappingProxyType({**queries.lowers, **library.lowers_any})
+ANY_TENSORS = MappingProxyType(
+    {**queries.lowers, **library.lowers_any, **control.lowers, **custom.lowers}
+)

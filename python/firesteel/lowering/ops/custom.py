@@ -1,0 +1,149 @@
+"""Ops that run their own kernels but need care: those with effects, and those that write."""
+
+from typing import Any
+
+import torch
+
+from ..._compat.operators import is_operator, schema_of
+from ..._compat.user_kernels import launch_user_kernel
+from ...ir.layout import is_dense
+from ...ir.plan import Call, View, leaves
+from ..draft import Decline
+from ..op import Family, Op
+
+lowers = Family()
+
+
+def call_own_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Tensors have eager's strides, which is all that most ops ask. Some ask for contiguous."""
+    if not is_operator(op.target) or torch.Tag.needs_contiguous_strides not in op.target.tags:
+        return op.call("fallback", op.target, *args, **kwargs)
+    parameters = schema_of(op.target).arguments
+    written = {p.name for p in parameters if p.alias_info and p.alias_info.is_write}
+    copied_back: list[tuple[View, View]] = []
+
+    def contiguous(name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [contiguous(name, item) for item in value]
+        if not isinstance(value, View):
+            return value
+        copy = op.temporary(value.sizes, value.dtype)
+        if all(n == 1 or a == b for n, a, b in zip(value.sizes, value.strides, copy.strides)):
+            return value
+        if name in written:
+            copied_back.append((value, copy))
+        return op.copy(copy, value)
+
+    result = op.call(
+        "fallback",
+        op.target,
+        *[contiguous(parameter.name, arg) for parameter, arg in zip(parameters, args)],
+        **{name: contiguous(name, value) for name, value in kwargs.items()},
+    )
+    for original, copy in copied_back:
+        op.copy(original, copy)
+    return result
+
+
+def _call_inner(op: Op, target: Any, examples: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """Wrappers spread an op's results out, and put None where it has none."""
+    count = len(schema_of(target).returns)
+    inner = op.part(target, tuple(examples[:count]) if count > 1 else examples[0])
+    result = call_own_kernel(inner, args, kwargs)
+    inner.flush()
+    return tuple(result) if count > 1 else (result,)
+
+
+@lowers("higher_order::with_effects")
+def with_effects(op: Op, token: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls keep their order, so the token has nothing to do but pass through."""
+    if not is_operator(target):
+        raise Decline
+    return token, *_call_inner(op, target, op.example[1:], args, kwargs)
+
+
+@lowers("prims::_make_token")
+def make_token(op: Op) -> Any:
+    return op.output()
+
+
+@lowers("prims::_sink_tokens")
+def sink_tokens(op: Op, tokens: Any) -> None:
+    """Ordered calls are kept whether or not anything uses their token."""
+
+
+def _writable_copies(op: Op, tensors: list[Any], examples: Any) -> list[Any]:
+    """The scheduler drops a copy when nothing reads the old value again."""
+    if not all(
+        x is None or (isinstance(x, View) and is_dense(x.sizes, x.strides)) for x in tensors
+    ):
+        raise Decline
+    if any(example is not None and example.storage_offset() != 0 for example in examples):
+        raise Decline
+    return [
+        x and op.copy(op.draft.temporary(x.dtype, x.device, x.sizes, x.strides), x) for x in tensors
+    ]
+
+
+def _written_parameters(target: Any) -> list[torch.Argument]:
+    if not is_operator(target):
+        raise Decline
+    return [p for p in schema_of(target).arguments if p.alias_info and p.alias_info.is_write]
+
+
+@lowers("higher_order::auto_functionalized")
+def functionalized(op: Op, target: Any, **kwargs: Any) -> Any:
+    """Returns the op's results, then the new value of each argument that it writes."""
+    names = [parameter.name for parameter in _written_parameters(target)]
+    for name, example in zip(names, op.example[-len(names) :]):
+        given = kwargs.get(name)
+        copies = _writable_copies(op, list(leaves(given)), leaves(example))
+        kwargs[name] = copies if isinstance(given, list | tuple) else copies[0]
+    return *_call_inner(op, target, op.example, (), kwargs), *[kwargs[name] for name in names]
+
+
+@lowers("higher_order::auto_functionalized_v2")
+def functionalized_on_bases(op: Op, target: Any, *, _all_bases: list[Any], **kwargs: Any) -> Any:
+    """Each written argument is described as a view of a base. Returns the new bases last."""
+    parameters = _written_parameters(target)
+    bases = _writable_copies(op, _all_bases, op.example[len(op.example) - len(_all_bases) :])
+
+    def view(prefix: str) -> View | None:
+        position = kwargs.pop(f"{prefix}_base_index")
+        kwargs.pop(f"{prefix}_alias", None)
+        if position is None:
+            return None
+        if f"{prefix}_storage_offset" in kwargs:
+            layout = [kwargs.pop(f"{prefix}_{key}") for key in ("size", "stride", "storage_offset")]
+            return bases[position].restrided(*layout)
+        if f"{prefix}_slice_dim" in kwargs:
+            dim, start, end = (
+                kwargs.pop(f"{prefix}_slice_{key}") for key in ("dim", "start", "end")
+            )
+            return bases[position].narrowed(dim, start, end - start)
+        return bases[position]
+
+    for parameter in parameters:
+        name = parameter.name
+        if f"_{name}_length" not in kwargs:
+            kwargs[name] = view(f"_{name}")
+        elif (length := kwargs.pop(f"_{name}_length")) is None:
+            kwargs[name] = None
+        else:
+            kwargs[name] = [view(f"_{name}_{at}") for at in range(length)]
+    return *_call_inner(op, target, op.example, (), kwargs), *bases
+
+
+@lowers("higher_order::triton_kernel_wrapper_functional")
+def user_kernel(
+    op: Op, *, kwargs: dict[str, Any], tensors_to_clone: list[str], **launch: Any
+) -> Any:
+    """A user's Triton kernel. Returns the new value of each argument that it writes."""
+    originals = [kwargs[name] for name in tensors_to_clone]
+    copies = _writable_copies(op, originals, [op.example[name] for name in tensors_to_clone])
+    results = dict(zip(tensors_to_clone, copies))
+    written = frozenset(copy.buffer for copy in copies)
+    arguments = {**launch, "kwargs": {**kwargs, **results}}
+    name = "higher_order.triton_kernel"
+    op.emit(Call(launch_user_kernel, (), arguments, None, "library", name, written, False))
+    return results
