@@ -3,9 +3,13 @@
 import hashlib
 import linecache
 import re
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+# Triton's front end holds the GIL anyway, and `ast.parse` is not safe among threads on Python 3.11.
+_FRONT_END = threading.Lock()
 
 
 class Source(NamedTuple):
@@ -48,9 +52,6 @@ def compile_with_ptx(source: Source, capability: int) -> tuple[Binary, str]:
     from triton.language.extra.cuda import libdevice
     from triton.runtime.jit import JITFunction
 
-    function = define(source, JITFunction, {"tl": tl, "libdevice": libdevice})
-    hints = {(at,): [["tt.divisibility", n]] for at, n in enumerate(source.multiples) if n > 1}
-    program = ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     options = backend.parse_options(
@@ -68,7 +69,11 @@ def compile_with_ptx(source: Source, capability: int) -> tuple[Binary, str]:
     ir.load_dialects(context)
     backend.load_dialects(context)
     functions = backend.get_codegen_implementation(options)
-    code = program.make_ir(target, options, functions, backend.get_module_map(), context)
+    hints = {(at,): [["tt.divisibility", n]] for at, n in enumerate(source.multiples) if n > 1}
+    with _FRONT_END:
+        function = define(source, JITFunction, {"tl": tl, "libdevice": libdevice})
+        program = ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
+        code = program.make_ir(target, options, functions, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, program.language)
     metadata = {"target": target, **vars(options)}

@@ -1,7 +1,8 @@
 """Triton's interpreter, on CPU memory, mended where it differs from a GPU.
 
-As it comes it has no libdevice, truncates to bfloat16, ignores asserts, rounds `fma` twice and
-cannot loop to a run-time bound on a recent numpy (both in 3.6), and reduces element by element.
+As it comes it has no libdevice, truncates to bfloat16, ignores asserts and reduces element by
+element. 3.6 also rounds `fma` twice, and on a recent numpy can neither loop to a run-time bound
+nor invert an unsigned integer.
 """
 
 import contextlib
@@ -87,6 +88,7 @@ def _mended(failed: set[str]) -> Iterator[None]:
             options=dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
             create_assert=record,
             create_fma=_fused_multiply_add,
+            get_all_ones_value=_all_ones,
             cast_impl=functools.partial(_cast, builder.cast_impl),
         ),
         patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
@@ -109,6 +111,10 @@ def _cast(otherwise: Callable[..., Any], source: Any, kind: Any) -> Any:
 def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
     exact = a.data.astype(np.float64) * b.data + c.data
     return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+
+def _all_ones(kind: Any) -> Any:
+    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(kind)), kind.scalar)
 
 
 def _combine(op: Any, earlier: Any, later: Any, dtype: Any) -> Any:

@@ -64,7 +64,7 @@ _DOUBLE = _ANY | {
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "div": "{0} / {1}",
     "sqrt": "tl.sqrt({0})",
-    "fma": "_fma({0}, {1}, {2})",
+    "fma": "tl.fma({0}, {1}, {2})",
     "rem": "libdevice.fmod({0}, {1})",
     "round": "libdevice.rint({0})",
     "logaddexp": "_logaddexp({0}, {1})",
@@ -72,18 +72,10 @@ _DOUBLE = _ANY | {
     **{name: f"libdevice.{name}({{0}}, {{1}})" for name in _BINARY_IN_LIBDEVICE},
 }
 # In float32, `/` and `tl.sqrt` are approximate too.
-_SINGLE = _DOUBLE | {"div": "_div({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_SINGLE = _DOUBLE | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
 # Each comes after those that it calls.
 _HELPERS = {
-    "_div(a, b)": """
-    a, b = tl.broadcast(a, b)
-    return tl.div_rn(a, b)""",
-    "_fma(a, b, c)": """
-    a, b = tl.broadcast(a, b)
-    a, c = tl.broadcast(a, c)
-    a, b = tl.broadcast(a, b)
-    return tl.fma(a, b, c)""",
     # By magnitudes: the lowest value over -1 is then defined, and Triton's analysis of `//`,
     # which takes a run of consecutive dividends to be positive, is given no run to look at.
     "_quot(a, b)": """

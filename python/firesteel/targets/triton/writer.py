@@ -28,7 +28,7 @@ class _Writer:
     def __init__(self, tiling: Tiling, block: Block, wide: bool) -> None:
         self.loops_over_row = bool(tiling.kernel.inner) and not block.persistent
         self.kernel = with_online_softmax(tiling.kernel) if self.loops_over_row else tiling.kernel
-        self.ordered = tiling.ordered
+        self.ordered, self.contiguous_rows = tiling.ordered, tiling.contiguous_rows
         self.block = block.sizes
         self.code = Code(wide)
         self.values: dict[int, Term] = {}
@@ -55,6 +55,9 @@ class _Writer:
             if kernel.inner:
                 self.axis(len(kernel.outer), self.lanes(len(kernel.outer)))
             self.emit(sorted(range(len(kernel.body)), key=lambda at: kernel.body[at].op in EFFECTS))
+
+    def varies_along_row(self, position: int) -> bool:
+        return not self.dependencies[position].isdisjoint(self.kernel.inner)
 
     def lanes(self, at: int) -> str:
         placed = ("[:, None]", "[None, :]")[at] if len(self.block) == 2 else ""
@@ -130,6 +133,9 @@ class _Writer:
                 code.indices[bound_var(position, attr)] = code.let(text, shape, name)
                 return args[0]
             case "load":
+                if self.contiguous_rows and self.varies_along_row(position):
+                    # Each row loads a weight for itself, or it would go through shared memory.
+                    shape = self.block
                 pointer, mask = self.access(instr, shape)
                 text = self.load(pointer, mask, dtype, zeroed=bool(args))
                 shape = pointer.shape
@@ -171,7 +177,7 @@ class _Writer:
             code.line(f"tl.device_assert({holds}, {assert_message(instr.attr)!r})")
             return
         shape = self.block
-        if self.kernel.inner and self.dependencies[position].isdisjoint(self.kernel.inner):
+        if self.kernel.inner and not self.varies_along_row(position):
             shape = (*shape[:-1], 1)
         pointer, mask = self.access(instr, shape)
         combine = instr.attr.combine
