@@ -51,7 +51,8 @@ def t5():
 @pytest.mark.parametrize(("build", "traces"), [(gpt2, 1), (bert, 1), (t5, 6)])
 def test_a_training_step(build, traces):
     # The first layer of each T5 stack differs, and those of its decoder attend twice.
-    assert check(build().train(), input_ids=TOKENS, labels=TOKENS).count(ATTENTION) == traces
+    graphs = check(build().train(), input_ids=TOKENS, labels=TOKENS, use_cache=False)
+    assert graphs.count(ATTENTION) == traces
 
 
 def test_gradient_checkpointing():

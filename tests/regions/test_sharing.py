@@ -39,6 +39,19 @@ def test_a_first_layer_whose_input_needs_no_gradient_gets_its_own_trace():
     assert check(stack(), rows(), backend="aot_eager").count("tanh") == 2
 
 
+@torch.no_grad()
+def test_a_loop_over_a_slice_of_the_layers():
+    def loop(model, x):
+        for layer in model.layers[::-2]:
+            x = layer(x)
+        for i, layer in enumerate(model.layers[1:3]):
+            x = layer(x) + i
+        assert isinstance(model.layers[:2], nn.ModuleList)
+        return x
+
+    assert check(stack(loop=loop), rows()).count("tanh") == 1
+
+
 def test_the_same_layer_may_be_listed_many_times():
     assert check(Stack([Block()] * 5), rows().requires_grad_()).count("tanh") == 1
 
@@ -153,6 +166,10 @@ def test_arguments_and_results_keep_their_structure():
     assert check(model, rows().requires_grad_(), backend="aot_eager").count("tanh") == 2
 
 
+class Shared:
+    scale = 1
+
+
 def sets_shared_state(model, x):
     for i, layer in enumerate(model.layers):
         model.layers[0].shared.scale = i
@@ -162,7 +179,8 @@ def sets_shared_state(model, x):
 
 def sets_the_layers(model, x):
     for i, layer in enumerate(model.layers):
-        layer.shared = types.SimpleNamespace(scale=i)
+        layer.shared = Shared()
+        layer.shared.scale = i
     for layer in model.layers:
         x = layer(x)
     return x
@@ -192,9 +210,6 @@ def test_what_the_model_stores_during_the_call_reaches_the_layers(loop):
         scale = block.shared.scale
         return block.linear(x) * (scale[0] if isinstance(scale, list) else scale)
 
-    class Shared:
-        scale = 1
-
     shared = Shared()
     check(Stack([Block(body, shared=shared) for _ in range(3)], loop), rows())
 
@@ -205,7 +220,7 @@ def counts_calls(block, x):
 
 
 def draws_a_number(block, x):
-    return block.linear(x) + random.random()
+    return block.linear(x) + random.uniform(0, 1)
 
 
 def reads_a_weight_attribute(block, x):

@@ -1,21 +1,28 @@
-"""Taking over module calls while Dynamo traces, for the backends that ask to."""
+"""Taking over module calls while Dynamo traces, for the backends that ask to.
+
+Dynamo has no hook for this. One function of it is wrapped for good, to notice the frames that are
+compiled for such a backend. Everything else is changed only while one of those compiles, and
+Dynamo compiles one frame at a time, whichever thread asks.
+"""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import config
-from torch._dynamo.backends.registry import lookup_backend
+from torch import nn
+from torch._dynamo import config, convert_frame, symbolic_convert, variables
+from torch._dynamo.backends.registry import lookup_backend as lookup_backend
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
-__all__ = ["CallHandler", "ModuleCall", "intercept_module_calls", "lookup_backend", "settings"]
-
 # A Dynamo VariableTracker: what stands for a Python value during a trace.
 Variable = Any
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,64 +36,129 @@ class ModuleCall:
 
 
 class CallHandler:
-    """A backend of this class is offered every module call in the frames compiled for it."""
+    """A backend of this class traces every module call in the frames compiled for it."""
 
-    def handle(self, tx: Any, call: ModuleCall) -> Variable | None:
-        """Return the call's result, or None to have Dynamo trace it as usual."""
+    # How often a frame may be compiled at least, or None to leave Dynamo's limits alone.
+    recompiles: int | None = None
+
+    def handle(self, tx: Any, call: ModuleCall) -> Variable:
         raise NotImplementedError
 
 
-def _offer(tx: Any, call: ModuleCall) -> Variable | None:
-    wrapper = getattr(tx.output.compiler_fn, "_torchdynamo_orig_backend", None)
-    backend = getattr(wrapper, "compiler_fn", None)
-    return backend.handle(tx, call) if isinstance(backend, CallHandler) else None
-
-
 @functools.cache
-def intercept_module_calls() -> None:
-    """Dynamo has no hook for this, so two of its methods are wrapped. Others see no change."""
-    call_module = UnspecializedNNModuleVariable.call_function
-    call_checkpoint = CheckpointHigherOrderVariable.call_function
+def serve_call_handlers() -> None:
+    compile_frame = convert_frame._compile
 
-    def module_call(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+    @functools.wraps(compile_frame)
+    def compile_with_handler(*args: Any, **kwargs: Any) -> Any:
+        backend = _backend_in(args[5] if args[5:] else kwargs.get("compiler_fn"))
+        with _serving(backend) if isinstance(backend, CallHandler) else nullcontext():
+            return compile_frame(*args, **kwargs)
+
+    convert_frame._compile = compile_with_handler
+
+
+def _backend_in(compiler: object) -> object:
+    """What was given to `torch.compile`, inside the two wrappers that this adds."""
+    return getattr(getattr(compiler, "_torchdynamo_orig_backend", None), "compiler_fn", None)
+
+
+@contextmanager
+def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have a function or method call `wrapper`, with the original as its first argument."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
+    def handle(tx: Any, call: ModuleCall) -> Variable:
+        if _backend_in(tx.output.compiler_fn) is handler:
+            return handler.handle(tx, call)
+        return call.trace(call.module, call.args, call.kwargs)  # A backend is compiling too.
+
+    def module_call(original: Any, self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
         def trace(module: Variable, args: Any, kwargs: Any) -> Variable:
-            return call_module(module, tx, args, kwargs)
+            return original(module, tx, args, kwargs)
 
-        result = _offer(tx, ModuleCall(self, list(args), kwargs, False, trace))
-        return call_module(self, tx, args, kwargs) if result is None else result
+        return handle(tx, ModuleCall(self, list(args), kwargs, False, trace))
 
-    def checkpoint_call(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+    def checkpoint_call(original: Any, self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
         def trace(module: Variable, args: Any, kwargs: Any) -> Variable:
-            return call_checkpoint(self, tx, [module, *args], kwargs)
+            return original(self, tx, [module, *args], kwargs)
 
-        result = None
         if args and isinstance(module := args[0].realize(), UnspecializedNNModuleVariable):
-            result = _offer(tx, ModuleCall(module, list(args[1:]), kwargs, True, trace))
-        return call_checkpoint(self, tx, args, kwargs) if result is None else result
+            return handle(tx, ModuleCall(module, list(args[1:]), kwargs, True, trace))
+        return original(self, tx, args, kwargs)
 
-    UnspecializedNNModuleVariable.call_function = module_call  # type: ignore[method-assign]
-    CheckpointHigherOrderVariable.call_function = checkpoint_call  # type: ignore[method-assign]
-
-
-def settings(recompiles: int, split_for_ddp: bool) -> AbstractContextManager[Any]:
-    """Dynamo's configuration for the length of one call."""
+    # Dynamo's defaults overlook a hook that is added, or a weight that is cast, after the trace.
     changes: dict[str, Any] = {
-        "recompile_limit": max(config.recompile_limit, recompiles),
-        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, recompiles),
-        # By default a hook that is added after the first call never runs.
         "skip_nnmodule_hook_guards": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "use_recursive_dict_tags_for_guards": False,
     }
-    if not split_for_ddp:
-        changes["optimize_ddp"] = False
-    return config.patch(changes)
+    if handler.recompiles is not None:
+        for limit in ("recompile_limit", "accumulated_recompile_limit"):
+            changes[limit] = max(getattr(config, limit), handler.recompiles)
+    translator = symbolic_convert.InstructionTranslatorBase
+    stack = ExitStack()
+    stack.enter_context(config.patch(changes))
+    stack.enter_context(wrapping(UnspecializedNNModuleVariable, "call_function", module_call))
+    stack.enter_context(wrapping(CheckpointHigherOrderVariable, "call_function", checkpoint_call))
+    stack.enter_context(wrapping(translator, "inline_user_function_return", _inline))
+    logs = (symbolic_convert.trace_call_log, symbolic_convert.trace_source_log)
+    if not any(log.isEnabledFor(logging.DEBUG) for log in logs):
+        # For the sake of these logs, Dynamo tokenizes each source file that it passes through.
+        stack.enter_context(wrapping(symbolic_convert, "get_funcname", lambda *_: None))
+    return stack
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
+def _inline(original: Any, tx: Any, fn: Variable, args: Any, *rest: Any, **options: Any) -> Any:
+    """`for layer in self.layers[:n]` needs no new ModuleList, which is slow to trace."""
+    if (
+        fn.get_code() is _GET_ITEM
+        and args[0].python_type() is nn.ModuleList
+        and args[1].python_type() is slice
+        and _is_only_iterated(tx)
+    ):
+        fn = variables.UserFunctionVariable(_modules_in)
+    return original(tx, fn, args, *rest, **options)
+
+
+_GET_ITEM = nn.ModuleList.__getitem__.__code__
+
+
+def _modules_in(modules: nn.ModuleList, part: slice) -> list[nn.Module | None]:
+    return list(modules._modules.values())[part]
+
+
+def _is_only_iterated(tx: Any) -> bool:
+    """Whether the result of the current instruction goes straight to `for` or `enumerate`."""
+    if tx.current_instruction.opname not in ("BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP"):
+        return False
+    following = tx.instructions[tx.instruction_pointer]
+    if following.opname in ("PRECALL", "CALL") and following.arg == 1:
+        callees = [item.realize() for item in tx.stack[-2:]]
+        return any(getattr(item, "fn", None) is enumerate for item in callees)
+    return bool(following.opname == "GET_ITER")
+
+
+def without_ddp_split() -> AbstractContextManager[Any]:
+    """Dynamo cuts a graph so that DDP can overlap, and cannot do so at a layer's node."""
+    if nn.parallel.DistributedDataParallel._get_active_ddp_module() is None:
+        return nullcontext()
+    return config.patch(optimize_ddp=False)
+
+
+def has_hooks(module: nn.Module) -> bool:
     return any(vars(module)[name] for name in HOOK_TABLES)
 
 
 def has_global_hooks() -> bool:
     return any(getattr(torch.nn.modules.module, "_global" + name) for name in HOOK_TABLES)
-
-
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

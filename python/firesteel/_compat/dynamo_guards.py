@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo import guards
-from torch._dynamo.source import is_from_source
 from torch._guards import ChainedSource
 
 from .dynamo_calls import Variable
+
+# The fields in which a source names an attribute or an item.
+_KEYS = ("member", "index")
 
 
 class Reads:
@@ -24,13 +26,12 @@ class Reads:
 
     def names_under(self, root: Variable) -> set[object]:
         """Every attribute name and key on the way from `root` to something that was read."""
-        base = _base_of(root.source)
+        base = _chain_of(root.source)[-1]
         names = set()
         for guard in self._guards():
-            if _base_of(source := guard.originating_source) == base:
-                while isinstance(source, ChainedSource):
-                    names.update(getattr(source, field, None) for field in ("member", "index"))
-                    source = source.base
+            *links, start = _chain_of(guard.originating_source)
+            if start == base:
+                names.update(getattr(link, key, None) for link in links for key in _KEYS)
         return names
 
     def values(self) -> Iterator[tuple[object, bool]]:
@@ -56,15 +57,19 @@ class Reads:
                 self._output.guards.inner.remove(guard)
             elif source in sources:
                 plain &= kind in ("TYPE_MATCH", "NOT_NONE_MATCH")
-            elif isinstance(source, ChainedSource):
-                plain &= not any(is_from_source(source, tensor) for tensor in sources)
+            else:
+                plain &= sources.isdisjoint(_chain_of(source))
         tracked = self._output.tracked_fakes
         tracked[:] = [fake for fake in tracked if fake.source not in sources]
         return plain
 
 
-def _base_of(source: Any) -> Any:
-    return source.get_base() if isinstance(source, ChainedSource) else source
+def _chain_of(source: Any) -> list[Any]:
+    """A source, the one that it is taken from, and so on to a local or a global."""
+    chain = [source]
+    while isinstance(chain[-1], ChainedSource):
+        chain.append(chain[-1].base)
+    return chain
 
 
 class Checks:

@@ -1,19 +1,21 @@
 """Reading and extending a trace that Dynamo has under way."""
 
 import operator
+import os
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import fx
-from torch._dynamo import config, exc, variables
+from torch._dynamo import config, exc, polyfills, variables
 from torch._dynamo.source import GlobalSource, RandomValueSource, SyntheticLocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .dynamo_calls import Variable
+from .dynamo_calls import Variable, wrapping
 
 T = TypeVar("T")
 RESTARTS = (exc.RestartAnalysis, exc.SkipFrame)
@@ -54,6 +56,8 @@ class Trace:
             return None
 
     def elements(self, sequence: Variable) -> list[Variable]:
+        if type(sequence) in (variables.TupleVariable, variables.ListVariable):
+            return list(sequence.items)
         return [self.item(sequence, index) for index in range(self.length(sequence))]
 
     def entries(self, mapping: Variable) -> dict[Any, Variable] | None:
@@ -90,6 +94,9 @@ class Trace:
 
     def call(self, function: Any, *args: Any) -> Variable:
         return self.wrap(function).call_function(self.tx, [self.wrap(arg) for arg in args], {})
+
+    def call_method(self, variable: Variable, name: str, *args: Any) -> Variable:
+        return variable.call_method(self.tx, name, [self.wrap(arg) for arg in args], {})
 
     def wrap_guarded(self, value: object) -> Variable:
         """A variable for an object that is kept, and guarded, as long as the compiled frame."""
@@ -182,22 +189,23 @@ class Trace:
         )
 
     @staticmethod
-    @contextmanager
-    def hiding_type(cls: type) -> Iterator[None]:
-        """Make it an error to ask for the type of an instance, which no method can intercept."""
-        call_function = InstructionTranslatorBase.call_function
+    def hiding_from_builtins(cls: type) -> AbstractContextManager[None]:
+        """Make it an error to pass an instance to `isinstance`, `format` and the like.
 
-        def checked(tx: Any, fn: Variable, args: Any, kwargs: Any) -> Any:
-            builtin = fn.as_python_constant() if isinstance(fn, _BUILTINS) else None
-            if builtin in (isinstance, type) and args and Trace.class_of(args[0]) is cls:
-                raise TypeError(f"the type of {cls.__name__} is read")
-            return call_function(tx, fn, args, kwargs)
+        Dynamo answers for these itself, without asking a method of the class.
+        """
+        trusted = (sys.modules[cls.__module__].__file__ or "", os.path.dirname(polyfills.__file__))
 
-        InstructionTranslatorBase.call_function = checked  # type: ignore[method-assign, assignment]
-        try:
-            yield  # Dynamo traces one frame at a time, whichever thread asks.
-        finally:
-            InstructionTranslatorBase.call_function = call_function  # type: ignore[method-assign]
+        def checked(original: Any, tx: Any, fn: Variable, args: Any, kwargs: Any) -> Any:
+            if (
+                isinstance(fn, _BUILTINS)
+                and not tx.f_code.co_filename.startswith(trusted)
+                and cls in map(Trace.class_of, args)
+            ):
+                raise TypeError(f"{cls.__name__} is passed to a builtin")
+            return original(tx, fn, args, kwargs)
+
+        return wrapping(InstructionTranslatorBase, "call_function", checked)
 
     def frame_self(self) -> object:
         """The module whose method Dynamo is compiling as a frame of its own, if any."""

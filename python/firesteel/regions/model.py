@@ -5,12 +5,13 @@ import functools
 import itertools
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._compat.dynamo_calls import intercept_module_calls, lookup_backend, settings
+from .._compat.dynamo_calls import lookup_backend, serve_call_handlers, without_ddp_split
 from .plan import find_layers
 from .sharing import SharingBackend
 
@@ -34,20 +35,22 @@ class _Compiled:
         self.options = options
         self.encoder: nn.Module | None = None
         layers = len(find_layers(model).group_of)
-        recompiles = _RECOMPILES + _RECOMPILES_PER_LAYER * layers
-        intercept_module_calls()
+        recompiles = None
+        if options.get("recompile_limit") is None:
+            recompiles = _RECOMPILES + _RECOMPILES_PER_LAYER * layers
+        serve_call_handlers()
         # Dynamo keeps compiled code, and the sizes it has seen, by code object and by name.
         name = f"forward_{next(_serial_numbers)}"
         code = _forward.__code__.replace(co_name=name, co_qualname=name)
         entry = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-        backend = SharingBackend(model, lookup_backend(options["backend"]))
+        backend = SharingBackend(model, lookup_backend(options["backend"]), recompiles)
         call = torch.compile(entry, **{**options, "backend": backend})
 
         @functools.wraps(model.forward, updated=())
         def forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return model.forward(*args, **kwargs)
-            with settings(recompiles, split_for_ddp=not layers):
+            with without_ddp_split() if layers else nullcontext():
                 return call(model, *args, **kwargs)
 
         self.forward: Callable[..., Any] = forward

@@ -83,8 +83,7 @@ class _Builds:
         entered = {id(model)}
         todo = [(model, iter(_children(model)))]
         while todo:
-            module, children = todo[-1]
-            child = next(children, None)
+            child = next(todo[-1][1], None)
             if child is None:
                 self._number(todo.pop()[0])
                 continue

@@ -18,17 +18,20 @@ log = logging.getLogger(__name__)
 
 
 class SharingBackend(CallHandler):
-    def __init__(self, model: nn.Module, backend: Callable[..., Any]) -> None:
+    def __init__(
+        self, model: nn.Module, backend: Callable[..., Any], recompiles: int | None
+    ) -> None:
+        self.recompiles = recompiles
         self.__name__ = getattr(backend, "__name__", "firesteel")
         # Dynamo keeps a backend for as long as it keeps code, which can outlive the model.
         self._model = weakref.ref(model)
         self._backend = backend
         self._announced: set[type] = set()
 
-    def handle(self, tx: Any, call: ModuleCall) -> Variable | None:
+    def handle(self, tx: Any, call: ModuleCall) -> Variable:
         model = self._model()
         if model is None:
-            return None
+            return call.trace(call.module, call.args, call.kwargs)
         trace = Trace(tx)
         frame = trace.kept_for_frame(lambda: Frame(find_layers(model), trace.attempts))
         if id(trace.frame_self()) in frame.plan.group_of:
@@ -36,7 +39,7 @@ class SharingBackend(CallHandler):
         try:
             return trace.kept_for_attempt(lambda: Tracer(frame)).handle(trace, call)
         except GraphBreak:
-            if trace.may_break:
+            if trace.may_break and id(call.module.value) in frame.plan.group_of:
                 self._announce_break(call.module.value)
             raise
 

@@ -42,7 +42,7 @@ class StandIn:
     """Modules, tensors and the containers that hold them are copied. All else is shared."""
 
     def __init__(self, layer: nn.Module, foreign: Collection[int]) -> None:
-        """`foreign` has the `id` of modules that are no part of the layer, even if it holds them."""
+        """`foreign` has the `id` of modules that are no part of the layer, if it holds them."""
         self._foreign = {*foreign} - {id(module) for module in layer.modules()}
         self._copies: dict[int, Any] = {}
         self.tensors: list[torch.Tensor] = []

@@ -137,7 +137,7 @@ class _Recording:
         kwargs = {key: value for key, value in zip(form.keys, values) if isinstance(key, str)}
         before = pending_effects(trace.tx, own.opaque, ()), current_modes()
         try:
-            with trace.self_contained(), trace.hiding_type(kv_cache.OwnIndex):
+            with trace.self_contained(), trace.hiding_from_builtins(kv_cache.OwnIndex):
                 result = call.trace(module, args, kwargs)
         except RESTARTS:
             raise

@@ -19,7 +19,7 @@ from .._compat.dynamo_calls import ModuleCall, Variable, has_global_hooks, has_h
 from .._compat.dynamo_effects import Effects, pending_effects
 from .._compat.dynamo_fakes import example_of, storage_of
 from .._compat.dynamo_guards import Checks
-from .._compat.dynamo_trace import Trace, restart
+from .._compat.dynamo_trace import GraphBreak, Trace, restart
 from . import kv_cache
 from .layout import Layout, current_modes, sharing_of, unify
 from .plan import Plan
@@ -75,14 +75,13 @@ class Tracer:
         self._last_stamp: fx.Node | None = None
         self._recording = False
 
-    def handle(self, trace: Trace, call: ModuleCall) -> Variable | None:
-        """Trace the call if it is one of a layer."""
+    def handle(self, trace: Trace, call: ModuleCall) -> Variable:
         layer = call.module.value
         group = self.frame.plan.group_of.get(id(layer))
-        if group is None or self._recording:
-            return None
         if (
-            group in self.frame.unshared
+            group is None
+            or self._recording
+            or group in self.frame.unshared
             or call.module.source is None
             or not trace.is_at_top_level()
             or has_global_hooks()
@@ -93,6 +92,8 @@ class Tracer:
             return self._share(trace, call, group)
         except CannotShare as reason:
             self.frame.give_up({group}, reason)
+        except GraphBreak:
+            self.frame.give_up({group}, CannotShare("Dynamo cannot look into its arguments"))
 
     def _share(self, trace: Trace, call: ModuleCall, group: int) -> Variable:
         layer = call.module.value

@@ -143,7 +143,7 @@ class Values:
             self.slot_counts.append(None)
             return self._own_slot(slots, _constant(None), False, count)
         for _ in range(count, self.slot + 1):
-            trace.call(trace.call(getattr, slots, "append"), trace.call(maker))
+            trace.call_method(slots, "append", trace.call(maker))
         slot = trace.item(slots, self.slot).realize()
         contents = {name: self.take(item) for name, item in trace.attributes(slot).items()}
         ref = self._add_ref(slot, _built(slot.python_type(), contents))
@@ -216,7 +216,7 @@ class Values:
     def apply(self, write: "Write") -> None:
         state, ref = self.states[write.ref], self.refs[write.ref]
         if isinstance(state, Built) and state.cls is kv_cache.OwnSlot:
-            self.trace.call(operator.setitem, ref, self.slot, self.make(write.value))
+            self.trace.call_method(ref, "__setitem__", self.slot, self.make(write.value))
         else:
             self.trace.call(setattr, ref, write.name, self.make(write.value))
 
