@@ -103,6 +103,15 @@ def qualified_name(op: Any) -> tuple[str, str]:
     return namespace, name
 
 
+def telling_arguments(node: Node) -> tuple[Any, ...]:
+    """Less the message of one of Dynamo's own assertions, which names its symbols and nodes."""
+    if node.target is torch.ops.aten._assert_scalar.default and str(node.args[-1]).startswith(
+        "Runtime assertion failed for expression"
+    ):
+        return node.args[:-1]
+    return node.args
+
+
 def triton_constants(index: int) -> Any:
     """A call of a user's kernel names its constant arguments by a number that is new each time."""
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table

@@ -9,7 +9,7 @@ import torch
 from .._compat import dynamo_nodes as nodes
 from .._compat import graph_symbols as symbols
 from .describe import Describer, local
-from .flat import FlatGraph, storages_of
+from .flat import FlatGraph, storages_in
 from .safety import Limits
 
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter, nodes.PlainExample)
@@ -56,10 +56,7 @@ class Boundaries:
             example, text = flat.examples[value], self._text(value, describe)
             if isinstance(example, torch.Tensor):
                 values.append(value)
-                if type(example) is nodes.PlainExample and example.layout is torch.strided:
-                    shared = [nodes.plain_storage(example)]
-                else:
-                    shared = sorted(storages_of([example]))
+                shared = storages_in(example)
                 sharers = {owners.setdefault(storage, position) for storage in shared} - {position}
                 if sharers:
                     same = owners.setdefault((id(example),), position)

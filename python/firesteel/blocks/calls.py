@@ -98,7 +98,7 @@ def study(node: Node) -> Call:
     if name.startswith(nodes.TRITON_CALL) and "constant_args_idx" in keywords:
         keywords["constant_args_idx"] = nodes.triton_constants(keywords["constant_args_idx"])
     describe = Describer()
-    arguments = [describe(argument) for argument in node.args]
+    arguments = [describe(argument) for argument in nodes.telling_arguments(node)]
     arguments += [f"{keyword!r}={describe(argument)}" for keyword, argument in keywords.items()]
     callee = describe(node.graph if node.op == "call_module" else target)
     if node.op == "call_module":

@@ -166,6 +166,12 @@ def _tensors(examples: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def storages_in(example: Any) -> Iterable[int]:
+    if type(example) is nodes.PlainExample and example.layout is torch.strided:
+        return (nodes.plain_storage(example),)
+    return storages_of([example])
+
+
 def storages_of(examples: Iterable[Any]) -> set[int]:
     """A tensor with no plain memory stands for its own storage."""
     return {

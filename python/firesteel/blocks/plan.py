@@ -41,6 +41,7 @@ def cut(gm: GraphModule, flat: FlatGraph, limits: Limits, boundaries: Boundaries
         limits.pinned,
         limits.together,
         limits.differentiable,
+        limits.updates,
     )
     if not repeats:
         return []

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,18 +12,19 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._compat import dynamo_nodes as nodes
 from .calls import Effect
-from .flat import FlatGraph, storages_of
+from .flat import FlatGraph, storages_in
 
 _FOREVER = sys.maxsize
 
 
 @dataclass(slots=True)
 class Limits:
-    """The first three are those of `Table.find_repeats`."""
+    """The first four are those of `Table.find_repeats`."""
 
     pinned: list[int] = field(default_factory=list)
     together: list[tuple[int, int]] = field(default_factory=list)
     differentiable: list[int] = field(default_factory=list)
+    updates: list[int] = field(default_factory=list)
     may_cut: bool = True
     # Inputs that the graph updates. Their examples show them as they are afterwards.
     updated_inputs: set[int] = field(default_factory=set)
@@ -115,57 +116,61 @@ def _limit_state_changes(flat: FlatGraph, limits: Limits) -> None:
 
 
 def _limit_writes(flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any]) -> None:
-    leaf_count = len(flat.order.leaves)
-    last_write: dict[int, int] = {}
+    writes: dict[int, list[int]] = defaultdict(list)
     effects: dict[int, set[Effect]] = defaultdict(set)
     for row, effect, storages in flat.writes():
         for storage in storages:
-            last_write[storage] = row
+            writes[storage].append(row)
             effects[storage].add(effect)
-    if not last_write:
+    if not writes:
         return
-    aliases: dict[int, list[int]] = {storage: [] for storage in last_write}
-    is_training = False
-    for value, example in enumerate(flat.examples):
-        if type(example) is nodes.PlainExample and example.layout is torch.strided:
-            storages = {nodes.plain_storage(example)}
-        else:
-            storages = storages_of([example])
-        for storage in storages:
-            if storage in aliases:
-                aliases[storage].append(value)
-        if value >= leaf_count and not is_training:
-            is_training = getattr(example, "requires_grad", False)
+    leaf_count = len(flat.order.leaves)
+    is_training = any(getattr(x, "requires_grad", False) for x in flat.order.row_examples)
+    first_reads = flat.table.first_reads()
+    last_reads = [until - 1 for until in flat.table.read_until()]
+    last_needs = [_FOREVER] * leaf_count + last_reads[leaf_count:]
+    for value in flat.results:
+        last_needs[value] = _FOREVER
 
-    first_reads, read_until = flat.table.first_reads(), flat.table.read_until()
-    results = set(flat.results)
-    for storage, values in aliases.items():
+    for storage, values in _aliases(flat, writes).items():
+        last = writes[storage][-1]
+        last_need = max((last_needs[value] for value in values), default=-1)
+        limits.updates += [leaf_count + row for row in writes[storage] if row < last_need]
         leaves = [value for value in values if value < leaf_count]
-        last = last_write[storage]
-        is_reshaped = Effect.WRITES_METADATA in effects[storage]
+        stays_together = is_training or effects[storage] != {Effect.WRITES}
         if leaves and effects[storage] != {Effect.READS_PAST_VIEW}:
             # AOTAutograd can guard on how inputs overlap only in the graph as Dynamo made it.
             limits.may_cut &= len(leaves) == 1
             for leaf in (leaf for leaf in leaves if leaf < flat.order.input_count):
                 limits.updated_inputs.add(leaf)
-                if is_reshaped or _has_changed(flat.examples[leaf], example_inputs[leaf]):
+                has_changed = _has_changed(flat.examples[leaf], example_inputs[leaf])
+                if has_changed or Effect.WRITES_METADATA in effects[storage]:
                     limits.reshaped_inputs.add(leaf)
-                    last = max(last, read_until[leaf] - 1)
-        if is_training or effects[storage] != {Effect.WRITES} or last > last_write[storage]:
+                    stays_together, last = True, max(last, last_reads[leaf])
+        if stays_together:
             # An earlier piece may have saved the old contents for its backward.
             touched = [first_reads[v] if v < leaf_count else v - leaf_count for v in values]
             limits.together.append((min([last, *touched]), last))
             continue
         # A piece can update its input, but only if no other of its inputs shares that memory.
-        other_until = _FOREVER if leaves else -1
-        for value in values[len(leaves) :]:
-            row = value - leaf_count
-            until = _FOREVER if value in results else read_until[value] - 1
-            if row < min(until, other_until, last):
-                limits.together.append((row, min(until, other_until, last)))
-            other_until = max(other_until, until)
+        other_need = -1
+        for value in values:
+            until = min(last_needs[value], other_need, last)
+            if 0 <= value - leaf_count < until:
+                limits.together.append((value - leaf_count, until))
+            other_need = max(other_need, last_needs[value])
     if limits.reshaped_inputs and flat.order.sources:
         limits.may_cut = False
+
+
+def _aliases(flat: FlatGraph, storages: Iterable[int]) -> dict[int, list[int]]:
+    """The values that live in each of these storages, in order."""
+    aliases: dict[int, list[int]] = {storage: [] for storage in storages}
+    for value, example in enumerate(flat.examples):
+        for storage in storages_in(example):
+            if storage in aliases:
+                aliases[storage].append(value)
+    return aliases
 
 
 def _has_changed(example: Any, given: Any) -> bool:

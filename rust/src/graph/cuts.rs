@@ -33,6 +33,8 @@ pub struct Limits {
     pub together: Vec<(usize, usize)>,
     /// Values that require a gradient.
     pub differentiable: Vec<u32>,
+    /// Values that a gradient reaches though no row reads them: updates in place.
+    pub updates: Vec<u32>,
 }
 
 /// The cost of each cut from 0 to the number of rows, or `None` where it is forbidden.
@@ -44,7 +46,7 @@ pub fn cut_costs(
     let (leaves, rows) = (table.leaves(), table.rows());
     let pinned = table.mask(&limits.pinned)?;
     let differentiable = table.mask(&limits.differentiable)?;
-    let gradient_until = gradient_until(table, &differentiable);
+    let gradient_until = gradient_until(table, &differentiable, &table.mask(&limits.updates)?);
     let mut forbidden = Sums::new(rows);
     let mut costs = Sums::new(rows);
     for &(first, last) in &limits.together {
@@ -77,13 +79,11 @@ pub fn cut_costs(
 }
 
 /// For each value, one past the last row through which a gradient reaches it, or 0.
-fn gradient_until(table: &Table, differentiable: &[bool]) -> Vec<u32> {
+fn gradient_until(table: &Table, differentiable: &[bool], updates: &[bool]) -> Vec<u32> {
     let mut until = vec![0; differentiable.len()];
     for row in (0..table.rows()).rev() {
         let value = table.leaves() + row;
-        // A differentiable row that nothing reads is an update in place.
-        let unread = table.read_until()[value] == 0;
-        if differentiable[value] && (until[value] > 0 || unread || table.is_result(value)) {
+        if differentiable[value] && (until[value] > 0 || updates[value] || table.is_result(value)) {
             for &operand in table.operands(row) {
                 let until = &mut until[operand as usize];
                 *until = (*until).max(row as u32 + 1);

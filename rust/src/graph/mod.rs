@@ -1,9 +1,11 @@
 mod cuts;
+mod edits;
 mod hash;
 mod pieces;
-mod edits;
 pub mod python;
 mod python_nodes;
+#[cfg(test)]
+mod repeat_tests;
 mod repeats;
 mod runs;
 mod seq_nr;

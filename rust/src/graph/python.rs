@@ -49,6 +49,7 @@ impl PyTable {
         pinned: Vec<u32>,
         together: Vec<(usize, usize)>,
         differentiable: Vec<u32>,
+        updates: Vec<u32>,
     ) -> PyResult<Vec<(usize, usize)>> {
         let kinds: Vec<Kind> = (kinds.iter())
             .map(|&kind| Kind::ALL.get(kind).copied())
@@ -58,6 +59,7 @@ impl PyTable {
             pinned,
             together,
             differentiable,
+            updates,
         };
         let found =
             find_repeats(&self.0, &kinds, &tints, &limits).map_err(PyValueError::new_err)?;
