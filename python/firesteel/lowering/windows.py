@@ -43,7 +43,7 @@ def covering(extent: Index, size: int, stride: int, padding: int) -> Axis:
 
 
 def adaptive(extent: Index, parts: Index) -> Axis:
-    """`extent` in `parts` even shares, rounded outward. Swapped, the shares that hold an element."""
+    """`extent` in even shares, rounded outward. Swapped, the shares that hold an element."""
     parts = maximum(parts, 1)
     if extent % parts == 0:
         return Axis(extent, extent // parts, lambda at: at * (extent // parts))

@@ -43,7 +43,7 @@ def index_select(op: Op, x: View, dim: int, index: View) -> View:
     x, result = at_least_1d(x), at_least_1d(op.output())
     dim %= x.rank
     loop = op.loop(result.sizes)
-    # ATen has a kernel for each case, and they differ in what they raise.
+    # ATen has a kernel of its own for dim 1, with another error.
     failure = OUT_OF_BOUNDS if dim == 1 else OUT_OF_RANGE
     chosen = coordinate(loop, at_least_1d(index), [loop.index[dim]], x.sizes[dim], failure)
     loop.store(result, loop.load(x, loop.at({dim: chosen})))

@@ -77,7 +77,7 @@ def fractional_max_pool(
     if samples.rank != 3 or samples.dtype is not x.dtype or x.dtype.itemsize < 4:
         raise Decline  # ATen places the windows of narrow floats with narrow arithmetic.
     sizes, plane = op.output(0).sizes, x.sizes[-rank:]
-    for needed, given in zip([1, *x.sizes[:-rank]][-2:] + [rank], samples.sizes):
+    for needed, given in zip([1, *x.sizes[:-rank], rank][-3:], samples.sizes):
         require_ordered(op, (needed, given))
     axes = [Axis(n, count, lambda at: at) for n, (count,) in zip(plane, per_axis(rank, size))]
     for axis, parts in zip(axes, sizes[-rank:]):
