@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.ir.kernels import SOFTMAX, case, positions, sizes
+from tests.ir.kernels import SOFTMAX, case, positions, sizes, with_specials
 
 
 def transposed(dtype, rows, columns, *launches):
@@ -80,6 +80,20 @@ TUNED_CASES = [
          *sizes((3, 1021), (2, 5))),
     case("kept_on_stack", "outer(i0=3), inner(j0=2, j1=301)",
          HALF_SOFTMAX.format("301*i0 + 903*j0 + j1")),
+    case("kept_on_heap", "outer(i0=n0), inner(j0=n1)", HALF_SOFTMAX.format("n1*i0 + j0"),
+         *sizes((3, 77), (2, 1), (2, 6), (2, 20000), (2, 0))),
+    case("bands_of_rows", "outer(i0=2, i1=n0, i2=45)", """
+        at = index(i2)
+        scale = rsqrt(add(abs(load(f32, p0[45*i0 + i2])), exp(cast(f32, neg(at)))))
+        store(p1[45*n0*i0 + 45*i1 + i2], mul(load(f32, p1[45*n0*i0 + 45*i1 + i2]), scale))
+    """, *sizes((21,), (8,), (1,))),
+    case("rounded_between_steps", "outer(i0=70)", """
+        x = load(bf16, p0[i0])
+        y = cast(bf16, mul(cast(f32, x), 0.3))
+        z = cast(f32, where(lt(cast(f32, y), 0), x, y))
+        store(p1[i0], cast(bf16, z))
+        store(p2[i0], cast(bf16, div(add(z, 0.1), z)))
+    """, closeness="exact", p0=with_specials(70, 9).bfloat16()),
     case("kept_by_a_store", "outer(i0=3), inner(j0=1021)", NORM.format("1021*i0 + j0")),
     case("column_tiles", "outer(i0=1100), inner(j0=131)", COLUMNS.format("1100*j0 + i0")),
     case("column_tiles_symbolic", "outer(i0=n0), inner(j0=n1)", COLUMNS.format("n0*j0 + i0"),

@@ -47,7 +47,8 @@ def many_shares(monkeypatch):
     @ctypes.CFUNCTYPE(None, worker, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     def parallel(work, job, threads, flags):
         team["size"] = next(sizes)
-        for team["number"] in reversed(range(team["size"])):
+        for number in reversed(range(team["size"])):
+            team["number"] = number
             work(job)
 
     pool = [parallel, query(lambda: team["number"]), query(lambda: team["size"]), query(lambda: 7)]

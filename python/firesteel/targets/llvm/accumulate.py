@@ -1,5 +1,7 @@
 """The running values of reductions and scans."""
 
+import math
+
 from ...ir.kernel import Instr
 from ...ir.ops import IDENTITIES
 from . import spell
@@ -23,7 +25,7 @@ class Accumulator:
     """One running value for each lane, in registers."""
 
     def __init__(self, w: Writer, instr: Instr, start: Val, results: int, is_long: bool) -> None:
-        """`results` is the number of lanes if each has a row of its own, and 1 if they share one."""
+        """`results` is the number of lanes if each has its own row, and 1 if they share one."""
         self.w, self.instr, self.lanes, self.results = w, instr, start.lanes, results
         self.slot = w.alloca(start.type)
         w.store(self.slot, start)
@@ -52,7 +54,11 @@ class Accumulator:
 
     def result(self) -> Val:
         if self.total is None:
-            return self._folded(self._current(), self.results)
+            x = self._folded(self._current(), self.results)
+            if self.instr.attr in ("minimum", "maximum") and self.instr.dtype.is_floating_point:
+                # The plain NaN, in place of one with every bit set.
+                return self.w.select(self.w.binary("fcmp ord", x, x), x, math.nan)
+            return x
         total = self._folded(self._sum(self.total), self.results)
         return self.w.convert("fptrunc", total, ELEMENTS[self.instr.dtype])
 

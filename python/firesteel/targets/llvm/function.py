@@ -6,14 +6,14 @@ If its sizes are symbolic, `parts == 0` asks it how many shares the work is wort
 
 from typing import NamedTuple
 
-from ...ir.kernel import Failure, Index, Kernel, signature
+from ...ir.kernel import Failure, Kernel, signature
 from ...ir.rows import split_rows
 from ..request import Request
 from .columns import ColumnWriter
 from .expand import expanded
 from .indices import Lanes, is_at_least
 from .isa import Cpu
-from .loops import Loop, Visit, share, tasks_of
+from .loops import Loop, Visit, run, share, steps_of, values_in
 from .point import Frame, Point
 from .strategy import Strategy
 from .sweeps import RowWriter, is_repeatable
@@ -23,6 +23,8 @@ from .writer import Val, Writer, constant
 # The instructions that a thread must be given to be worth waking.
 GRAIN = 16384
 _MOST_PARTS = 1 << 16
+_BAND = 8
+_ANY_LENGTH = 1 << 30
 
 
 class Function(NamedTuple):
@@ -37,15 +39,16 @@ def write_function(request: Request, cpu: Cpu) -> Function:
     w = Writer(cpu)
     frame = Frame(w, kernel)
     point = Point(frame, _arguments(w, request.kernel), {}, Lanes())
-    loops, visit = _arrange(w, strategy)
-    for loop in loops:
-        if not is_at_least(loop.var.extent, 1):
-            empty = w.binary("icmp slt", point.indices.first(loop.var.extent), 1)
+    for var in kernel.outer:
+        if not is_at_least(var.extent, 1):
+            empty = w.binary("icmp slt", point.indices.first(var.extent), 1)
             w.return_if(empty, lambda: constant(0, "i32"))
-    parts = _write_worth(point, kernel, loops, strategy)
+    parts = _write_worth(point, strategy)
 
+    loops, visit = _arrange(point, strategy)
     w.store(frame.first_failure, constant(-1, "i32"))
     share(point, loops, Val("%part", "i64"), Val("%parts", "i64"), visit)
+    frame.free()
     w.line(f"  ret {w.binary('add', w.load(frame.first_failure, 'i32'), 1)}")
 
     bits = 32 * cpu.lanes
@@ -66,13 +69,13 @@ def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:
     }
 
 
-def _arrange(w: Writer, strategy: Strategy) -> tuple[list[Loop], Visit]:
+def _arrange(point: Point, strategy: Strategy) -> tuple[list[Loop], Visit]:
     """The outer loops, and what writes all that is inside them."""
-    kernel, vector = strategy.kernel, strategy.vector
+    w, kernel, vector = point.w, strategy.kernel, strategy.vector
     rows = split_rows(kernel)
     loops = [Loop(var) for var in kernel.outer if var != vector]
     if vector is None or vector in kernel.inner:
-        return loops, RowWriter(w, strategy, rows).write
+        return loops, RowWriter(point, strategy, rows).write
     along = Loop(vector, strategy.width(range(len(kernel.body))))
     if strategy.transposition is not None:
         turner = TransposeWriter(w, strategy, rows, along)
@@ -82,22 +85,32 @@ def _arrange(w: Writer, strategy: Strategy) -> tuple[list[Loop], Visit]:
     if strategy.tiles_columns():
         columns = ColumnWriter(w, strategy, rows, along)
         return [*loops, along._replace(tile=columns.tile)], columns.write
-    along = along._replace(repeats=is_repeatable(kernel.body))
-    return [*loops, along], RowWriter(w, strategy, rows).write
+    along, write = (
+        along._replace(repeats=is_repeatable(kernel.body)),
+        RowWriter(point, strategy, rows).write,
+    )
+    if (down := strategy.repeats_columns()) is None:
+        return [*loops, along], write
+    # A band of rows goes inside the vector's loop, so that what they share is computed once.
+    bands = Loop(down, _BAND, tile=1)
+
+    def band(tile: Point) -> None:
+        rows = values_in(tile, bands)
+        run(tile, along, tile.spans[vector], lambda column: run(column, Loop(down), rows, write))
+
+    return [*loops[:-1], bands, along._replace(tile=_ANY_LENGTH)], band
 
 
-def _write_worth(point: Point, kernel: Kernel, loops: list[Loop], strategy: Strategy) -> int | None:
-    w = point.w
-    points: Index = 1
-    for var in kernel.loops:
-        points *= var.extent
-    tasks, grain = tasks_of(loops), max(1, GRAIN * w.cpu.lanes // strategy.cost)
-    if isinstance(tasks, int) and isinstance(points, int):
-        return min(tasks, points // grain, _MOST_PARTS)
+def _write_worth(point: Point, strategy: Strategy) -> int | None:
+    w, kernel = point.w, strategy.kernel
+    points, rows = (steps_of([*map(Loop, loops)]) for loops in (kernel.loops, kernel.outer))
+    grain = max(1, GRAIN * w.cpu.lanes // strategy.cost)
+    if isinstance(rows, int) and isinstance(points, int):
+        return min(rows, points // grain, _MOST_PARTS)
 
     def worth() -> Val:
         shares = w.binary("udiv", w.pinned(point.indices.first(points)), grain)
-        for limit in (point.indices.first(tasks), constant(_MOST_PARTS)):
+        for limit in (point.indices.first(rows), constant(_MOST_PARTS)):
             shares = w.intrinsic("umin", shares, limit)
         return w.convert("trunc", shares, "i32")
 

@@ -14,7 +14,8 @@ class Lanes(NamedTuple):
 
     var: Expr | None = None
     width: int = 1
-    live: int | Val | None = None  # In a tail, how many lanes are real, or the mask of those.
+    live: int | Val | None = None  # In a tail, how many lanes are real. A `Val` may exceed them.
+    is_aligned: bool = True  # The first lane's value is a multiple of the width.
 
 
 def fits_32_bits(index: Index) -> bool:

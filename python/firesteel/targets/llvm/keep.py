@@ -1,5 +1,6 @@
 """Values that one sweep of a row computes and later sweeps read back, such as softmax's exp."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,13 +11,13 @@ from ...ir.rows import Sweep
 from .strategy import Strategy, cost_of
 
 _WORTH_KEEPING = 5  # The cost of computing a value again, from which a store and a load win.
-_STACK_BYTES = 1 << 17
+_LONGEST_ARRAY = 1 << 16  # Longer ones leave the cache, and computing again is as quick.
 _MOST_KEPT = 4
 
 
 class Kept(NamedTuple):
     sweep: int  # The one that computes it.
-    output: Access | None  # Where in an output it waits; None for an array on the stack.
+    output: Access | None  # Where in an output it waits; None for an array of its own.
     is_stored: bool = False  # The kernel's own store puts it there.
 
 
@@ -50,7 +51,7 @@ def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:
         and uses[body[at].attr.buffer] == 1
         and stride(body[at].attr.index, kernel.inner[-1]) == 1
     }
-    length, room = row_length(kernel), _STACK_BYTES
+    length = math.prod(strategy.extents[var] for var in kernel.inner)
     first: dict[int, int] = {}
     for number, sweep in enumerate(sweeps):
         fresh = [at for at in sweep.inside if at not in first]
@@ -71,9 +72,8 @@ def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:
             elif last:
                 kept[at] = Kept(first[at], body[last[0]].attr)
                 del spare[last[0]]
-            elif isinstance(length, int) and length * instr.dtype.itemsize <= room:
+            elif length <= _LONGEST_ARRAY:
                 kept[at] = Kept(first[at], None)
-                room -= length * instr.dtype.itemsize
         first |= {at: number for at in fresh if body[at].op not in EFFECTS | {"reduce"}}
     return kept
 

@@ -8,7 +8,7 @@ from ...ir.kernel import Index
 from .indices import Lanes, is_at_least
 from .point import Point
 from .strategy import fitted
-from .writer import Val, constant, sequence
+from .writer import Val, constant
 
 Visit = Callable[[Point], None]
 Span = tuple[Val, Val]  # A range of a loop's steps.
@@ -58,6 +58,13 @@ def run(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
         visit(inside)
 
 
+def values_in(tile: Point, loop: Loop) -> tuple[Val, Val]:
+    """The range of the var's values that a tile covers."""
+    w = tile.w
+    start, stop = (w.binary("mul", end, loop.width) for end in tile.spans[loop.var])
+    return start, w.intrinsic("smin", stop, tile.indices.first(loop.var.extent))
+
+
 def _run_vectors(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
     w, first, (var, width, repeats, _) = point.w, point.indices.first, loop
     extent, whole = var.extent, Lanes(var, width)
@@ -71,7 +78,7 @@ def _run_vectors(point: Point, loop: Loop, span: Span | None, visit: Visit) -> N
             if not divides:
                 # The last vector steps back to end at the end, so there is no tail to compile.
                 value = w.intrinsic("smin", value, first(extent - width))
-            visit(point.at(var, value, whole))
+            visit(point.at(var, value, whole._replace(is_aligned=divides)))
         return
 
     covered = first(extent // width * width)
@@ -91,8 +98,7 @@ def _run_vectors(point: Point, loop: Loop, span: Span | None, visit: Visit) -> N
     narrow, end = min(width, w.cpu.lanes), first(extent)
     with w.loop(covered, w.intrinsic("smin", stop, end) if span else end, narrow) as value:
         remaining = w.convert("trunc", w.binary("sub", end, value), "i32")
-        live = w.binary("icmp slt", sequence(range(narrow), "i32"), remaining)
-        visit(point.at(var, value, Lanes(var, narrow, live)))
+        visit(point.at(var, value, Lanes(var, narrow, remaining)))
 
 
 def _wastes_little(extent: Index, width: int) -> bool:
@@ -111,17 +117,12 @@ def shared_loops(loops: Sequence[Loop]) -> int:
     return len(loops)
 
 
-def tasks_of(loops: Sequence[Loop]) -> Index:
-    return steps_of(loops[: shared_loops(loops)])
-
-
 def share(point: Point, loops: Sequence[Loop], part: Val, parts: Val, visit: Visit) -> None:
     """One of `parts` consecutive shares of the loops' points."""
     w, first, shared = point.w, point.indices.first, shared_loops(loops)
-    tasks = first(tasks_of(loops))
+    tasks = first(steps_of(loops[:shared]))
     begin = w.binary("udiv", w.binary("mul", tasks, part), parts)
     end = w.binary("udiv", w.binary("mul", tasks, w.binary("add", part, 1)), parts)
-    w.return_if(w.binary("icmp eq", begin, end), lambda: constant(0, "i32"))
 
     def descend(outside: Point, level: int, passed: Val) -> None:
         """`passed` counts the steps of this loop that the loops outside have gone by."""
@@ -147,4 +148,5 @@ def share(point: Point, loops: Sequence[Loop], part: Val, parts: Val, visit: Vis
 
         run(outside, loop, (start, stop), inside)
 
-    descend(point, 0, constant(0))
+    with w.when(w.binary("icmp ne", begin, end)):
+        descend(point, 0, constant(0))

@@ -22,10 +22,26 @@ def in_memory(dtype: torch.dtype) -> str:
 
 
 def live_mask(indices: Indices) -> Val | None:
-    _, width, live = indices.lanes
-    if isinstance(live, int):
-        return sequence([int(lane < live) for lane in range(width)], "i1")
-    return live
+    _, width, live, _ = indices.lanes
+    if isinstance(live, Val):
+        return indices.w.binary("icmp slt", sequence(range(width), "i32"), live)
+    return None if live is None else sequence([int(lane < live) for lane in range(width)], "i1")
+
+
+def _load_masked(w: Writer, pointer: Val, element: str, mask: Val, changes: bool) -> Val:
+    zeros = Val("zeroinitializer", element, mask.lanes)
+    name = f"llvm.masked.load.{zeros.mangled}.p0"
+    start = w.declare(name, zeros.type, ["ptr", mask.type, zeros.type])
+    text = f"{start}(ptr align 1 {pointer.ref}, {mask}, {zeros})"
+    if changes:
+        return w.here(text, element, mask.lanes)
+    return w.pure(text, element, mask.lanes, max(pointer.depth, mask.depth, w.floor))
+
+
+def _store_masked(w: Writer, pointer: Val, value: Val, mask: Val) -> None:
+    name = f"llvm.masked.store.{value.mangled}.p0"
+    start = w.declare(name, "void", [value.type, "ptr", mask.type])
+    w.line(f"  {start}({value}, ptr align 1 {pointer.ref}, {mask})")
 
 
 class Place:
@@ -38,13 +54,17 @@ class Place:
         self.indices, self.base, self.index = indices, base, index
         self.is_bool, self.element = dtype is torch.bool, in_memory(dtype)
         self.step = indices.step(index)
-        _, self.width, live = indices.lanes
+        _, self.width, live, _ = indices.lanes
         self.count = live if isinstance(live, int) else self.width  # The lanes that may be live.
         # One mask is for the whole vector, and the other for each lane.
         self.gate = mask if mask is not None and mask.lanes == 1 else None
         self.mask = None if self.gate is not None else mask
-        if isinstance(live, Val):
-            self.mask = live if self.mask is None else self.w.binary("and", self.mask, live)
+        if isinstance(live, Val) and (tail := live_mask(indices)) is not None:
+            self.mask = tail if self.mask is None else self.w.binary("and", self.mask, tail)
+        # AVX2 masks nothing narrower than 32 bits, but a tail is whole pairs and its last element.
+        is_paired = self.element == "i16" and not self.w.cpu.masks(2) and self.w.cpu.masks(4)
+        is_plain = mask is None and self.step == 1
+        self._paired_tail = live if isinstance(live, Val) and is_paired and is_plain else None
         self._is_masked_by_lane = mask is not None and mask.lanes > 1
 
     def load(self, changes: bool = False) -> Val:
@@ -63,16 +83,20 @@ class Place:
         value = w.splat(value, self.width)
         if self.step != 1:
             self._store_each(value)
+        elif self._paired_tail is not None:
+            pairs, last = self._pairs_and_last(self._paired_tail)
+            _store_masked(w, self._first(), w.regrouped(value, "i32"), pairs)
+            w.store(w.offset(self._first(), "i16", last), w.lane(value, last))
         elif (mask := self._lane_mask()) is None:
             w.store(self._gated(self._first(), self._sink), w.part(value, 0, self.count))
         elif not self._is_masked_by_lane:
-            self._store_masked(value, mask)
+            self._store_some(value, mask)
         else:
             # Masked stores are slow, and most masks are the same in all lanes.
             whole = w.every(mask)
             w.store(w.select(whole, self._first(), self._sink()), value)
             with w.when(w.binary("xor", whole, w.some(mask)), rarely=True):
-                self._store_masked(w.pinned(value), w.pinned(mask))
+                self._store_some(w.pinned(value), w.pinned(mask))
 
     def combine(self, value: Val, combined: Callable[[Val, Val], Val]) -> None:
         """Replaces each element by `combined(element, value)`, lane after lane."""
@@ -99,6 +123,13 @@ class Place:
             return self._read(pointer, 1, changes)
         if not isinstance(step, int) or abs(step) > DENSE_STRIDE:
             return self._gather(changes)
+        if self._paired_tail is not None:
+            pairs, last = self._pairs_and_last(self._paired_tail)
+            most = w.regrouped(_load_masked(w, self._first(), "i32", pairs, changes), "i16")
+            odd = self._read(w.offset(self._first(), "i16", last), 1, changes)
+            return w.select(
+                w.shuffle(pairs, None, [at // 2 for at in range(self.width)]), most, odd
+            )
         # The span runs from the lowest lane's element to the highest's.
         mask = self._lane_mask()
         count = self.count if mask is None else self.width
@@ -114,6 +145,11 @@ class Place:
         whole = w.every(mask)
         usual = self._read_span(w.select(whole, pointer, self._zeros()), places, changes)
         return w.unless(w.binary("xor", whole, w.some(mask)), usual, self._gather_here)
+
+    def _pairs_and_last(self, live: Val) -> tuple[Val, Val]:
+        w = self.w
+        pairs = w.binary("icmp slt", sequence(range(1, self.width, 2), "i32"), live)
+        return pairs, w.binary("sub", w.intrinsic("smin", live, constant(self.width, "i32")), 1)
 
     def _read(self, pointer: Val, lanes: int, changes: bool) -> Val:
         if changes:
@@ -141,14 +177,7 @@ class Place:
         if self.step != 1:
             owners = {place: lane for lane, place in enumerate(places)}
             mask = w.shuffle(mask, None, [owners.get(at, self.width) for at in range(span)])
-        zeros = Val("zeroinitializer", self.element, span)
-        name = f"llvm.masked.load.{zeros.mangled}.p0"
-        start = w.declare(name, zeros.type, ["ptr", mask.type, zeros.type])
-        text = f"{start}(ptr align {SIZES[self.element]} {pointer.ref}, {mask}, {zeros})"
-        if changes:
-            value = w.here(text, self.element, span)
-        else:
-            value = w.pure(text, self.element, span, max(pointer.depth, mask.depth, w.floor))
+        value = _load_masked(w, pointer, self.element, mask, changes)
         return value if self.step == 1 else w.shuffle(value, None, places)
 
     def _gather(self, changes: bool) -> Val:
@@ -163,15 +192,12 @@ class Place:
         for lane, pointer in enumerate(self._pointers(self._sink)):
             self.w.store(pointer, self.w.lane(value, lane))
 
-    def _store_masked(self, value: Val, mask: Val) -> None:
-        w, size = self.w, SIZES[self.element]
-        if not w.cpu.masks(size):
-            self.base = w.pinned(self.base)
+    def _store_some(self, value: Val, mask: Val) -> None:
+        if self.w.cpu.masks(SIZES[self.element]):
+            _store_masked(self.w, self._first(), value, mask)
+        else:
+            self.base = self.w.pinned(self.base)
             self._store_each(value)
-            return
-        name = f"llvm.masked.store.{value.mangled}.p0"
-        start = w.declare(name, "void", [value.type, "ptr", mask.type])
-        w.line(f"  {start}({value}, ptr align {size} {self._first().ref}, {mask})")
 
     def _first(self) -> Val:
         return self.indices.pointer(self.base, self.element, terms_of(self.index))

@@ -9,8 +9,11 @@ from ..._core.index import Expr
 from ...ir.kernel import EFFECTS, Failure, Instr, Kernel, const_value, mask_of, operands
 from . import library, spell
 from .indices import Indices, Lanes
-from .memory import Place, live_mask
+from .memory import Place, in_memory, live_mask
+from .switches import switches_of
 from .writer import ELEMENTS, Val, Writer, constant
+
+_LARGEST_ON_STACK = 1 << 15  # In bytes.
 
 
 class Frame:
@@ -20,10 +23,35 @@ class Frame:
         self.w = w
         self.body = kernel.body
         self.operands = [operands(instr) for instr in kernel.body]
+        self.switches = switches_of(kernel)
         checks = [instr.attr for instr in kernel.body if instr.op == "check"]
         self.failures: list[Failure] = list(dict.fromkeys(checks))
         # Holds one less than the result, so that success is the largest unsigned number.
         self.first_failure = w.alloca("i32")
+        self._allocated: list[Val] = []
+
+    def array(self, length: Val, dtype: torch.dtype) -> Val:
+        """Memory for one call. Ask for it at the outermost level, after all other early returns."""
+        w = self.w
+        if length.is_constant and int(length.ref) * dtype.itemsize <= _LARGEST_ON_STACK:
+            return w.alloca(f"[{length.ref} x {in_memory(dtype)}]")
+        size = w.binary("add", w.binary("or", w.binary("mul", length, dtype.itemsize), 63), 1)
+        memory = w.here(
+            f"{w.declare('aligned_alloc', 'ptr', ['i64', 'i64'])}(i64 64, {size})", "ptr"
+        )
+        self.failures.append(Failure("MemoryError", "a kernel could not allocate room for a row"))
+
+        def fail() -> Val:
+            self.free()
+            return constant(len(self.failures), "i32")
+
+        w.return_if(w.binary("icmp eq", memory, Val("null", "ptr")), fail)
+        self._allocated.append(memory)
+        return memory
+
+    def free(self) -> None:
+        for memory in self._allocated:
+            self.w.line(f"  {self.w.declare('free', 'void', ['ptr'])}({memory})")
 
     def needed(self, roots: Iterable[int], known: Container[int]) -> list[int]:
         """The roots and what they need, in order. It does not look behind what is known."""
@@ -85,6 +113,10 @@ class Point:
     def _value(self, at: int, instr: Instr) -> Val:
         w, (op, dtype, args, attr) = self.w, instr
         inputs = [self.values[arg] for arg in args]
+        switch, lanes = self.frame.switches.get(at), self.lanes
+        if switch and switch.var == lanes.var and lanes.is_aligned and switch.at % lanes.width == 0:
+            test = "icmp slt" if switch.holds_below else "icmp sge"
+            return w.binary(test, self.named[switch.var.name], switch.at)
         match op:
             case "const":
                 return constant(const_value(instr), ELEMENTS[dtype])

@@ -79,8 +79,22 @@ def _remainder(signed: bool, w: Writer, a: Val, b: Val) -> Val:
 
 
 def _high_product(w: Writer, a: Val, b: Val) -> Val:
-    product = w.binary("mul", w.convert("zext", a, "i64"), w.convert("zext", b, "i64"))
-    return w.convert("trunc", w.binary("lshr", product, 32), "i32")
+    lanes = max(a.lanes, b.lanes)
+    if lanes == 1 or w.cpu.is_arm:
+        product = w.binary("mul", w.convert("zext", a, "i64"), w.convert("zext", b, "i64"))
+        return w.convert("trunc", w.binary("lshr", product, 32), "i32")
+
+    def products(half: Callable[[Val], Val]) -> Val:
+        # x86 multiplies the low halves of 64-bit lanes: so the even lanes, then the odd ones.
+        x, y = (
+            w.convert("zext", v, "i64") if v.lanes == 1 else half(w.regrouped(v, "i64"))
+            for v in (a, b)
+        )
+        return w.regrouped(w.binary("mul", x, y), "i32")
+
+    even = products(lambda pairs: w.binary("and", pairs, 0xFFFFFFFF))
+    odd = products(lambda pairs: w.binary("lshr", pairs, 32))
+    return w.shuffle(even, odd, [(at | 1) + at % 2 * lanes for at in range(lanes)])
 
 
 def _negated(w: Writer, x: Val) -> Val:

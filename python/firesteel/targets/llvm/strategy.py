@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._core.index import Expr, evaluate, stride, variables
-from ...ir.kernel import ACCESSES, Index, Instr, Kernel, binding_of
+from ...ir.kernel import ACCESSES, Index, Instr, Kernel, binding_of, mask_of
 from ...ir.ops import OPS
 from ...ir.rows import dependencies
 from .isa import Cpu
 from .memory import DENSE_STRIDE
+from .switches import switches_of
 
 _FREE = frozenset({"const", "scalar", "bind", "bitcast"})
 _HORIZONTAL = 12  # The cost of folding a vector's lanes into one.
@@ -46,6 +47,7 @@ class Strategy:
     def __init__(self, kernel: Kernel, hints: Mapping[str, int], cpu: Cpu) -> None:
         self.kernel, self.cpu = kernel, cpu
         self.loops = dependencies(kernel)
+        self._switches = switches_of(kernel)
         self.extents = {loop: max(1, evaluate(loop.extent, hints)) for loop in kernel.loops}
         self._points = math.prod(self.extents.values())
         self._rows = math.prod(self.extents[loop] for loop in kernel.outer)
@@ -70,13 +72,18 @@ class Strategy:
         if vector in self.kernel.inner and is_serial(self.kernel.body[at] for at in positions):
             return 1
         turned = self.transposition.loads if self.transposition else ()
-        size = sum(self._size(at, vector, at in turned) for at in varying)
+        # The widest step that masks leave whole, and whether that spares all of them.
+        cuts = [switch.at for at, switch in self._switches.items() if switch.var == vector]
+        whole = math.gcd(4 * lanes, *cuts)
+        whole, by_lane = (whole, not cuts) if whole >= lanes else (4 * lanes, True)
+        size = sum(1 if at in turned else self._size(at, vector, by_lane) for at in varying)
         carried = sum(self.kernel.body[at].op in ("reduce", "scan") for at in positions)
         vectors = 1 if size > 120 else 2 if size > 48 or (size < 8 and not carried) else 4
         if any(instr.dtype.itemsize == 8 for instr in instrs):
             vectors = max(1, vectors // 2)
         while vectors > 1 and (
-            2 * vectors * carried > self.cpu.registers or vectors * lanes > self.extents[vector]
+            2 * vectors * carried > self.cpu.registers
+            or vectors * lanes > min(whole, self.extents[vector])
         ):
             vectors //= 2
         return fitted(vectors * lanes, vector.extent)
@@ -95,6 +102,18 @@ class Strategy:
         swept = sum(instr.dtype.itemsize for instr in down) * height * self.extents[vector]
         is_wide = self.extents[vector] > 4 * self.cpu.lanes
         return is_wide and self.extents[kernel.inner[0]] >= 32 and swept > _CACHED_BYTES
+
+    def repeats_columns(self) -> Expr | None:
+        """In a map kernel, a loop around the vector's that costly values do not change with."""
+        others = [loop for loop in self.kernel.outer if loop != self.vector]
+        if self.kernel.inner or not others or self.extents[others[-1]] < 4:
+            return None
+        same = [
+            instr
+            for instr, loops in zip(self.kernel.body, self.loops)
+            if self.vector in loops and others[-1] not in loops and instr.op not in ACCESSES
+        ]
+        return others[-1] if sum(map(cost_of, same)) >= 12 else None
 
     def prefetches_rows(self) -> bool:
         """Whether rows come from far memory, and the next one would stay in the cache."""
@@ -133,13 +152,14 @@ class Strategy:
             return 5
         return 3 * lanes
 
-    def _size(self, at: int, vector: Expr, is_turned: bool) -> int:
+    def _size(self, at: int, vector: Expr, masks_lanes: bool) -> int:
         """Roughly, its machine instructions for each vector."""
         instr = self.kernel.body[at]
-        if instr.op not in ACCESSES or is_turned:
+        if instr.op not in ACCESSES:
             return 8 * cost_of(instr) if cost_of(instr) > 8 else min(1, cost_of(instr))
         cost = self._access(instr, vector, self.cpu.lanes)
-        is_masked = len(instr.args) > (instr.op != "load")
+        mask = mask_of(instr)
+        is_masked = masks_lanes and mask is not None and vector in self.loops[mask]
         if cost > 5 or (is_masked and not self.cpu.masks(instr.dtype.itemsize)):
             return 128
         return cost - 1

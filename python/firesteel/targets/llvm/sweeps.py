@@ -14,7 +14,7 @@ from .loops import Loop, nest, steps_of
 from .memory import Place, in_memory
 from .point import Point
 from .strategy import Strategy
-from .writer import SIZES, Val, Writer
+from .writer import SIZES, Val
 
 _LINE = 64  # The bytes of a cache line.
 
@@ -67,11 +67,13 @@ def finish_row(row: Point, rows: Rows) -> None:
 
 
 class RowWriter:
-    def __init__(self, w: Writer, strategy: Strategy, rows: Rows) -> None:
-        self.w, self.strategy, self.kernel, self.rows = w, strategy, strategy.kernel, rows
+    def __init__(self, point: Point, strategy: Strategy, rows: Rows) -> None:
+        self.w, self.strategy, self.kernel, self.rows = point.w, strategy, strategy.kernel, rows
         self.kept = kept_values(strategy, rows.sweeps)
         self.arrays = {
-            at: w.alloca(f"[{row_length(self.kernel)} x {in_memory(self.kernel.body[at].dtype)}]")
+            at: point.frame.array(
+                point.indices.first(row_length(self.kernel)), self.kernel.body[at].dtype
+            )
             for at, kept in self.kept.items()
             if kept.output is None
         }
@@ -135,7 +137,7 @@ class RowWriter:
 
     def _prefetch_next_row(self, point: Point) -> None:
         """Only the first sweep waits for memory, so the longest of the others fetches for it."""
-        w, kernel, (vector, width, live) = self.w, self.kernel, point.lanes
+        w, kernel, (vector, width, live, _) = self.w, self.kernel, point.lanes
         if vector is None or live is not None:
             return
         for at in self.rows.sweeps[0].inside:

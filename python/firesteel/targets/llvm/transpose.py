@@ -10,7 +10,7 @@ from ..._core.index import proves_divisible, stride
 from ...ir.kernel import Instr
 from ...ir.rows import Rows
 from .indices import is_at_least, terms_of
-from .loops import Loop, run
+from .loops import Loop, run, values_in
 from .memory import in_memory
 from .point import Point
 from .strategy import Strategy
@@ -46,7 +46,7 @@ class TransposeWriter:
     def write(self, tile: Point) -> None:
         w = self.w
         rows, columns = (
-            self._range(tile, loop) for loop in (Loop(self.down, self.height), self.along)
+            values_in(tile, loop) for loop in (Loop(self.down, self.height), self.along)
         )
 
         def cell(at: int, row: Val, column: Val) -> Val:
@@ -59,7 +59,7 @@ class TransposeWriter:
 
         def turned(at: int, point: Point) -> Val:
             pointer = cell(at, point.named[self.down.name], point.named[self.along.var.name])
-            _, width, live = point.lanes
+            _, width, live, _ = point.lanes
             count = live if isinstance(live, int) else width
             value = w.padded(w.load(pointer, in_memory(self.body[at].dtype), count), width)
             return w.binary("icmp ne", value, 0) if self.body[at].dtype is torch.bool else value
@@ -72,10 +72,6 @@ class TransposeWriter:
             self._stage(tile, self.body[at], rows, columns, partial(cell, at))
         span = tile.spans[self.along.var]
         run(tile, Loop(self.down), rows, lambda row: run(row, self.along, span, visit))
-
-    def _range(self, tile: Point, loop: Loop) -> Range:
-        start, stop = (self.w.binary("mul", end, loop.width) for end in tile.spans[loop.var])
-        return start, self.w.intrinsic("smin", stop, tile.indices.first(loop.var.extent))
 
     def _stage(self, tile: Point, load: Instr, rows: Range, columns: Range, cell: Cell) -> None:
         w, first = self.w, tile.indices.first

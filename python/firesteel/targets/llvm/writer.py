@@ -191,10 +191,16 @@ class Writer:
         text = f"shufflevector {a}, {b}, {chosen}"
         return self.pure(text, a.element, chosen.lanes, max(a.depth, b.depth))
 
-    def lane(self, x: Val, lane: int) -> Val:
+    def lane(self, x: Val, lane: int | Val) -> Val:
         if x.lanes == 1:
             return x
-        return self.pure(f"extractelement {x}, i32 {lane}", x.element, 1, x.depth)
+        at = lane if isinstance(lane, Val) else constant(lane, "i32")
+        return self.pure(f"extractelement {x}, {at}", x.element, 1, max(x.depth, at.depth))
+
+    def regrouped(self, x: Val, element: str) -> Val:
+        """The same bits, in lanes of another size."""
+        lanes = x.lanes * SIZES[x.element] // SIZES[element]
+        return self.pure(f"bitcast {x} to {type_of(element, lanes)}", element, lanes, x.depth)
 
     def part(self, x: Val, start: int, lanes: int) -> Val:
         if lanes == x.lanes:
