@@ -6,7 +6,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
+from firesteel._compat.runtime import assert_layout
 from firesteel.targets import kernels
 from tests.programs import random_program
 from tests.support import assert_same, compiled, observed
@@ -23,7 +26,20 @@ def assert_runs_as_eager(program, backend):
 
 
 def aot_eager(fn, dynamic):
-    return torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    """As torch's, but it also fails where the strides that torch traced are not the real ones."""
+
+    def compiler(gm, example_inputs):
+        def run(*args):
+            results = gm(*args)
+            for result, node in zip(results, gm.graph.output_node().args[0]):
+                if isinstance(result, torch.Tensor) and not dynamic:
+                    assert_layout(result, tuple(result.shape), node.meta["val"].stride())
+            return results
+
+        return make_boxed_func(run)
+
+    backend = aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)
+    return torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)
 
 
 def check(program, **options):

@@ -4,6 +4,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -30,6 +31,10 @@ def example_value(shape_env: Any, expr: sympy.Expr) -> int | None:
     """Its value in the call being traced, without a guard. None when it depends on data."""
     value = expr.xreplace(shape_env.backed_var_to_val)
     return int(value) if isinstance(value, int | sympy.Integer) else None
+
+
+def is_guarded_to_be_one(value: torch.SymInt) -> bool:
+    return value.node.hint == 1 and statically_known_true(value == 1)
 
 
 def python_text(expr: sympy.Expr) -> str:

@@ -39,6 +39,9 @@ class Sizes:
     def index(self, value: int | torch.SymInt) -> Index:
         if isinstance(value, int):
             return value
+        # A size such as `n // 3` stays a formula though tracing has broadcast it as 1.
+        if compat.is_guarded_to_be_one(value):
+            return 1
         return self._convert(self._expression(value))
 
     def indices(self, values: Iterable[int | torch.SymInt]) -> tuple[Index, ...]:

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from .._core.index import Expr, bounds, substitute, symbol, var
 from ..errors import CompileError
-from ..ir.body import Body
-from ..ir.kernel import ACCESSES, Index, Instr, Kernel, signature
+from ..ir.kernel import Index, Kernel, signature
 from ..ir.plan import Plan
 from ..options import Options
 from .launcher import Launch
 from .request import Generated, Request
+from .sharing import shared
 
 _OPS_IN_A_NAME = 4
 
@@ -26,15 +25,14 @@ def compile_launches(
     """The launch of each kernel by its position, and the generated text of each by its name."""
     requests: dict[Kernel, Request] = {}
     launched: dict[int, tuple[Request, list[str], list[Index | str]]] = {}
-    for position, step in enumerate(plan.steps):
-        if isinstance(step, Kernel):
-            kernel, given = _canonical(step)
-            buffers, sizes, scalars = signature(kernel)
-            if kernel not in requests:
-                hints = {size.name: plan.hint(given[size.name]) for size in sizes}
-                requests[kernel] = Request(_name(step, len(requests)), kernel, hints)
-            numbers = [given[name] for name in (*(size.name for size in sizes), *scalars)]
-            launched[position] = requests[kernel], [given[name] for name in buffers], numbers
+    steps = {at: step for at, step in enumerate(plan.steps) if isinstance(step, Kernel)}
+    for (position, step), (kernel, given) in zip(steps.items(), shared(steps.values())):
+        buffers, sizes, scalars = signature(kernel)
+        if kernel not in requests:
+            hints = {size.name: plan.hint(given[size.name]) for size in sizes}
+            requests[kernel] = Request(_name(step, len(requests)), kernel, hints)
+        numbers = [given[name] for name in (*(size.name for size in sizes), *scalars)]
+        launched[position] = requests[kernel], [given[name] for name in buffers], numbers
 
     def key(kernel: Kernel) -> Hashable:
         return kernel, options, torch.are_deterministic_algorithms_enabled()
@@ -61,32 +59,6 @@ def _target_for(kernel: Kernel, options: Options) -> str:
     if options.target == "auto":
         return "llvm" if kernel.device.type == "cpu" else "triton"
     return options.target
-
-
-def _canonical(kernel: Kernel) -> tuple[Kernel, dict[str, Any]]:
-    """The kernel under names that equal kernels share, and what to pass for each name."""
-    buffers, sizes, scalars = signature(kernel)
-    names = {name: f"p{at}" for at, name in enumerate(buffers)}
-    names |= {name: f"x{at}" for at, name in enumerate(scalars)}
-    given: dict[str, Any] = {new: old for old, new in names.items()}
-    given |= {f"n{at}": size for at, size in enumerate(sizes)}
-    mapping: dict[Expr, Index] = {s: symbol(f"n{at}", *bounds(s)) for at, s in enumerate(sizes)}
-    outer, inner = (
-        tuple([var(f"{prefix}{at}", substitute(v.extent, mapping)) for at, v in enumerate(loops)])
-        for prefix, loops in (("i", kernel.outer), ("j", kernel.inner))
-    )
-    mapping.update(zip(kernel.loops, outer + inner))
-    body = Body()
-
-    def renamed(instr: Instr) -> int:
-        if instr.op in ACCESSES:
-            instr = instr._replace(attr=instr.attr._replace(buffer=names[instr.attr.buffer]))
-        elif instr.op == "scalar":
-            instr = instr._replace(attr=names[instr.attr])
-        return body.add(instr)
-
-    body.splice(kernel.body, mapping, renamed)
-    return Kernel(outer, inner, tuple(body.instrs), kernel.device), given
 
 
 def _name(kernel: Kernel, number: int) -> str:

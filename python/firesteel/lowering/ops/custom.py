@@ -1,5 +1,6 @@
 """Ops that run their own kernels but need care: those with effects, and those that write."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -72,17 +73,14 @@ def sink_tokens(op: Op, tokens: Any) -> None:
     """Ordered calls are kept whether or not anything uses their token."""
 
 
-def _writable_copies(op: Op, tensors: list[Any], examples: Any) -> list[Any]:
+def _writable_copies(op: Op, tensors: Iterable[Any]) -> list[Any]:
     """The scheduler drops a copy when nothing reads the old value again."""
-    if not all(
-        x is None or (isinstance(x, View) and is_dense(x.sizes, x.strides)) for x in tensors
-    ):
-        raise Decline
-    if any(example is not None and example.storage_offset() != 0 for example in examples):
-        raise Decline
-    return [
-        x and op.copy(op.draft.temporary(x.dtype, x.device, x.sizes, x.strides), x) for x in tensors
-    ]
+    copies = []
+    for x in tensors:
+        if x is not None and not isinstance(x, View):
+            raise Decline
+        copies.append(x and op.copy(op.draft.temporary(x.dtype, x.device, x.sizes, x.strides), x))
+    return copies
 
 
 def _written_parameters(target: Any) -> list[torch.Argument]:
@@ -95,9 +93,9 @@ def _written_parameters(target: Any) -> list[torch.Argument]:
 def functionalized(op: Op, target: Any, **kwargs: Any) -> Any:
     """Returns the op's results, then the new value of each argument that it writes."""
     names = [parameter.name for parameter in _written_parameters(target)]
-    for name, example in zip(names, op.example[-len(names) :]):
+    for name in names:
         given = kwargs.get(name)
-        copies = _writable_copies(op, list(leaves(given)), leaves(example))
+        copies = _writable_copies(op, leaves(given))
         kwargs[name] = copies if isinstance(given, list | tuple) else copies[0]
     return *_call_inner(op, target, op.example, (), kwargs), *[kwargs[name] for name in names]
 
@@ -106,7 +104,7 @@ def functionalized(op: Op, target: Any, **kwargs: Any) -> Any:
 def functionalized_on_bases(op: Op, target: Any, *, _all_bases: list[Any], **kwargs: Any) -> Any:
     """Each written argument is described as a view of a base. Returns the new bases last."""
     parameters = _written_parameters(target)
-    bases = _writable_copies(op, _all_bases, op.example[len(op.example) - len(_all_bases) :])
+    bases = _writable_copies(op, _all_bases)
 
     def view(prefix: str) -> View | None:
         position = kwargs.pop(f"{prefix}_base_index")
@@ -115,7 +113,8 @@ def functionalized_on_bases(op: Op, target: Any, *, _all_bases: list[Any], **kwa
             return None
         if f"{prefix}_storage_offset" in kwargs:
             layout = [kwargs.pop(f"{prefix}_{key}") for key in ("size", "stride", "storage_offset")]
-            return bases[position].restrided(*layout)
+            start = op.draft.sizes.index(op.example[position - len(bases)].storage_offset())
+            return bases[position].restrided(layout[0], layout[1], layout[2] - start)
         if f"{prefix}_slice_dim" in kwargs:
             dim, start, end = (
                 kwargs.pop(f"{prefix}_slice_{key}") for key in ("dim", "start", "end")
@@ -140,7 +139,9 @@ def user_kernel(
 ) -> Any:
     """A user's Triton kernel. Returns the new value of each argument that it writes."""
     originals = [kwargs[name] for name in tensors_to_clone]
-    copies = _writable_copies(op, originals, [op.example[name] for name in tensors_to_clone])
+    if not all(isinstance(x, View) and is_dense(x.sizes, x.strides) for x in originals):
+        raise Decline  # Through its pointer, the kernel may also reach what lies in the gaps.
+    copies = _writable_copies(op, originals)
     results = dict(zip(tensors_to_clone, copies))
     written = frozenset(copy.buffer for copy in copies)
     arguments = {**launch, "kwargs": {**kwargs, **results}}
