@@ -131,7 +131,7 @@ def compiled_autograd(compile):
     def observe(model):
         x, weights = inputs()
         loss = model(x, weights).sum()
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
             loss.backward()
         return gradients(x, weights)
 
@@ -192,7 +192,9 @@ def autocast_with_a_gradient_scaler(compile):
 
 
 def _checkpointed(step, **keywords):
-    return lambda *args: checkpoint.checkpoint(step, *args, use_reentrant=False, **keywords)
+    """Two regions, since one alone is a single node, which is too small to be made a block."""
+    region = functools.partial(checkpoint.checkpoint, step, use_reentrant=False, **keywords)
+    return lambda x, *others: region(region(x, *others), *others)
 
 
 def _saved_activations(model):
@@ -207,22 +209,22 @@ def _saved_activations(model):
     return shapes.count((4, WIDTH))
 
 
-@scenario(reused=False)
+@scenario
 def checkpointing_saves_only_the_inputs_of_layers(compile):
     compiled = agree(train, stack(_checkpointed(layer)), compile)
-    assert _saved_activations(compiled) == DEPTH
+    assert _saved_activations(compiled) == 2 * DEPTH
 
 
-@scenario(reused=False)
+@scenario
 def selective_checkpointing_follows_its_policy(compile):
     keep_products = functools.partial(
         checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
     )
     compiled = agree(train, stack(_checkpointed(layer, context_fn=keep_products)), compile)
-    assert _saved_activations(compiled) == 3 * DEPTH
+    assert _saved_activations(compiled) == 3 * 2 * DEPTH
 
 
-@scenario(reused=False)
+@scenario
 def checkpointed_dropout_replays_its_mask(compile):
     def model(x):
         for _ in range(DEPTH):
@@ -241,8 +243,8 @@ def checkpointed_dropout_replays_its_mask(compile):
         torch.testing.assert_close(x.grad, out.detach())
         outs.append(out)
     assert torch.equal(*outs)
-    # Layers that shared one mask would keep three quarters.
-    assert abs(outs[0].count_nonzero() / 512 - 0.75**DEPTH) < 0.1
+    # Layers that shared their masks would keep more than half.
+    assert abs(outs[0].count_nonzero() / 512 - 0.75 ** (2 * DEPTH)) < 0.1
 
 
 @scenario

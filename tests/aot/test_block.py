@@ -201,6 +201,19 @@ def test_what_cannot_be_pickled_runs_and_is_not_stored(intercept):
     assert cache.open_store().usage().entries == 0
 
 
+def test_a_hit_uses_the_tensors_that_this_graph_holds():
+    session = Session()
+    for value in (1.0, 2.0):
+        graph = torch.fx.Graph()
+        graph.output(
+            (graph.call_function(torch.add, (graph.placeholder("x"), graph.get_attr("b"))),)
+        )
+        module = torch.fx.GraphModule({"b": torch.full((2,), value)}, graph)
+        block = aot.compile_block(module, [torch.ones(2)], b"key", Options(), session)
+        assert block.call(torch.ones(2))[0].tolist() == [1 + value] * 2
+    assert session.recorder.snapshot().cache_hits == 1
+
+
 def test_torch_is_left_as_it_was_after_a_failure(intercept):
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 

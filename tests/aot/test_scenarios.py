@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import firesteel
 from tests.aot import gradient_scenarios, state_scenarios  # noqa: F401
-from tests.aot.scenario import SCENARIOS
+from tests.aot.scenario import SCENARIOS, inputs, stack
 
 STORED = [name for name, scenario in SCENARIOS.items() if scenario.stored]
 
@@ -46,6 +48,25 @@ def test_from_the_cache_in_a_new_process_that_loads_no_compiler(shared_cache, mo
         SCENARIOS[name].run(reuse_blocks=True)
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-m", "tests.aot.test_scenarios"], cwd=root, check=True)
+
+
+def test_training_with_a_compiled_optimizer_follows_eagers_losses():
+    def losses(compile):
+        x, weights = inputs()
+        optimizer = torch.optim.AdamW(weights, lr=0.01)
+        model, step, curve = compile(stack()), compile(optimizer.step), []
+        for _ in range(50):
+            optimizer.zero_grad()
+            loss = model(x.detach(), weights).square().mean()
+            loss.backward()
+            step()
+            curve.append(loss.detach())
+        return torch.stack(curve)
+
+    eager = losses(lambda function: function)
+    assert eager[-1] < eager[0] / 2
+    torch.testing.assert_close(losses(torch.compile(backend="firesteel")), eager, rtol=1e-3, atol=0)
+    assert firesteel.stats().graphs == 2
 
 
 if __name__ == "__main__":

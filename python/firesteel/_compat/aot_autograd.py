@@ -71,8 +71,8 @@ class Record:
             self._result.sanitized_aot_config, aot_id=next(aot_autograd.AOT_COUNTER)
         )
         boxed = self._result.wrap_post_compile([], settings, {})
-        own = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
-        own += [tensor for _, tensor in module.named_buffers(remove_duplicate=False)]
+        parameters = module.named_parameters(remove_duplicate=False)
+        own = [tensor for _, tensor in (*parameters, *module.named_buffers(remove_duplicate=False))]
         return lambda *args: boxed([*own, *args])
 
     def needs_wrappers(self) -> bool:

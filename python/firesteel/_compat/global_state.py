@@ -42,7 +42,8 @@ def kernel_choices() -> tuple[Any, ...]:
 
 
 def aot_autograd_settings() -> dict[str, Any]:
-    return {name: getattr(functorch_config, name) for name in functorch_config._config}
+    names = functorch_config._config  # type: ignore[attr-defined]
+    return {name: getattr(functorch_config, name) for name in names}
 
 
 def ranks_compile_in_step() -> bool:

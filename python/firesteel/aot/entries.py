@@ -30,6 +30,8 @@ def disk_key(
     # A graph may make tensors on a device that none of its inputs is on.
     examples = [*example_inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
     device_types = {x.device.type for x in examples if isinstance(x, torch.Tensor)}
+    if options.target == "triton":
+        device_types.add("cuda")  # Triton's version counts even where it only interprets.
     return entry_key(key, ambient_key(options, device_types), device_types)
 
 

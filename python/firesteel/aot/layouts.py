@@ -20,7 +20,9 @@ def promised_outputs(module: torch.nn.Module) -> Sequence[Any]:
     if not isinstance(module, GraphModule):
         return ()
     (outputs,) = module.graph.output_node().args
-    examples = [x.meta.get("example_value") if isinstance(x, Node) else x for x in outputs]  # type: ignore[union-attr]
+    if not isinstance(outputs, (tuple, list)):
+        return ()
+    examples = [x.meta.get("example_value") if isinstance(x, Node) else x for x in outputs]
     has_subclass = any(len(plain_tensors(x)) > 1 for x in examples if isinstance(x, torch.Tensor))
     return () if has_subclass else examples
 
