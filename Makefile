@@ -17,13 +17,16 @@ export UV_SYSTEM_CERTS ?= 1
 INSTALL := $(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml $(PINS:%='%')
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
-.PHONY: demo test bench setup lint test-rust format
+.PHONY: demo test conformance bench setup lint test-rust format
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/firesteel demo $(ARGS)
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+conformance: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benches $(ARGS)

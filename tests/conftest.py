@@ -5,8 +5,7 @@ import torch
 
 import firesteel
 from firesteel import pipeline
-from firesteel.ir.verify import verify_plan
-from firesteel.schedule import stages
+from tests.support import schedule_and_verify
 
 # pytest hangs a handler on each logger that does not propagate. On this one, that makes torch
 # print every graph and guard that it sees, which slows the suite and buries a failure's output.
@@ -27,11 +26,4 @@ def cache_dir(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def verified_plans(monkeypatch):
     """Tests check the plan after lowering and after each pass. Users do not pay for that."""
-
-    def schedule_and_verify(plan, donated):
-        verify_plan(plan)
-        for scheduled in stages(plan, donated):
-            verify_plan(scheduled)
-        return scheduled
-
     monkeypatch.setattr(pipeline, "schedule", schedule_and_verify)

@@ -7,6 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import firesteel
+from firesteel.ir.verify import verify_plan
+from firesteel.schedule import stages
 
 
 def compiled(fn, dynamic=False, **options):
@@ -42,6 +44,14 @@ def assert_raises_like_eager(fn, good, bad, **options):
     with pytest.raises(eager.type) as raised:
         ours(*copy.deepcopy(bad))
     assert type(raised.value) is eager.type
+
+
+def schedule_and_verify(plan, donated):
+    """Stands in for `pipeline.schedule`."""
+    verify_plan(plan)
+    for scheduled in stages(plan, donated):
+        verify_plan(scheduled)
+    return scheduled
 
 
 def observed(fn, args):

@@ -9,7 +9,12 @@ from typing import Any
 
 from .._compat.operators import OpOverload, torch_decompositions
 
-_TORCHS_REWRITES = frozenset({"im2col", "col2im", "pixel_shuffle", "pixel_unshuffle"})
+_TORCHS_REWRITES = frozenset(
+    {
+        *("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+        *("rot90", "block_diag", "mvlgamma", "affine_grid_generator", "_euclidean_dist"),
+    }
+)
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:

@@ -9,6 +9,7 @@ from torch.fx.node import map_arg
 from .._compat.operators import common_dtype, schema_of
 from ..ir.plan import View
 from ..ir.value import Value
+from .numbers import require_fit
 from .op import Family, Lowering, Op
 
 Formula = Callable[..., Value | tuple[Value, ...]]
@@ -38,9 +39,12 @@ def as_lowering(formula: Formula, promotion: Promotion = "result") -> Lowering:
     def lowering(op: Op, *args: Any, **kwargs: Any) -> View | tuple[View, ...]:
         result = op.output(0 if op.has_several else None)
         dtype = _operand_type(op, promotion, result, args)
-        loop = op.loop(result.sizes)
         parameters = schema_of(op.target).arguments
         is_operand = {p.name: str(p.type) in _OPERAND_TYPES for p in parameters}
+        for name, given in (*zip(is_operand, args), *kwargs.items()):
+            if is_operand[name] and name not in _WRAPPING:
+                require_fit(op, given, dtype)
+        loop = op.loop(result.sizes)
 
         def convert(name: str, given: Any) -> Any:
             if given is None or not is_operand[name]:
@@ -63,6 +67,8 @@ def as_lowering(formula: Formula, promotion: Promotion = "result") -> Lowering:
 
 
 _OPERAND_TYPES = frozenset({"Tensor", "Optional[Tensor]", "number", "Optional[number]"})
+# A number in the place of one of these tensors wraps or rounds to fit.
+_WRAPPING = frozenset({"self", "other"})
 
 
 def _operand_type(op: Op, promotion: Promotion, result: View, args: tuple[Any, ...]) -> torch.dtype:
@@ -72,4 +78,9 @@ def _operand_type(op: Op, promotion: Promotion, result: View, args: tuple[Any, .
         return result.dtype
     if all(isinstance(arg, View) and arg.dtype is args[0].dtype for arg in args):
         return args[0].dtype
+    return compared_as(op)
+
+
+def compared_as(op: Op) -> torch.dtype:
+    """The type that eager converts the op's positional arguments to."""
     return common_dtype(*map_arg(op.node.args, lambda source: source.meta["val"]))

@@ -49,6 +49,13 @@ def require_broadcast(
             require_ordered(op, (a, b, a), error)
 
 
+def broadcast_sizes(op: Op, a: Sequence[Index], b: Sequence[Index]) -> list[Index]:
+    pairs = itertools.zip_longest(reversed(a), reversed(b), fillvalue=1)
+    sizes = [second if first == 1 else first for first, second in pairs][::-1]
+    require_broadcast(op, b, sizes)
+    return sizes
+
+
 def typical(op: Op, index: Index) -> int:
     """Its value in the example. This steers choices of speed, never of meaning."""
     return evaluate(index, op.draft.sizes.hints)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ...ir.dtypes import FLOATS
-from ...ir.math import apply, fma, isinf, isnan, maximum, minimum, where
+from ...ir.math import fma, maximum, minimum, where
 from ...ir.plan import View
 from ...ir.value import Operand, Value
+from ..numbers import require_fit
 from ..op import Family, Op
 from ..pointwise import pointwise
 
@@ -56,6 +57,11 @@ def sign(x: Value) -> Value:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+@elementwise("heaviside")
+def heaviside(x: Value, at_zero: Value) -> Value:
+    return where(x == 0, at_zero, (x > 0).to(x.dtype))
+
+
 @elementwise("clamp", "clamp_min")
 def clamp(x: Value, low: "Operand | None" = None, high: "Operand | None" = None) -> Value:
     x = x if low is None else maximum(x, low)
@@ -84,19 +90,6 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
     return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
 
 
-def _rounding(name: str, x: Value) -> Value:
-    return apply(name, x) if x.dtype in FLOATS else x
-
-
-for _name in ("floor", "ceil", "trunc", "round"):
-    elementwise(f"{_name}.default")(functools.partial(_rounding, _name))
-
-
-@elementwise("frac")
-def frac(x: Value) -> Value:
-    return x - apply("trunc", x)
-
-
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     elementwise(f"{_name}.Tensor", f"{_name}.Scalar", promotion="common")(getattr(operator, _name))
 
@@ -109,13 +102,6 @@ for _name, _function in {
     elementwise(f"bitwise_{_name}", promotion="bits")(_function)
     elementwise(f"logical_{_name}", promotion="truth")(_function)
 
-elementwise("isnan", promotion="common")(isnan)
-
-
-@elementwise("isinf", promotion="common")
-def is_infinite(x: Value) -> Value:
-    return isinf(x) if x.dtype in FLOATS else x != x
-
 
 @lowers("where.self")
 def select(op: Op, condition: View, chosen: Any, otherwise: Any) -> View:
@@ -126,4 +112,5 @@ def select(op: Op, condition: View, chosen: Any, otherwise: Any) -> View:
 
 @lowers("masked_fill")
 def masked_fill(op: Op, x: View, mask: View, value: Any) -> View:
+    require_fit(op, value, x.dtype)
     return select(op, mask, value, x)

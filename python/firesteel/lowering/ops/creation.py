@@ -4,8 +4,14 @@ from typing import Any
 
 import torch
 
+from ..._core.index import maximum
+from ...ir.dtypes import compute_type
+from ...ir.math import apply, where
 from ...ir.plan import View
+from ...ir.value import Value
 from ..draft import Decline
+from ..loop import Loop
+from ..numbers import require_fit
 from ..op import Family, Op
 
 lowers = Family()
@@ -29,7 +35,10 @@ def empty(op: Op, *args: Any, **options: Any) -> View:
 
 @lowers("full", "full_like", "new_full", "scalar_tensor")
 def full(op: Op, *args: Any, **options: Any) -> View:
-    return op.copy(_fresh(op, options), args[-1])
+    result = _fresh(op, options)
+    # A single narrow float overflows to infinity, which `torch.where(mask, x, -1e9)` relies on.
+    require_fit(op, args[-1], compute_type(result.dtype) if result.numel == 1 else result.dtype)
+    return op.copy(result, args[-1])
 
 
 @lowers("zeros", "zeros_like", "new_zeros", "zero")
@@ -57,3 +66,45 @@ def iota(op: Op, length: Any, *, start: Any, step: Any, **options: Any) -> View:
     dtype = torch.float64 if result.dtype.is_floating_point else torch.int64
     position = loop.value(loop.index[0], dtype)
     return loop.write(loop.read(start, dtype) + loop.read(step, dtype) * position)
+
+
+@lowers("eye")
+def eye(op: Op, *sizes: Any, **options: Any) -> View:
+    _fresh(op, options)
+    loop = op.loop()
+    return loop.write(loop.value(loop.index[0]) == loop.index[1])
+
+
+def _evenly_spaced(
+    op: Op, start: Any, end: Any, steps: Any, wide: torch.dtype
+) -> tuple[Loop, Value]:
+    """Each half is measured from its own end, so that both ends are exact."""
+    dtype = op.output().dtype
+    if dtype is torch.bool:
+        raise Decline
+    require_fit(op, start, dtype)
+    require_fit(op, end, dtype)
+    loop = op.loop()
+    first, last = (loop.read(given, dtype).rounded(dtype).to(wide) for given in (start, end))
+    if steps == 1:
+        return loop, first
+    at, step = loop.index[0], (last - first) / (steps - 1)
+    from_start = where(loop.value(at) == 0, first, first + step * at)
+    in_first_half = loop.value(at) < maximum(steps // 2, 1)
+    return loop, where(in_first_half, from_start, last - step * (steps - 1 - at))
+
+
+@lowers("linspace")
+def linspace(op: Op, start: Any, end: Any, steps: Any, **options: Any) -> View:
+    dtype = _fresh(op, options).dtype
+    wide = compute_type(dtype) if dtype.is_floating_point else torch.float64
+    loop, value = _evenly_spaced(op, start, end, steps, wide)
+    return loop.write(value)
+
+
+@lowers("logspace")
+def logspace(op: Op, start: Any, end: Any, steps: Any, base: float = 10, **options: Any) -> View:
+    if not _fresh(op, options).dtype.is_floating_point:
+        raise Decline  # The last bit of a power would decide an integer.
+    loop, exponent = _evenly_spaced(op, start, end, steps, torch.float64)
+    return loop.write(apply("pow", base, exponent))

@@ -33,6 +33,9 @@ def matmul(op: Op, *args: Any, **kwargs: Any) -> Any:
 @lowers_any(
     *("mm.dtype", "addmm.dtype", "bmm.dtype", "baddbmm.dtype", "_addmm_activation"),
     *("addbmm", "mv", "addmv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"),
+    *("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
+    *("_flash_attention_forward", "_flash_attention_backward"),
+    *("_efficient_attention_forward", "_efficient_attention_backward"),
     *("convolution", "_convolution", "convolution_backward"),
     *(
         f"{kernel}{direction}"

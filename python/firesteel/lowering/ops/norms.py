@@ -1,14 +1,17 @@
-"""Layer norm and batch norm, with their gradients."""
+"""Layer norm and RMS norm, with their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ...ir.math import rsqrt, sqrt
+import torch
+
+from ...ir.math import rsqrt
 from ...ir.plan import View
 from ...ir.value import Value
 from ..draft import Decline
 from ..loop import Loop
 from ..op import Family, Op
+from ..shapes import require_broadcast, require_sizes
 from .reductions import moments
 
 lowers = Family()
@@ -20,12 +23,28 @@ def _trailing(x: View, shape: Sequence[Any]) -> range:
     return range(x.rank - len(shape), x.rank)
 
 
+def _require_trailing(op: Op, x: View, shape: Sequence[Any], *parameters: View | None) -> None:
+    if 0 in shape or len(shape) > x.rank or not x.dtype.is_floating_point:
+        raise Decline
+    require_sizes(op, x.sizes[x.rank - len(shape) :], shape)
+    for parameter in parameters:
+        if parameter is not None:
+            require_sizes(op, parameter.sizes, shape)
+
+
+def _require_saved(op: Op, x: View, grad_output: View, *statistics: View) -> None:
+    require_sizes(op, grad_output.sizes, x.sizes)
+    for statistic in statistics:
+        if statistic.rank != x.rank:
+            raise Decline
+        require_broadcast(op, statistic.sizes, x.sizes)
+
+
 @lowers("native_layer_norm")
 def layer_norm(
     op: Op, x: View, shape: Sequence[Any], weight: View | None, bias: View | None, eps: float
 ) -> tuple[View, View, View]:
-    if 0 in shape:
-        raise Decline
+    _require_trailing(op, x, shape, weight, bias)
     loop = op.loop(x.sizes, inner=_trailing(x, shape))
     value = loop.read(x)
     mean, variance = moments(loop, value)
@@ -48,6 +67,9 @@ def layer_norm_backward(
     bias: View | None,
     wanted: Sequence[bool],
 ) -> Gradients:
+    _require_trailing(op, x, shape, weight, bias)
+    _require_saved(op, x, grad_output, mean, rstd)
+
     def read(loop: Loop) -> tuple[Value, Value, Value]:
         value = loop.read(x)
         scale = loop.read(rstd, value.dtype)
@@ -70,113 +92,44 @@ def layer_norm_backward(
     return grad_input, grad_weight, grad_bias
 
 
-def _channel_rows(op: Op, x: View) -> Loop:
-    if 0 in x.sizes:
-        raise Decline
-    return op.loop(x.sizes, inner=[0, *range(2, x.rank)])
-
-
-def _per_channel(loop: Loop, tensor: View | None, like: Value, default: float = 0) -> Value:
-    return like.like(default) if tensor is None else loop.read_along(tensor, 1).to(like.dtype)
-
-
-def _store_per_channel(op: Op, loop: Loop, value: Value, position: int) -> View:
-    loop.store(op.output(position), value, [loop.index[1]])
-    return op.output(position)
-
-
-@lowers("_native_batch_norm_legit_no_training")
-def batch_norm_inference(
-    op: Op,
-    x: View,
-    weight: View | None,
-    bias: View | None,
-    running_mean: View,
-    running_var: View,
-    momentum: float,
-    eps: float,
-) -> tuple[View, View, View]:
-    # A square root and a division for each channel, not for each element.
-    channels = op.loop(x.sizes[1:2])
-    dtype = channels.read(0, x.dtype).dtype
-    inverse = 1 / sqrt(channels.read(running_var, dtype) + eps)
-    mean = channels.read(running_mean, dtype)
-    scale = inverse if weight is None else inverse * channels.read(weight, dtype)
-    shift = (0 if bias is None else channels.read(bias, dtype)) - mean * scale
-    scales, shifts = op.temporary(x.sizes[1:2], dtype), op.temporary(x.sizes[1:2], dtype)
-    channels.store(scales, scale)
-    channels.store(shifts, shift)
-    statistics = channels.write(mean, 1), channels.write(inverse, 2)
-
-    loop = op.loop(x.sizes)
-    result = loop.read(x) * loop.read_along(scales, 1) + loop.read_along(shifts, 1)
-    return loop.write(result, 0), *statistics
-
-
-@lowers("_native_batch_norm_legit_functional")
-def batch_norm(
-    op: Op,
-    x: View,
-    weight: View | None,
-    bias: View | None,
-    running_mean: View | None,
-    running_var: View | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> tuple[View, ...]:
-    if not training:
-        raise Decline
-    loop = _channel_rows(op, x)
+@lowers("_fused_rms_norm")
+def rms_norm(
+    op: Op, x: View, shape: Sequence[Any], weight: View | None, eps: float | None
+) -> tuple[View, View]:
+    _require_trailing(op, x, shape, weight)
+    loop = op.loop(x.sizes, inner=_trailing(x, shape))
     value = loop.read(x)
-    mean, variance = moments(loop, value)
-    inverse = rsqrt(variance + eps)
-    scale = inverse * _per_channel(loop, weight, value, 1)
-    result = loop.write((value - mean) * scale + _per_channel(loop, bias, value), 0)
-    statistics = [mean, inverse]
-    if running_mean is not None:
-        count = value.like(loop.row_length)
-        for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-            statistics.append(momentum * new + (1 - momentum) * _per_channel(loop, running, value))
-    return result, *[_store_per_channel(op, loop, s, at) for at, s in enumerate(statistics, 1)]
+    scale = rsqrt(loop.mean(value * value) + (torch.finfo(value.dtype).eps if eps is None else eps))
+    result = value * scale if weight is None else value * scale * loop.read(weight, value.dtype)
+    return loop.write(result, 0), loop.write(scale, 1)
 
 
-@lowers("_native_batch_norm_legit.no_stats")
-def batch_norm_without_averages(
-    op: Op, x: View, weight: View | None, bias: View | None, *settings: Any
-) -> tuple[View, ...]:
-    return batch_norm(op, x, weight, bias, None, None, *settings)
-
-
-@lowers("native_batch_norm_backward")
-def batch_norm_backward(
+@lowers("_fused_rms_norm_backward")
+def rms_norm_backward(
     op: Op,
     grad_output: View,
     x: View,
+    shape: Sequence[Any],
+    rstd: View,
     weight: View | None,
-    running_mean: View | None,
-    running_var: View | None,
-    saved_mean: View | None,
-    saved_inverse: View | None,
-    training: bool,
-    eps: float,
     wanted: Sequence[bool],
-) -> Gradients:
-    loop = _channel_rows(op, x)
-    value = loop.read(x)
-    grad = loop.read(grad_output, value.dtype)
-    deviation = value - _per_channel(loop, saved_mean if training else running_mean, value)
-    if training:
-        inverse = _per_channel(loop, saved_inverse, value)
-    else:
-        inverse = rsqrt(_per_channel(loop, running_var, value) + eps)
-    grad_bias, projection = loop.sum(grad), loop.sum(grad * deviation)
-    if training:
-        count = loop.row_length
-        grad = grad - grad_bias / count - deviation * (projection * inverse * inverse / count)
-    grad_input = grad * (inverse * _per_channel(loop, weight, value, 1))
-    return (
-        loop.write(grad_input, 0) if wanted[0] else None,
-        _store_per_channel(op, loop, projection * inverse, 1) if wanted[1] else None,
-        _store_per_channel(op, loop, grad_bias, 2) if wanted[2] else None,
-    )
+) -> tuple[View | None, View | None]:
+    _require_trailing(op, x, shape, weight)
+    _require_saved(op, x, grad_output, rstd)
+
+    def read(loop: Loop) -> tuple[Value, Value, Value]:
+        value = loop.read(x)
+        scale = loop.read(rstd, value.dtype)
+        return loop.read(grad_output, value.dtype), value * scale, scale
+
+    grad_input = grad_weight = None
+    if wanted[0]:
+        loop = op.loop(x.sizes, inner=_trailing(x, shape))
+        grad, normal, scale = read(loop)
+        grad = grad if weight is None else grad * loop.read(weight, grad.dtype)
+        grad_input = loop.write((grad - normal * loop.mean(grad * normal)) * scale, 0)
+    if wanted[1] and weight is not None:
+        loop = op.loop(x.sizes, inner=range(x.rank - len(shape)))
+        grad, normal, _ = read(loop)
+        grad_weight = loop.write(loop.sum(grad * normal), 1)
+    return grad_input, grad_weight

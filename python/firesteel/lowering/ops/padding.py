@@ -11,6 +11,7 @@ from ...ir.kernel import Index
 from ...ir.math import where
 from ...ir.plan import View
 from ..loop import Loop, both
+from ..numbers import require_fit
 from ..op import Family, Op
 from ..scattering import Sent, scattered
 from ..shapes import require_ordered, require_sizes
@@ -27,6 +28,7 @@ def _widths(x: View, pad: Sequence[Index]) -> dict[int, tuple[Index, Index]]:
 
 @lowers("constant_pad_nd")
 def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
+    require_fit(op, value, x.dtype)
     loop = op.loop()
     at, inside = list(loop.index), loop.value(True, torch.bool)
     for dim, (before, _) in _widths(x, pad).items():

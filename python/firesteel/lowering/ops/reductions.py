@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from ..._core.index import dot, proves_le
-from ...ir.kernel import Index
-from ...ir.math import isnan, maximum, sqrt, where
+from ..._core.index import minimum, proves_le
+from ...ir.math import exp, isinf, isnan, log, maximum, sqrt, where
 from ...ir.plan import View, product
 from ...ir.value import Value
 from ..draft import Decline
 from ..loop import Loop
 from ..op import Family, Op
+from ..pointwise import compared_as
+from ..shapes import position_type, ravel
 
 lowers = Family()
 
@@ -36,6 +37,38 @@ def total(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: An
     return loop.write(loop.reduce("bit_or" if value.dtype is torch.bool else "add", value))
 
 
+@lowers("nansum")
+def total_of_numbers(
+    op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Any
+) -> View:
+    loop = rows_of(op, x, dims)
+    value = loop.read(x)
+    value = where(isnan(value), 0, value).rounded(op.output().dtype)
+    return loop.write(loop.reduce("bit_or" if value.dtype is torch.bool else "add", value))
+
+
+@lowers("count_nonzero")
+def count_nonzero(op: Op, x: View, dims: Dims = None) -> View:
+    loop = rows_of(op, x, dims)
+    return loop.write(loop.sum(loop.read(x, torch.bool).to(torch.int64)))
+
+
+@lowers("trace")
+def trace(op: Op, x: View) -> View:
+    if x.rank != 2 or x.dtype is torch.bool:
+        raise Decline
+    return total(op, x.restrided([minimum(*x.sizes)], [x.strides[0] + x.strides[1]]))
+
+
+@lowers("logsumexp")
+def logsumexp(op: Op, x: View, dims: Dims, keepdim: bool = False) -> View:
+    loop = rows_of(op, x, dims)
+    value = loop.read(x, op.output().dtype)
+    peak = loop.reduce("maximum", value)
+    shift = where(isinf(peak), 0, peak)
+    return loop.write(log(loop.sum(exp(value - shift))) + shift)
+
+
 @lowers("prod", "prims::prod")
 def prod(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> View:
     loop = rows_of(op, x, dims)
@@ -57,8 +90,28 @@ def _truth(combine: str) -> Any:
     return lowering
 
 
-lowers("any")(_truth("bit_or"))
-lowers("all")(_truth("bit_and"))
+lowers("any", "_is_any_true")(_truth("bit_or"))
+lowers("all", "_is_all_true")(_truth("bit_and"))
+
+# Beyond this many candidates ATen's sort wins over comparing every pair.
+_MOST_CANDIDATES = 64
+
+
+@lowers("isin")
+def is_among(op: Op, x: Any, candidates: Any, *, invert: bool = False, **hints: Any) -> View:
+    if any(isinstance(given, View) and given.dtype is torch.bool for given in (x, candidates)):
+        raise Decline
+    shape = op.output().sizes
+    among = candidates.sizes if isinstance(candidates, View) else ()
+    if shape and not proves_le(product(among), _MOST_CANDIDATES):
+        raise Decline
+    if isinstance(x, View):
+        x = x.restrided(x.sizes + (1,) * len(among), x.strides + (0,) * len(among))
+    dtype = compared_as(op)
+    loop = op.loop(shape + among, inner=range(len(shape), len(shape + among)))
+    value, candidate = (loop.read(given, dtype).rounded(dtype) for given in (x, candidates))
+    found = loop.reduce("bit_or", value == candidate)
+    return loop.write(~found if invert else found)
 
 
 def _nonempty_rows(op: Op, x: View, dims: Dims) -> Loop:
@@ -71,9 +124,8 @@ def _nonempty_rows(op: Op, x: View, dims: Dims) -> Loop:
 def _first_position(loop: Loop, value: Value, extreme: Value) -> Value:
     """Where in the row the extreme first occurs. If it is NaN, so is the first NaN."""
     sizes = [loop.sizes[dim] for dim in loop.inner_dims]
-    strides: list[Index] = [product(sizes[at + 1 :]) for at in range(len(sizes))]
-    dtype = torch.int32 if proves_le(loop.row_length, 2**31 - 1) else torch.int64
-    position = loop.value(dot([loop.index[dim] for dim in loop.inner_dims], strides), dtype)
+    dtype = position_type(loop.row_length)
+    position = loop.value(ravel([loop.index[dim] for dim in loop.inner_dims], sizes), dtype)
     found = (value == extreme) | isnan(value) if value.dtype.is_floating_point else value == extreme
     return loop.reduce("minimum", where(found, position, torch.iinfo(dtype).max))
 
@@ -100,6 +152,15 @@ def _extremes(name: str, combine: str) -> None:
 
 _extremes("max", "maximum")
 _extremes("min", "minimum")
+
+
+@lowers("aminmax", "_aminmax")
+def both_extremes(op: Op, x: View, dim: Dims = None, keepdim: bool = False) -> tuple[View, View]:
+    loop = _nonempty_rows(op, x, dim)
+    value = _numeric(loop.read(x))
+    return loop.write(loop.reduce("minimum", value), 0), loop.write(
+        loop.reduce("maximum", value), 1
+    )
 
 
 def moments(loop: Loop, value: Value, correction: Any = 0) -> tuple[Value, Value]:

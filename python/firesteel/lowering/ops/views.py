@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from ...ir.layout import is_dense
 from ...ir.plan import View, leaves
 from ..op import Family, Op
+from ..readers import feeds_only_kernels, is_read_by_address
 
 lowers = Family()
 
@@ -44,4 +46,16 @@ def as_strided(op: Op, base: View, size: Any, stride: Any, storage_offset: Any =
 
 @lowers("view.dtype")
 def view_as_dtype(op: Op, base: View, dtype: torch.dtype) -> Any:
-    return op.call("glue", op.node.target, base, dtype)
+    """Where only kernels see the result, a copy of the bits serves as well, and it fuses."""
+    fuses = (
+        dtype.itemsize == base.dtype.itemsize
+        and torch.bool not in (dtype, base.dtype)
+        and is_dense(base.sizes, base.strides)
+        and feeds_only_kernels(op.node)
+        and not is_read_by_address(op.node)
+    )
+    if not fuses:
+        return op.call("glue", op.node.target, base, dtype)
+    loop = op.loop()
+    value = loop.read(base).to(base.dtype)
+    return loop.write(value if dtype is base.dtype else value.bits_as(dtype))
