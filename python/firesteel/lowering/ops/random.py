@@ -89,7 +89,7 @@ def randn(op: Op, key: View, *args: Any, **options: Any) -> View:
 
 @_keyed("uniform")
 def uniform(op: Op, key: View, x: View, low: float = 0, high: float = 1, **options: Any) -> View:
-    if not 0 <= high - low <= torch.finfo(x.dtype).max:
+    if not x.dtype.is_floating_point or not 0 <= high - low <= torch.finfo(x.dtype).max:
         raise Decline
 
     def stretched(unit: Value) -> Value:
@@ -102,7 +102,7 @@ def uniform(op: Op, key: View, x: View, low: float = 0, high: float = 1, **optio
 @_keyed("exponential")
 def exponential(op: Op, key: View, x: View, rate: float = 1, **options: Any) -> View:
     def sample(words: Sequence[Value], dtype: torch.dtype) -> list[Value]:
-        # Never zero, since samplers divide by it.
+        # Neither infinite nor zero, since samplers divide by it.
         wide = compute_type(dtype)
         least = 2.0 ** -_SIGNIFICANT_BITS[wide]
         return [-log(apply("maximum", unit, least / 2)) / rate for unit in _uniforms(words, wide)]

@@ -33,7 +33,7 @@ def slice_scatter(
     step: Index = 1,
 ) -> View:
     """Without `x`, the rest is zero."""
-    result = _result(op)
+    result = _result(op, x)
     size = result.sizes[dim]
     start = 0 if start is None else _clamped(start, size)
     end = size if end is None else _clamped(end, size)
@@ -50,7 +50,7 @@ def slice_backward(op: Op, grad: View, input_sizes: Any, *args: Any, **kwargs: A
 
 @lowers("select_scatter")
 def select_scatter(op: Op, x: View | None, part: View, dim: int, index: Index) -> View:
-    sizes = _result(op).sizes
+    sizes = _result(op, x).sizes
     dim %= len(sizes)
     require_ordered(op, (-sizes[dim], index, sizes[dim] - 1), "IndexError")
     require_sizes(op, part.sizes, sizes[:dim] + sizes[dim + 1 :])
@@ -68,7 +68,7 @@ def select_backward(op: Op, grad: View, input_sizes: Any, dim: int, index: Index
 def diagonal_scatter(
     op: Op, x: View | None, part: View, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> View:
-    result = _result(op)
+    result = _result(op, x)
     dims = [dim1 % result.rank, dim2 % result.rank]
     if dims[0] == dims[1]:
         raise Decline
@@ -103,7 +103,7 @@ def as_strided_scatter(
 ) -> View:
     # An offset counts from the start of a storage, and where an input lies in its own can change.
     movable = storage_offset is not None and op.draft.buffers[x.buffer].source == "input"
-    if movable or not _fills_its_storage(op):
+    if movable or not _fills_its_storage(op, x) or op.output().strides != x.strides:
         raise Decline
     window = op.output().restrided(size, stride, storage_offset or 0)
     if _may_overlap(window):
@@ -152,21 +152,22 @@ def _overwritten(op: Op, x: View | None, window: View, part: View) -> View:
     return result
 
 
-def _result(op: Op) -> View:
+def _result(op: Op, x: View | None) -> View:
     """These ops keep their input's layout and copy its whole storage. Kernels copy no gaps."""
-    result = op.output()
-    if _may_overlap(result) or (not _fills_its_storage(op) and is_read_by_address(op.node)):
+    loses_storage = x is not None and is_read_by_address(op.node) and not _fills_its_storage(op, x)
+    if loses_storage or _may_overlap(op.output()):
         raise Decline
-    return result
+    return op.output()
 
 
-def _fills_its_storage(op: Op) -> bool:
-    result, sizes = op.output(), op.draft.sizes
-    room = op.example.untyped_storage().nbytes()
+def _fills_its_storage(op: Op, x: View) -> bool:
+    """Of the op's first argument."""
+    sizes = op.draft.sizes
+    room = op.node.all_input_nodes[0].meta["val"].untyped_storage().nbytes()
     return (
-        is_dense(result.sizes, result.strides)
+        is_dense(x.sizes, x.strides)
         and sizes.is_defined(room)
-        and sizes.index(room) == result.numel * result.dtype.itemsize
+        and sizes.index(room) == x.numel * x.dtype.itemsize
     )
 
 

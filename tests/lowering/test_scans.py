@@ -1,0 +1,34 @@
+import torch
+
+from tests.lowering.samples import floats, integers, transposed
+from tests.support import assert_all_match_eager, assert_matches_eager
+
+
+def test_values_and_gradients():
+    def scanned(x):
+        return x.cumsum(0), x.cumprod(1), x.logcumsumexp(1), x.cummax(1), x.cummin(0)
+
+    assert_matches_eager(scanned, transposed(3, 9).requires_grad_())
+
+
+def test_ties_nan_and_infinities():
+    x = torch.tensor(
+        [[1, 3, 3, 2], [1, torch.nan, 5, torch.nan], [-torch.inf, -torch.inf, torch.inf, torch.inf]]
+    )
+    assert_matches_eager(lambda x: (x.cummax(1), x.cummin(1), x.logcumsumexp(1)), x)
+
+
+def test_types_and_odd_shapes():
+    def scanned(whole, number, empty):
+        return (
+            ((whole > 0).cumsum(1), whole.cumsum(0), whole.cumsum(1, dtype=torch.float64)),
+            ((whole > 0).cummax(1), number.cumsum(0), number.cummin(0)),
+            (empty.cumsum(0), empty.cumprod(1), empty.cummax(0)),
+        )
+
+    assert_matches_eager(scanned, integers(-99, 99, 1, 9).to(torch.int8), floats(), floats(0, 3))
+
+
+def test_a_long_sum_of_any_length_does_not_drift():
+    calls = [(torch.full((n,), 0.1),) for n in (5, 100_000)]
+    assert assert_all_match_eager(lambda x: x.cumsum(0), calls, dynamic=True).graphs == 1
