@@ -18,7 +18,12 @@ class Layout(NamedTuple):
 
     def point_at(self, address: Index) -> dict[Expr, Index]:
         """The loops' values at an address that the layout covers."""
-        point = {}
+        # Often the address is this very layout over other vars, which needs no division.
+        by_shape = {(stride(address, v), v.extent): v for v in variables(address)}
+        twins = [by_shape.get((step, v.extent), 0) for v, step in zip(self.loops, self.strides)]
+        if dot(twins, self.strides, self.offset) == address:
+            return dict(zip(self.loops, twins))
+        point: dict[Expr, Index] = {}
         rest = address - self.offset
         for position, (loop, step) in enumerate(zip(self.loops, self.strides)):
             if self.dense:
@@ -35,15 +40,26 @@ def layout_of(index: Index, loops: Sequence[Expr]) -> Layout | None:
     found = [(loop, step) for loop in loops if (step := stride(index, loop)) is not None]
     if len(found) < len(loops):
         return None
-    found.sort(key=cmp_to_key(lambda a, b: 1 if proves_le(a[1], b[1]) else -1))
+    ordered: list[Expr] = []
+    strides: list[Index] = []
     span: Index = 1
-    for loop, step in reversed(found):
-        if not proves_le(span, step) and not _follows(step, span):
+    dense = True
+    while found:
+        following = next((dim for dim in found if _follows(dim[1], span)), None)
+        dense = dense and following is not None
+        following = following or min(found, key=cmp_to_key(_by_stride))
+        loop, step = following
+        if not dense and not proves_le(span, step):
             return None
-        span = span + step * (loop.extent - 1) if step != span else step * loop.extent
-    ordered, strides = [loop for loop, _ in found], [step for _, step in found]
-    dense = is_dense([loop.extent for loop in ordered], strides)
+        found.remove(following)
+        ordered.insert(0, loop)
+        strides.insert(0, step)
+        span = step * loop.extent if dense else span + step * (loop.extent - 1)
     return Layout(tuple(ordered), tuple(strides), index - dot(ordered, strides), dense)
+
+
+def _by_stride(a: tuple[Expr, Index], b: tuple[Expr, Index]) -> int:
+    return -1 if proves_le(a[1], b[1]) else 1
 
 
 def is_dense(sizes: Sequence[Index], strides: Sequence[Index]) -> bool:

@@ -1,6 +1,7 @@
 """One node as its lowering sees it, and the table that finds that lowering."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -43,7 +44,7 @@ class Op:
         self._outputs: dict[int | None, View] = {}
         self._open: Loop | None = None
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         """Where its kernels run."""
         examples = [self.example, *(source.meta.get("val") for source in self.node.all_input_nodes)]
