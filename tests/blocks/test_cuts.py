@@ -164,7 +164,7 @@ def test_subgraphs_are_compared_by_what_they_hold():
     def model(x, weights):
         for index, weight in enumerate(weights):
             step = (lambda x, w: layer(x, w).cos()) if index == 4 else layer
-            x = checkpoint(step, x, weight, use_reentrant=False) @ weight * 2 + x
+            x = checkpoint(step, x, weight, use_reentrant=False)
         return x
 
     assert counts(model, inputs(5, grad=True)) == (5, 2)

@@ -14,7 +14,7 @@ from tests.blocks.layers import counts, inputs, layer, stack
 
 def test_a_deeper_model_finds_all_its_blocks_on_disk():
     def model(x, weights):
-        caches = [torch.zeros(0, 4, dtype=torch.float32) for _ in weights]
+        caches = [torch.zeros(0, 4) for _ in weights]
         x, grown = x.exp(), []
         for weight, cache in zip(weights, caches):
             grown.append(torch.cat([cache, x]))

@@ -24,7 +24,7 @@ def chain():
         lambda: chain().piece(2, 1),
         lambda: chain().piece(0, 3),
         lambda: chain().find_repeats([], [0], [], [], [], []),
-        lambda: chain().find_repeats([4], [0], [], [], [], []),
+        lambda: chain().find_repeats([5], [0], [], [], [], []),
         lambda: chain().find_repeats([0], [], [], [], [], []),
         lambda: chain().find_repeats([0], [0], [3], [], [], []),
         lambda: chain().find_repeats([0], [0], [], [(0, 2)], [], []),

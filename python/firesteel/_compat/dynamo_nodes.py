@@ -15,6 +15,8 @@ PlainExample = FakeTensor
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# Much quicker than asking a fake tensor for its layout.
+has_storage = torch._C._has_storage
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast

@@ -45,8 +45,11 @@ class Table:
     ) -> list[tuple[int, int]]:
         """The start and end of each stretch of rows that hashes like another and can be cut out.
 
-        `kinds` says for each label whether it is pointwise (0), a view (1), a reduction (2) or a
-        library call (3). Leaves with different `tints` hash differently. No cut parts a `pinned`
+        `kinds` says for each label whether it is pointwise (0), a view (1), a reduction (2), a
+        library call (3) or a call of a subgraph (4). Leaves with different `tints` hash
+        differently.
+
+        No cut parts a `pinned`
         value from a row that reads it, or the two rows of a pair in `together`. Nor does one
         pass on a `differentiable` value that no gradient would come back to, from the results or
         from the `updates`.

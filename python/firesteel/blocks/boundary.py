@@ -110,8 +110,6 @@ class Boundaries:
 
 def is_size(flat: FlatGraph, value: int) -> bool:
     """Whether it is an integer, or a tuple of them, that follows from the graph's symbols."""
-    return (
-        value < len(flat.order.leaves)
-        and value not in flat.attributes
-        and isinstance(flat.examples[value], (int, torch.SymInt, tuple))
-    )
+    if value < flat.order.input_count:
+        return isinstance(flat.examples[value], torch.SymInt)
+    return value < len(flat.order.leaves) and value not in flat.attributes

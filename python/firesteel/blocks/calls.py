@@ -19,6 +19,7 @@ class Kind(enum.IntEnum):
     VIEW = 1
     REDUCTION = 2
     LIBRARY = 3
+    SUBGRAPH = 4
 
 
 class Effect(enum.Enum):
@@ -76,7 +77,7 @@ _METADATA_WRITES = _names(
 _RAW_READS = _names("as_strided as_strided_copy as_strided_scatter storage_offset")
 _FORBID_CUTS = _names(
     "accumulate_grad_ backward data_ptr grad resize_storage_bytes_ retain_grad set_ setattr "
-    "shallow_copy_data_ tracable_create_parameter untyped_storage"
+    "shallow_copy_data_ to_mkldnn tracable_create_parameter untyped_storage"
 )
 _NOT_IN_PLACE = (operator.and_, operator.is_, operator.not_, operator.or_)
 
@@ -120,11 +121,14 @@ def study(node: Node) -> Call:
     else:
         effect = Effect.NONE if is_known or is_operator else Effect.UNKNOWN
 
+    kind = _kind(name) if is_known and not is_higher_order else Kind.LIBRARY
+    if is_higher_order and any(operand.op == "get_attr" for operand in node.all_input_nodes):
+        kind = Kind.SUBGRAPH
     is_plain = is_operator or is_higher_order or node.op == "call_method" or bool(written)
     return Call(
         name=name,
         text=f"{callee}({', '.join(arguments)})",
-        kind=_kind(name) if is_known and not is_higher_order else Kind.LIBRARY,
+        kind=kind,
         effect=effect,
         written=written,
         may_set_state=not is_plain and not name.startswith(nodes.STATELESS_CALLS),

@@ -73,7 +73,7 @@ def _compile(
             pieces = [whole(flat, boundaries)]
             blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, table)]
             run = blocks[0].call
-    session.recorder.add(blocks=len(blocks), unique_blocks=table.new_blocks)
+    session.recorder.add(blocks=len(blocks))
     return _Compiled(run, flat, pieces, blocks)
 
 
@@ -122,7 +122,6 @@ class _BlockTable:
         accelerator = torch.accelerator.current_accelerator()
         self._ambient = aot.ambient_key(options, [accelerator.type if accelerator else "cuda"])
         self._of_this_graph: dict[Hashable, list[aot.CompiledBlock]] = {}
-        self.new_blocks = 0
 
     def find(self, text: str, examples: Sequence[Any]) -> aot.CompiledBlock | None:
         variants = self._home(text).get((text, self._ambient), ())
@@ -137,7 +136,7 @@ class _BlockTable:
         block = aot.compile_block(gm, examples, key, self._options, self._session)
         if may_share:
             self._home(text).setdefault((text, self._ambient), []).append(block)
-        self.new_blocks += 1
+        self._session.recorder.add(unique_blocks=1)
         return block
 
     def _home(self, text: str) -> dict[Hashable, list[aot.CompiledBlock]]:

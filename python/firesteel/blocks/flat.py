@@ -167,7 +167,7 @@ def _tensors(examples: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def storages_in(example: Any) -> Iterable[int]:
-    if type(example) is nodes.PlainExample and example.layout is torch.strided:
+    if type(example) is nodes.PlainExample and nodes.has_storage(example):
         return (nodes.plain_storage(example),)
     return storages_of([example])
 

@@ -17,10 +17,13 @@ from torch.fx import GraphModule, Node
 from .._compat import dynamo_nodes as nodes
 from .._compat import graph_symbols as symbols
 from .calls import call_name
+from .describe import is_torch_function
 
 # The most nodes that are repeated before each reader of a scalar.
 _MAX_SCALAR_NODES = 8
-_FACTORIES = frozenset({"arange", "empty", "full", "ones", "tensor", "zeros"})
+_FACTORIES = (torch.arange, torch.empty, torch.full, torch.ones, torch.tensor, torch.zeros)
+# Fewer calls of one factory are more likely a loop's first state, which is best left outside it.
+_MIN_FACTORY_CALLS = 3
 _SIZE_QUERIES = frozenset(
     {"dim", "getattr", "nelement", "numel", "size", "stride", "sym_numel", "sym_size", "sym_stride"}
 )
@@ -92,18 +95,19 @@ class _Arranger:
         self._scalars: dict[Node, list[Node]] = {}
         self._waiting: dict[Node, list[Node]] = {}
         self._autocasts: list[Node] = []
-        # In `gm.graph.nodes` order, which is also the order of the arguments.
         for node in gm.graph.find_nodes(op="placeholder"):
             self._add_input(node)
         order.input_count = len(order.leaves)
 
         add_row, add_example = order.rows.append, order.row_examples.append
         waiting, plain = self._waiting, nodes.PlainExample
+        by_factory = (gm.graph.find_nodes(op="call_function", target=f) for f in _FACTORIES)
+        made = {node for calls in by_factory if len(calls) >= _MIN_FACTORY_CALLS for node in calls}
         for node in gm.graph.nodes:
             meta, op = node.meta, node.op
             example = meta["example_value"] if "example_value" in meta else meta.get("val")
             if type(example) is plain and op[0] == "c":
-                if not node._input_nodes and self._postpone_factory(node):
+                if node in made and self._postpone_factory(node):
                     continue
             elif op == "placeholder" or self._take_out_of_line(node, example):
                 continue
@@ -151,11 +155,10 @@ class _Arranger:
 
     def _postpone_factory(self, node: Node) -> bool:
         """A cache may be made for all layers at once, which would tie the prologue to the depth."""
-        if len(node.users) != 1 or call_name(node.target) not in _FACTORIES:
+        if len(node.users) != 1 or not all(map(self._is_size, node.all_input_nodes)):
             return False
         (reader,) = node.users
-        # Only what the defaults cannot change: a later row may run under other modes.
-        if "dtype" not in node.kwargs or type(nodes.example_of(reader)) is not nodes.PlainExample:
+        if type(nodes.example_of(reader)) is not nodes.PlainExample:
             return False
         self._waiting.setdefault(reader, []).append(node)
         return True
@@ -186,7 +189,7 @@ class _Arranger:
         return True
 
     def _make_size_leaf(self, node: Node, example: Any) -> bool:
-        if not (_is_arithmetic(node) or call_name(node.target) in _SIZE_QUERIES):
+        if not (_is_arithmetic(node) or _is_size_query(node)):
             return False
         identity = []
         for size in example if isinstance(example, tuple) else (example,):
@@ -223,8 +226,16 @@ class _Arranger:
         return True
 
     def _is_scalar(self, node: Node) -> bool:
-        is_size = isinstance(nodes.example_of(node), (int, torch.SymInt))
-        return node in self._scalars or (is_size and node in self.order.leaf_numbers)
+        return node in self._scalars or self._is_size(node)
+
+    def _is_size(self, node: Node) -> bool:
+        is_integer = isinstance(nodes.example_of(node), (int, tuple, torch.SymInt))
+        return is_integer and node in self.order.leaf_numbers
+
+
+def _is_size_query(node: Node) -> bool:
+    is_torchs = node.op == "call_method" or is_torch_function(node.target)
+    return is_torchs and call_name(node.target) in _SIZE_QUERIES
 
 
 def _is_arithmetic(node: Node) -> bool:

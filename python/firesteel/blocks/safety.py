@@ -52,7 +52,7 @@ def find_limits(flat: FlatGraph, example_inputs: Sequence[Any]) -> Limits:
 
 def _can_be_handed_on(example: Any) -> bool:
     if isinstance(example, torch.Tensor):
-        return not example.is_nested
+        return not (example.is_nested or example.is_mkldnn)
     unknown = example is None or isinstance(example, (int, float, list, tuple, dict))
     return not (unknown or nodes.is_backward_state(example))
 
@@ -60,7 +60,7 @@ def _can_be_handed_on(example: Any) -> bool:
 def _limit_values(flat: FlatGraph, limits: Limits) -> None:
     """Only a plain tensor, of a size that follows from the inputs, passes between pieces."""
     order, first = flat.order, len(flat.order.leaves)
-    plain, strided = nodes.PlainExample, torch.strided
+    plain, has_storage = nodes.PlainExample, nodes.has_storage
     for value, example in enumerate(order.row_examples, first):
         if type(example) is not plain:
             limits.pinned.append(value)
@@ -69,7 +69,7 @@ def _limit_values(flat: FlatGraph, limits: Limits) -> None:
             continue
         if example.requires_grad:
             limits.differentiable.append(value)
-        if example.layout is not strided or example.is_conj() or example.is_neg():
+        if not has_storage(example) or example.is_conj() or example.is_neg():
             limits.pinned.append(value)
     if order.has_data_dependent_sizes:
         limits.pinned += [

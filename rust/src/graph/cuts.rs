@@ -10,10 +10,22 @@ pub enum Kind {
     Reduction,
     /// A matmul or another call that nothing fuses into.
     Library,
+    /// A call of a subgraph, such as a checkpointed layer.
+    Subgraph,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Pointwise, Self::View, Self::Reduction, Self::Library];
+    pub const ALL: [Self; 5] = [
+        Self::Pointwise,
+        Self::View,
+        Self::Reduction,
+        Self::Library,
+        Self::Subgraph,
+    ];
+
+    pub fn fuses(self) -> bool {
+        !matches!(self, Self::Library | Self::Subgraph)
+    }
 
     /// Roughly the time to compile it.
     pub fn weight(self) -> u64 {
@@ -21,6 +33,7 @@ impl Kind {
             Self::Pointwise | Self::View => 1,
             Self::Reduction => 3,
             Self::Library => 6,
+            Self::Subgraph => 48,
         }
     }
 }
@@ -65,9 +78,8 @@ pub fn cut_costs(
         }
         let cost = match kind {
             Kind::View => 3,
-            Kind::Library => 1,
             // With one reader just after it, the value would never have been stored.
-            _ if until == row + 2 && kinds[row + 1] != Kind::Library => 2,
+            _ if until == row + 2 && kind.fuses() && kinds[row + 1].fuses() => 2,
             _ => 1,
         };
         costs.add(row + 1, until, cost);

@@ -54,7 +54,7 @@ impl PyTable {
         let kinds: Vec<Kind> = (kinds.iter())
             .map(|&kind| Kind::ALL.get(kind).copied())
             .collect::<Option<_>>()
-            .ok_or_else(|| PyValueError::new_err("a kind is 0, 1, 2 or 3"))?;
+            .ok_or_else(|| PyValueError::new_err("a kind is a number from 0 to 4"))?;
         let limits = Limits {
             pinned,
             together,

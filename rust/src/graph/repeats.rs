@@ -45,7 +45,7 @@ pub fn find_repeats(
         costs: cut_costs(table, &kinds, limits)?,
         prefixes: Prefixes::new(&hashes),
         weights: running_total(kinds.iter().map(|kind| kind.weight())),
-        library_calls: running_total(kinds.iter().map(|&kind| (kind == Kind::Library).into())),
+        library_calls: running_total(kinds.iter().map(|kind| (!kind.fuses()).into())),
     };
     let candidates: Vec<Candidate> = (graph.by_block_length(find_runs(&hashes, &graph.prefixes)))
         .iter()
