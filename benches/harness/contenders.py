@@ -1,0 +1,60 @@
+"""The ways to run a model. This file imports no torch, since the parent process reads it too."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+TITLES = {
+    "eager": "eager",
+    "aot_eager": "`aot_eager`",
+    "inductor": "Inductor",
+    "inductor-layers": "Inductor per layer",
+    "firesteel": "firesteel",
+    "firesteel-no-reuse": "firesteel, no reuse",
+    "firesteel.compile": "`firesteel.compile`",
+}
+
+
+def is_inductor(contender: str) -> bool:
+    return contender.startswith("inductor")
+
+
+def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., Any]:
+    import torch
+
+    match contender:
+        case "eager":
+            return model
+        case "inductor-layers":
+            return _per_layer(model)
+        case "firesteel-no-reuse":
+            return torch.compile(model, backend="firesteel", options={"reuse_blocks": False})
+        case "firesteel.compile":
+            import firesteel
+
+            return firesteel.compile(model)
+    return torch.compile(model, backend=contender, **settings)
+
+
+def _per_layer(model: Any) -> Callable[..., Any]:
+    layers = list(_repeated_layers(model))
+    if not layers:
+        raise ValueError("the model has no list of layers of one class")
+    for layer in layers:
+        layer.compile()
+    return model
+
+
+def _repeated_layers(module: Any) -> Iterator[Any]:
+    """What a user would pick: the members of the innermost lists that hold one class."""
+    from torch import nn
+
+    children = list(module.children())
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    if is_list and len(children) > 1 and len({type(child) for child in children}) == 1:
+        for child in children:
+            # A stage holds layers, as in a ConvNeXt. A lone `Linear` is no layer.
+            inner = [layer for layer in _repeated_layers(child) if any(layer.children())]
+            yield from inner or [child]
+    else:
+        for child in children:
+            yield from _repeated_layers(child)

@@ -1,0 +1,79 @@
+"""Reading figures out of the results. One that is missing, or comes of a wrong result, is None."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from .results import Record, Results
+from .suites import MODES, RUN
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model in one mode."""
+
+    model: str
+    mode: str
+    results: Results
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}, {self.mode}"
+
+    @property
+    def runs(self) -> dict[str, Record]:
+        return self.results.records.get(f"{self.model}/{self.mode}/{RUN}", {}).get("runs", {})
+
+    @property
+    def records(self) -> list[Record]:
+        prefix = f"{self.model}/{self.mode}/"
+        records = self.results.records
+        firsts = [r for key, r in records.items() if key.startswith(prefix) and "runs" not in r]
+        return firsts + list(self.runs.values())
+
+    @property
+    def right(self) -> bool:
+        return all(record["right"] for record in self.records)
+
+    def first(self, contender: str, cache: str) -> Record | None:
+        return self.results.records.get(f"{self.model}/{self.mode}/{contender}/{cache}")
+
+    def emptiest(self, contender: str) -> str:
+        """The cache to report as empty: `cold`, unless only `primed` was measured."""
+        only_primed = self.first(contender, "primed") and not self.first(contender, "cold")
+        return "primed" if only_primed else "cold"
+
+    def compile_seconds(self, contender: str, cache: str, figure: str) -> float | None:
+        record = self.first(contender, self.emptiest(contender) if cache == "cold" else cache)
+        return record[figure] if record and self.right else None
+
+    def run_seconds(self, contender: str) -> float | None:
+        return median(self.runs.get(contender)) if self.right else None
+
+
+def cases(results: Results, models: Iterable[str]) -> Iterator[Case]:
+    for mode in MODES:
+        for model in models:
+            if (case := Case(model, mode, results)).records:
+                yield case
+
+
+def timed_models(results: Results) -> list[str]:
+    timed = (key.split("/")[0] for key in results.records if key.endswith(f"/{RUN}"))
+    return list(dict.fromkeys(timed))
+
+
+def median(run: Record | None) -> float | None:
+    return statistics.median(run["seconds"]) if run and run["right"] else None
+
+
+def spread(run: Record) -> float:
+    """Half the distance between the quartiles, as a share of the median."""
+    if len(run["seconds"]) < 2:
+        return 0.0
+    low, middle, high = statistics.quantiles(run["seconds"], method="inclusive")
+    return (high - low) / 2 / middle
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return None if numerator is None or not denominator else numerator / denominator
