@@ -79,6 +79,19 @@ def test_only_layouts_that_disagree_are_tiled():
     assert "y = " not in text_of(BY_NAME["broadcast"]) + text_of(BY_NAME["four_loops"])
 
 
+def test_a_short_loop_joins_the_one_that_continues_it():
+    # As when a tensor meets one of half its width.
+    body = "x = add(load(f32, p0[128*{0} + 2*{1} + {2}]), load(f32, p1[64*{0} + {1}]))\n"
+    halves = body.format("i0", "i1", "i2") + "store(p2[128*i0 + 2*i1 + i2], x)"
+    assert "y = " not in text_of(case("flat", "outer(i0=99, i1=64, i2=2)", halves))
+    summed = body.format("i0", "j0", "j1") + 'store(p2[i0], reduce(x, "add"))'
+    assert "for " not in text_of(case("rows", "outer(i0=9999), inner(j0=64, j1=2)", summed))
+
+
+def test_each_thread_walks_its_own_pooling_window():
+    assert "in range(0, 9, 1)" in text_of(BY_NAME["window"])
+
+
 def test_a_tall_transpose_is_not_held_to_65535_programs():
     body = "store(p1[64*i0 + i1], load(f32, p0[i0 + 8388608*i1]))"
     source, programs = chosen(case("tall", "outer(i0=8388608, i1=64)", body))

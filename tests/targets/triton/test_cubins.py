@@ -60,6 +60,15 @@ LARGE = [
         for n in (1024, 16384, 128256)
     ],
     case(
+        "rotate_half",
+        "outer(i0=65536, i1=128)",
+        """
+        low, high = le(index(i1), 63), lt(-1, index(i1 - 64))
+        a = load(bf16, p0[128*i0 + i1 + 64], low)
+        store(p1[128*i0 + i1], where(low, a, load(bf16, p0[128*i0 + i1 - 64], high)))
+        """,
+    ),
+    case(
         "bias_gradient",
         "outer(i0=64, i1=768), inner(j0=128)",
         """

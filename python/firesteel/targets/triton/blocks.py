@@ -124,8 +124,8 @@ def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
     rows, length = tiling.sizes
     if length <= 16 and isinstance(tiling.kernel.inner[0].extent, int):
         # A window: each thread walks its own, and none waits for another.
-        together = _strip(tiling, gpu).sizes[0]
-        return _with_rows(tiling, min(together, 512), 1, False, per_thread=tiling.vector)
+        strip = _strip(tiling, gpu)
+        return Block((strip.sizes[0], 1), strip.warps)
     # From one 32-byte sector of a cache line up to two whole lines.
     filling = _round_down(rows // gpu.multiprocessors)
     together = min(_clamp(filling, 2 * tiling.vector, 16 * tiling.vector), _limit(tiling, 0))

@@ -7,7 +7,7 @@ from ...ir.dtypes import convert
 from ...ir.kernel import Index, Instr
 from ...ir.ops import IDENTITIES
 from .code import Code, Shape, Term
-from .softmax import SHIFTED_EXP_SUM
+from .rewrites import SHIFTED_EXP_SUM
 from .spelling import spell_cast, spell_number, spell_op
 
 

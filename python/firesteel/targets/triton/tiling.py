@@ -12,10 +12,14 @@ from ...ir.body import Body
 from ...ir.kernel import Index, Instr, Kernel
 from ...ir.plan import product
 from ...ir.rows import dependencies
+from .rewrites import with_half_open_ranges
 
 _ATOMIC_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 # A shorter run of neighbouring elements is not worth laying threads along.
 _SHORTEST_RUN = 8
+
+# Loops, outermost first, that together step through neighbouring elements of a tensor.
+Run = tuple[Expr, ...]
 
 
 class Tiling(NamedTuple):
@@ -29,34 +33,37 @@ class Tiling(NamedTuple):
 def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tiling:
     scatters = [instr for instr in kernel.body if instr.op == "scatter"]
     ordered = not kernel.inner or not all(_commutes(instr, deterministic) for instr in scatters)
-    runs = _runs(kernel, hints)
-    outer, inner = list(kernel.outer), list(kernel.inner)
-    if inner and scatters and not ordered and _needs_no_rows(kernel):
-        outer, inner = outer + inner, []
-    ranked = [loop for loop, _ in runs.most_common() if loop in outer]
-    # With a scatter the order is kept, so that in the interpreter the last point wins.
-    ranked = [loop for loop in ranked if not scatters or loop not in kernel.inner[:-1]]
-    ranked = ranked[: 1 if inner or scatters else 2]
-    rest = [loop for loop in outer if loop not in ranked]
-    groups = {"y": [*rest, ranked[1]], "x": ranked[:1]} if ranked[1:] else {"x": rest + ranked}
+    outer, inner = kernel.outer, kernel.inner
+    if scatters and not ordered and _needs_no_rows(kernel):
+        outer, inner = kernel.loops, ()
+    extents = {loop: max(evaluate(loop.extent, hints), 1) for loop in kernel.loops}
+    runs = _runs(kernel, extents)
+    across = [run for run, _ in runs.most_common() if set(run) <= set(outer)]
+    if scatters:
+        # Points keep their order, so that in the interpreter the last one wins.
+        across = [run for run in across if set(run).isdisjoint(kernel.inner[:-1])]
+    first = across[0] if across else ()
+    second = next((run for run in across if set(run).isdisjoint(first)), ())
+    if second and not inner and not scatters:
+        groups = {"y": _ending_in(outer, second, without=first), "x": first}
+    else:
+        groups = {"x": _ending_in(outer, first)}
 
     mapping: dict[Expr, Index] = {}
     tiles = tuple([_join(name, loops, mapping) for name, loops in groups.items() if loops])
     row = (_join("r", inner, mapping),) if inner else ()
     body = Body()
     body.splice(kernel.body, mapping)
-    tiled = Kernel(tiles, row, tuple(body.instrs), kernel.device)
+    tiled = with_half_open_ranges(Kernel(tiles, row, tuple(body.instrs), kernel.device))
 
-    along = runs[inner[-1]] if inner else 0
-    if len(inner) > 1 and evaluate(inner[-1].extent, hints) < _SHORTEST_RUN:
-        along = 0
+    along = sum(size for run, size in runs.items() if _follows_row(run, inner, extents))
     streams = [i for i in kernel.accesses() if isinstance(i.attr.index, Expr)]
     narrowest = min([instr.dtype.itemsize for instr in streams], default=4)
     return Tiling(
         tiled,
         tuple([max(evaluate(axis.extent, hints), 1) for axis in tiled.loops]),
         min(16 // narrowest, 8),
-        not outer or along > max(runs[loop] for loop in outer),
+        not outer or along > runs[first],
         ordered and bool(scatters),
     )
 
@@ -80,19 +87,37 @@ def _needs_no_rows(kernel: Kernel) -> bool:
     )
 
 
-def _runs(kernel: Kernel, hints: Mapping[str, int]) -> Counter[Expr]:
-    """For each loop, the bytes of the large tensors whose elements are neighbours along it."""
-    extents = {loop: max(evaluate(loop.extent, hints), 1) for loop in kernel.loops}
-    found: Counter[Expr] = Counter()
+def _runs(kernel: Kernel, extents: Mapping[Expr, int]) -> Counter[Run]:
+    """The runs of the large tensors, and how many bytes lie in each."""
+    found: Counter[Run] = Counter()
     for instr in kernel.accesses():
         strides = {loop: stride(instr.attr.index, loop) for loop in kernel.loops}
         moving = [loop for loop, step in strides.items() if step != 0]
-        if len(moving) > 1:
-            size = instr.dtype.itemsize * math.prod(extents[loop] for loop in moving)
-            found.update({loop: size for loop in moving if strides[loop] in (1, -1)})
-    # What is broadcast that widely is read from the cache.
-    total = math.prod(extents.values())
-    return Counter({loop: size for loop, size in found.items() if size * 8 >= total})
+        size = instr.dtype.itemsize * math.prod(extents[loop] for loop in moving)
+        # What is broadcast widely is read from the cache.
+        if len(moving) < 2 or size * 8 < math.prod(extents.values()):
+            continue
+        by_stride = {1 if strides[loop] == -1 else strides[loop]: loop for loop in moving}
+        run: Run = ()
+        while math.prod(extents[loop] for loop in run) < _SHORTEST_RUN:
+            if (next_loop := by_stride.pop(product([loop.extent for loop in run]), None)) is None:
+                break
+            run = (next_loop, *run)
+        if run:
+            found[run] += size
+    return found
+
+
+def _follows_row(run: Run, inner: Run, extents: Mapping[Expr, int]) -> bool:
+    """A row of a few short runs, such as a pooling window, is better left to one thread."""
+    shared = [loop for loop in run if loop in inner]
+    if not shared or run[-1] != inner[-1]:
+        return False
+    return len(shared) == len(inner) or math.prod(map(extents.__getitem__, shared)) >= _SHORTEST_RUN
+
+
+def _ending_in(loops: Run, run: Run, without: Run = ()) -> Run:
+    return (*[loop for loop in loops if loop not in run + without], *run)
 
 
 def _join(name: str, loops: Sequence[Expr], mapping: dict[Expr, Index]) -> Expr:

@@ -10,7 +10,7 @@ from ...ir.rows import Sweep, dependencies, split_rows
 from .blocks import Block
 from .code import Code, Shape, Term, joint
 from .folds import Fold, fold_for
-from .softmax import with_online_softmax
+from .rewrites import with_online_softmax
 from .spelling import TYPES, assert_message, spell_bitcast, spell_cast, spell_number, spell_op
 from .tiling import Tiling
 

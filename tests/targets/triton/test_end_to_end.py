@@ -1,0 +1,110 @@
+"""Whole programs through `torch.compile`: in the interpreter against eager, and down to cubins."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import firesteel
+from firesteel.targets.triton.device import H100, Gpu
+from tests.support import assert_all_match_eager, assert_matches_eager, assert_raises_like_eager
+from tests.targets.triton.fake_models import kernels_of, programs_for
+from tests.targets.triton.support import cuobjdump, spilled_bytes
+
+TRITON = {"target": "triton"}
+
+
+def randn(*sizes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(len(sizes))
+    return torch.randn(sizes, generator=generator).to(dtype).requires_grad_()
+
+
+def test_a_language_model_trains():
+    def loss(table, scale, tokens):
+        x = F.layer_norm(F.embedding(tokens, table), [16], scale)
+        mixed = (x @ x.mT).softmax(-1) @ F.gelu(x)
+        return F.cross_entropy((mixed @ table.T).flatten(0, 1), tokens.flatten())
+
+    tokens = torch.tensor([[1, 5, 5, 0, 10], [3, 1, 9, 5, 2]])
+    assert_matches_eager(loss, randn(11, 16), randn(16), tokens, options=TRITON)
+
+
+def test_a_convolutional_stage_trains():
+    def stage(x, weight):
+        normal = F.batch_norm(x, None, None, weight, training=True)
+        return F.max_pool2d(normal.relu(), 3, 2, 1).permute(0, 2, 3, 1).contiguous()
+
+    assert_matches_eager(stage, randn(2, 5, 8, 8), randn(5), options=TRITON)
+
+
+def test_sizes_change_under_one_program():
+    def running(x):
+        return torch.cat([x, -x], 1).float().softmax(1).cumsum(1).to(x.dtype)
+
+    calls = [
+        (randn(*sizes, dtype=torch.bfloat16).detach(),) for sizes in [(3, 16), (5, 99), (2, 3)]
+    ]
+    assert assert_all_match_eager(running, calls, dynamic=True, options=TRITON).graphs == 1
+
+
+def test_a_bad_index_raises():
+    table = torch.ones(4, 3)
+    good, bad = (table, torch.tensor([3, -4])), (table, torch.tensor([0, 4]))
+    assert_raises_like_eager(lambda x, at: x[at] + 1, good, bad, **TRITON)
+
+
+def test_kernels_come_back_from_the_cache():
+    for hits in (0, 1):
+        assert assert_matches_eager(torch.tanh, torch.ones(9), options=TRITON).cache_hits == hits
+
+
+def test_the_error_without_the_interpreter_reaches_the_user(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(Exception, match="Set TRITON_INTERPRET=1"):
+        torch.compile(torch.tanh, backend="firesteel", options=TRITON)(torch.ones(9))
+    assert firesteel.stats().kernels == 0
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, width=4096, hidden=11008):
+        super().__init__()
+        self.scales = nn.ParameterList(torch.ones(width) for _ in range(2))
+        self.attention = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def norm(self, x, at):
+        wide = x.float()
+        return self.scales[at] * (wide * (wide.pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)
+
+    def forward(self, x, cos, sin):
+        normal = self.norm(x, 0)
+        q, k, v = (p(normal).unflatten(-1, (-1, 128)).transpose(1, 2) for p in self.attention[:3])
+        q, k = (t * cos + torch.cat([-t[..., 64:], t[..., :64]], -1) * sin for t in (q, k))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attention[3](mixed.transpose(1, 2).flatten(2))
+        normal = self.norm(x, 1)
+        return x + self.down(F.silu(self.gate(normal)) * self.up(normal))
+
+
+@pytest.mark.parametrize(
+    "gpu, training, most_launches", [(H100, True, [6, 11]), (Gpu(80, 108), False, [6])]
+)
+def test_a_decoder_layer_compiles_for_a_gpu(gpu, training, most_launches):
+    with torch.device("meta"), torch.set_grad_enabled(training):
+        layer = DecoderLayer().bfloat16()
+        x = torch.empty(4, 2048, 4096, dtype=torch.bfloat16, requires_grad=training)
+        cos, sin = (torch.empty(2048, 128, dtype=torch.bfloat16) for _ in range(2))
+    with torch.set_grad_enabled(training):
+        programs = programs_for(gpu, layer, x, cos, sin)
+    for program, most in zip(programs, most_launches, strict=True):
+        kernels = kernels_of(pickle.loads(pickle.dumps(program)))
+        assert not program.fallback_ops and len(kernels) == program.kernel_count
+        assert sum(program.source.count(f" {name}(") for name in kernels) <= most
+        for name, kernel in kernels.items():
+            binary = kernel.variants[0].binary
+            machine_code = cuobjdump(binary, "-sass")
+            assert f"sm_{gpu.capability}" in machine_code and spilled_bytes(binary) == 0
+            assert "LDG.E.128" in machine_code and "LDG.E.U16" not in machine_code, name
