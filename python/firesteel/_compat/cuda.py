@@ -1,10 +1,22 @@
-"""torch's cheapest way to its current CUDA stream."""
+"""torch's cheapest ways to allocate on a GPU, and to its current stream."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+
+_guards: Any = torch._C._dynamo.guards
 
 
 def stream_getter() -> Callable[[int], int]:
     """From a device's index to the driver's handle. A build without CUDA has no such function."""
     return torch._C._cuda_getCurrentRawStream
+
+
+def empty_strided_cuda(
+    sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int
+) -> torch.Tensor:
+    # The way that skips the dispatcher allocates on the current device.
+    if torch._C._cuda_getDevice() == index:
+        return _guards._empty_strided_cuda(sizes, strides, dtype)
+    return torch.empty_strided(sizes, strides, dtype=dtype, device=torch.device("cuda", index))

@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 import torch
 
+from .._compat.cuda import empty_strided_cuda
 from .._compat.runtime import assert_layout, empty_strided_cpu, reinterpret
 
 Ints = tuple[int, ...]
@@ -38,6 +39,7 @@ LAUNCHER_NAMES = MappingProxyType(
         "torch": torch,
         "conform": conform,
         "empty_cpu": empty_strided_cpu,
+        "empty_cuda": empty_strided_cuda,
         "reinterpret": reinterpret,
     }
 )

@@ -96,6 +96,8 @@ class _Writer:
             text += f"; del {old.name}"
         elif buffer.device.type == "cpu":
             text = f"empty_cpu({layout}, {self.argument(buffer.dtype)})"
+        elif buffer.device.type == "cuda":
+            text = f"empty_cuda({layout}, {self.argument(buffer.dtype)}, {buffer.device.index})"
         else:
             kind = f"dtype={self.argument(buffer.dtype)}, device={self.argument(buffer.device)}"
             text = f"torch.empty_strided({layout}, {kind})"

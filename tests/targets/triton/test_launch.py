@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from firesteel._compat.triton_compiler import compile_source
 from firesteel.errors import CompileError
 from firesteel.options import Options
 from firesteel.runtime import cuda_driver, gpu
+from firesteel.runtime.tensors import LAUNCHER_NAMES
 from firesteel.targets import triton as target
 from firesteel.targets.triton import autotune, device
 from tests.ir.kernels import BY_NAME, assert_matches_interpreter, case
@@ -199,3 +201,13 @@ def test_what_timing_could_change_or_break_is_not_timed():
 def test_other_devices_are_refused():
     with pytest.raises(CompileError, match="CPUs and NVIDIA GPUs, not for mps"):
         target.compile_kernels([moved(BY_NAME["tail"].request(), "mps")], Options())
+
+
+def test_memory_is_allocated_on_the_device_that_is_named(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *args: "current")
+    allocate = functools.partial(LAUNCHER_NAMES["empty_cuda"], (2, 3), (1, 2), torch.int8)
+    with FakeTensorMode():
+        assert allocate(1) == "current"
+        other = allocate(0)
+    assert (other.device, other.stride()) == (torch.device("cuda:0"), (1, 2))
