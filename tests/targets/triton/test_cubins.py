@@ -63,7 +63,8 @@ LARGE = [
         "rotate_half",
         "outer(i0=65536, i1=128)",
         """
-        low, high = le(index(i1), 63), lt(-1, index(i1 - 64))
+        low = le(index(i1), 63)
+        high = lt(-1, index(i1 - 64))
         a = load(bf16, p0[128*i0 + i1 + 64], low)
         store(p1[128*i0 + i1], where(low, a, load(bf16, p0[128*i0 + i1 - 64], high)))
         """,
