@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from firesteel.runtime import cpu
-from firesteel.targets.llvm import function
+from firesteel.targets.llvm import function, strategy
 from tests.ir import kernels
 
 
@@ -38,8 +38,8 @@ def guard_pages(monkeypatch):
 
 
 @pytest.fixture
-def many_shares(monkeypatch):
-    """Any work is split, into 1 to 7 shares that run one by one, the last first."""
+def as_if_large(monkeypatch):
+    """Any work is unrolled, and split into 1 to 7 shares that run one by one, the last first."""
     sizes, team = itertools.cycle([3, 1, 7, 2]), {}
     worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
     query = ctypes.CFUNCTYPE(ctypes.c_int)
@@ -53,6 +53,7 @@ def many_shares(monkeypatch):
 
     pool = [parallel, query(lambda: team["number"]), query(lambda: team["size"]), query(lambda: 7)]
     monkeypatch.setattr(function, "GRAIN", 0)
+    monkeypatch.setattr(strategy, "SMALL", 0)
     monkeypatch.setattr(
         cpu, "_thread_pool", lambda: [ctypes.cast(f, ctypes.c_void_p).value for f in pool]
     )

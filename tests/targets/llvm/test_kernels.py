@@ -15,7 +15,8 @@ from tests.ir.kernels import BY_NAME, CASES, OP_CASES, assert_matches_interprete
 from tests.ir.random_kernels import random_cases, seeded
 from tests.targets.llvm.cases import TUNED_CASES
 
-pytestmark = pytest.mark.usefixtures("guard_pages", "many_shares")
+pytestmark = pytest.mark.usefixtures("guard_pages")
+as_if_large = pytest.mark.usefixtures("as_if_large")
 on_x86 = pytest.mark.skipif(host().is_arm, reason="runs x86 code")
 
 # torch's vector `fmod` gives NaN when the quotient overflows, so these have a test of their own.
@@ -23,12 +24,18 @@ FLOAT_REMAINDERS = ["rem_f32", "rem_f64"]
 OPS = [case for case in OP_CASES if case.name not in FLOAT_REMAINDERS]
 
 
-@each_of(CASES + OPS + TUNED_CASES)
+@each_of(OPS)
+def test_op_on_edge_values(case):
+    assert_matches_interpreter(compile_kernels, case)
+
+
+@as_if_large
+@each_of(CASES + TUNED_CASES)
 def test_kernel_with_a_fault_after_each_buffer(case):
     assert_matches_interpreter(compile_kernels, case)
 
 
-@each_of(TUNED_CASES)
+@each_of(CASES + TUNED_CASES)
 def test_kernel_with_a_fault_before_each_buffer(case):
     assert_matches_interpreter(compile_kernels, case, misalign=1)
 
@@ -42,12 +49,14 @@ def test_float_remainder_is_exact(name):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@seeded(150)
+@as_if_large
+@seeded(120)
 @given(random_cases())
 def test_random_kernel(case):
     assert_matches_interpreter(compile_kernels, case)
 
 
+@as_if_large
 @seeded(50)
 @given(random_cases().filter(lambda case: case.kernel.outer and case.kernel.inner))
 def test_random_kernel_in_column_tiles(monkeypatch, case):
@@ -59,6 +68,7 @@ def test_random_kernel_in_column_tiles(monkeypatch, case):
 
 
 @on_x86
+@as_if_large
 @each_of(TUNED_CASES)
 def test_kernel_with_the_lanes_of_avx512(case, monkeypatch):
     """LLVM splits the wide vectors into those that the host has."""

@@ -13,7 +13,7 @@ from .columns import ColumnWriter
 from .expand import expanded
 from .indices import Lanes, is_at_least
 from .isa import Cpu
-from .loops import Loop, Visit, run, share, steps_of, values_in
+from .loops import Loop, Visit, nest, run, share, steps_of, values_in
 from .point import Frame, Point
 from .strategy import Strategy
 from .sweeps import RowWriter, is_repeatable
@@ -47,7 +47,10 @@ def write_function(request: Request, cpu: Cpu) -> Function:
 
     loops, visit = _arrange(point, strategy)
     w.store(frame.first_failure, constant(-1, "i32"))
-    share(point, loops, Val("%part", "i64"), Val("%parts", "i64"), visit)
+    if parts is not None and parts <= 1:
+        nest(point, loops, visit)
+    else:
+        share(point, loops, Val("%part", "i64"), Val("%parts", "i64"), visit)
     frame.free()
     w.line(f"  ret {w.binary('add', w.load(frame.first_failure, 'i32'), 1)}")
 

@@ -16,6 +16,7 @@ _FREE = frozenset({"const", "scalar", "bind", "bitcast"})
 _HORIZONTAL = 12  # The cost of folding a vector's lanes into one.
 _CACHED_BYTES = 1 << 19  # Less than this is quick to walk in any order.
 _MOST_TRANSPOSED = 8
+SMALL = 4096  # A kernel of this many points is over before more code could pay for itself.
 
 
 class Transposition(NamedTuple):
@@ -51,6 +52,8 @@ class Strategy:
         self.extents = {loop: max(1, evaluate(loop.extent, hints)) for loop in kernel.loops}
         self._points = math.prod(self.extents.values())
         self._rows = math.prod(self.extents[loop] for loop in kernel.outer)
+        is_static = all(isinstance(loop.extent, int) for loop in kernel.loops)
+        self._is_small = is_static and self._points <= SMALL
         stored = [instr.attr.index for instr in kernel.body if instr.op == "store"]
         dense = [v for v in kernel.outer[:-1] if any(stride(index, v) == 1 for index in stored)]
         candidates = [*kernel.inner[-1:], *kernel.outer[-1:], *dense]
@@ -79,7 +82,9 @@ class Strategy:
         size = sum(1 if at in turned else self._size(at, vector, by_lane) for at in varying)
         carried = sum(self.kernel.body[at].op in ("reduce", "scan") for at in positions)
         vectors = 1 if size > 120 else 2 if size > 48 or (size < 8 and not carried) else 4
-        if any(instr.dtype.itemsize == 8 for instr in instrs):
+        if self._is_small:
+            vectors = 1
+        elif any(instr.dtype.itemsize == 8 for instr in instrs):
             vectors = max(1, vectors // 2)
         while vectors > 1 and (
             2 * vectors * carried > self.cpu.registers
