@@ -29,6 +29,7 @@ def bert():
 
 def t5():
     config = hf.T5Config(d_model=16, d_ff=32, d_kv=8, num_layers=3, num_heads=2, vocab_size=32)
+    config.use_cache = False
     return hf.T5Model(config), {"input_ids": TOKENS, "decoder_input_ids": TOKENS[:, :4] + 1}
 
 

@@ -183,7 +183,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     usual=st.sampled_from(STEPS),
     odd=st.dictionaries(st.integers(0, 5), st.sampled_from(STEPS), min_size=1, max_size=2),

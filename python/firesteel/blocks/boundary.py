@@ -50,7 +50,8 @@ class Boundaries:
 
     def of(self, inputs: Iterable[int]) -> Boundary:
         flat, describe = self._flat, Describer()
-        texts, values, compound = [], [], {}
+        texts, values = [], []
+        compound: dict[Any, Any] = {}
         owners: dict[Any, int] = {}
         for position, value in enumerate(inputs):
             example, text = flat.examples[value], self._text(value, describe)

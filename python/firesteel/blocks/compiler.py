@@ -82,14 +82,17 @@ def _compile_pieces(
 ) -> list[aot.CompiledBlock]:
     floats = Floats(flat, pieces)
     texts: dict[Hashable, str] = {}
+    # Checking guards is slow, and most layers have the very same symbols.
+    admitted: dict[Hashable, aot.CompiledBlock | None] = {}
     blocks = []
     for piece in filter(floats.is_worth_compiling, pieces):
         if piece.block not in texts:
             parts = [flat.rows_text(piece.start, piece.end), *piece.boundary.texts]
             texts[piece.block] = "\n".join([*parts, f"piece {piece.wiring.hex()} {piece.outputs}"])
         text, examples = texts[piece.block], piece_examples(flat, piece, example_inputs)
+        use = (text, *piece.boundary.sizes)
         with floats.compiling(piece):
-            block = table.find(text, examples)
+            block = admitted[use] = admitted.get(use) or table.find(text, examples)
             blocks.append(block or table.compile(text, piece_module(flat, piece), examples))
     floats.finish()
     return blocks

@@ -1,7 +1,7 @@
 """A graph as a table for Rust, with what Python knows of its labels and values."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +72,7 @@ class FlatGraph:
                 tensors = _tensors(_examples(node.all_input_nodes))
                 yield row, Effect.WRITES_METADATA, storages_of(filter(nodes.was_updated, tensors))
             elif call.written:
-                written = [(node.kwargs if type(p) is str else node.args)[p] for p in call.written]  # type: ignore[index, call-overload]
+                written = [(node.kwargs if type(p) is str else node.args)[p] for p in call.written]  # type: ignore[index]
                 yield row, call.effect, storages_of(map_arg(written, nodes.example_of))
 
 
@@ -121,7 +121,7 @@ def _label(
         return by_text[text]
 
     labels: list[int] = []
-    stretches = order.modes or [(0, None)]
+    stretches: Sequence[tuple[int, object]] = order.modes or [(0, None)]
     ends = [start for start, _ in stretches[1:]] + [len(numbers)]
     for (start, modes), end in zip(stretches, ends):
         suffix = "" if modes == stretches[0][1] else f" under {modes}"

@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
     position: int
     accessor: str
-    example: torch.SymInt
+    example: Any
 
 
 @dataclass(slots=True)
@@ -94,7 +94,7 @@ class _Arranger:
         # A scalar's nodes, ending in itself.
         self._scalars: dict[Node, list[Node]] = {}
         self._waiting: dict[Node, list[Node]] = {}
-        self._autocasts: list[Node] = []
+        self._autocasts: list[object] = []
         for node in gm.graph.find_nodes(op="placeholder"):
             self._add_input(node)
         order.input_count = len(order.leaves)
@@ -136,7 +136,7 @@ class _Arranger:
                 self._add_source(Source(position, f".stride({dim})", stride))
             self._add_source(Source(position, ".storage_offset()", example.storage_offset()))
 
-    def _add_source(self, source: Any) -> None:
+    def _add_source(self, source: Source) -> None:
         if isinstance(source.example, torch.SymInt):
             for expression_of in (symbols.original_expression, symbols.expression_of):
                 expression = expression_of(source.example)

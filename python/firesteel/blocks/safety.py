@@ -105,13 +105,13 @@ def _limit_state_changes(flat: FlatGraph, limits: Limits) -> None:
             paired[family].append(row)
         elif call.name == nodes.SET_ATTENTION_KERNELS:
             kernels = [operand.args for operand in order.rows[row].all_input_nodes]
-            kernel_choices.append((row, sorted(map(repr, kernels))))
+            kernel_choices.append((row, kernels))
         elif order.row_examples[row] is None:
             limits.together.append((row, len(order.rows) - 1))
     limits.together += [(min(rows), max(rows)) for rows in paired.values()]
     # The last choice restores the caller's.
     for (row, kernels), (next_row, _) in itertools.pairwise(kernel_choices):
-        if kernels != kernel_choices[-1][1] or len(kernel_choices) == 2:
+        if kernels != kernel_choices[-1][1]:
             limits.together.append((row, next_row))
 
 
