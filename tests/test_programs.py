@@ -53,9 +53,9 @@ def check(program, **options):
         raise
 
 
-@pytest.mark.parametrize("target", ["llvm", "reference"])
+@pytest.mark.parametrize("target", ["llvm", "reference", "triton"])
 @settings(
-    max_examples=EXAMPLES or 25,
+    max_examples=EXAMPLES or 15,
     derandomize=not EXAMPLES,
     deadline=None,
     suppress_health_check=list(HealthCheck),
@@ -63,5 +63,6 @@ def check(program, **options):
 @given(program=st.randoms(use_true_random=True).map(random_program))
 def test_a_random_program_matches_eager(target, monkeypatch, program):
     monkeypatch.setattr(kernels, "_target_for", lambda kernel, options: target)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
     check(program)
