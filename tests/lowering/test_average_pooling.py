@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.lowering.samples import floats, leaf
+from tests.lowering.samples import floats, integers, leaf
 from tests.support import assert_all_match_eager, assert_matches_eager
 
 
@@ -16,6 +16,10 @@ def test_divisors_with_gradients():
 
     x = floats(2, 3, 8, 9).contiguous(memory_format=torch.channels_last).requires_grad_()
     assert_matches_eager(pooled, x, leaf(1, 3, 4, 5))
+
+
+def test_integers_round_toward_zero():
+    assert_matches_eager(lambda x: F.avg_pool2d(x, 3, 2, 1), integers(-9, 9, 2, 5, 6))
 
 
 def test_adaptive_windows_overlap():

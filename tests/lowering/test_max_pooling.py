@@ -47,5 +47,5 @@ def test_empty_batches_and_dynamic_sizes():
     def pooled(x):
         return F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x[:0], 2)
 
-    calls = [(floats(2, 3, 7, 9),), (floats(4, 5, 12, 20),)]
+    calls = [(floats(2, 3, 7, 9),), (floats(4, 5, 13, 21),)]
     assert assert_all_match_eager(pooled, calls, dynamic=True).graphs == 1

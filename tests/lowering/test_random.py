@@ -132,9 +132,10 @@ def test_instances_of_a_reused_block_differ():
 
 def test_eager_random_gives_eagers_numbers():
     def drawn(x):
-        return dropout(x, 0.3), torch.randn_like(x), torch.randint(9, (5,))
+        recomputed = checkpoint(dropout, x, 0.5, use_reentrant=False)
+        return dropout(x, 0.3), recomputed, torch.randn_like(x), torch.randint(9, (5,))
 
-    x = transposed(5, 7)
+    x = transposed(5, 7).requires_grad_()
     torch.testing.assert_close(seeded(compiled(drawn, eager_random=True), x), seeded(drawn, x))
 
 

@@ -43,10 +43,22 @@ def test_a_slice_of_an_input_is_written_in_place():
 def test_dynamic_positions():
     def update(cache, new, start):
         cache[:, start : start + new.shape[1]] = new
-        cache[:, start - 1] = 7
+        cache[:, -2] = 7
 
     calls = [(floats(2, 9), floats(2, 3), 4), (floats(2, 20), floats(2, 5), 11)]
     assert assert_all_match_eager(update, calls, dynamic=True).graphs == 1
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_positions_that_depend_on_data():
+    def update(x, position):
+        at = position.item()
+        torch._check(at >= -x.shape[0])
+        torch._check(at < x.shape[0])
+        return x.select_scatter(x[0] + 1, 0, at)
+
+    calls = [(floats(5, 3), torch.tensor(at)) for at in (2, -5, 4, -1)]
+    assert assert_all_match_eager(update, calls).graphs == 1
 
 
 def test_a_part_of_another_size_is_refused_at_run_time():

@@ -13,7 +13,7 @@ from ..ir.plan import View
 from ..ir.value import Value
 from .loop import Loop
 from .op import Op
-from .shapes import at_least_1d
+from .shapes import at_least_1d, like_result
 
 
 class Sent(NamedTuple):
@@ -46,21 +46,17 @@ def scattered(
         # Scatters do no arithmetic on bools or narrow floats.
         dtype = torch.uint8 if dtype is torch.bool else compute_type(dtype)
         combine = _ON_BOOLS.get(combine, combine) if result.dtype is torch.bool else combine
-    target = result if dtype is result.dtype and not averages else _like(op, result, dtype)
+    target = result if dtype is result.dtype and not averages else like_result(op, dtype)
     op.copy(target, initial)
     if combine is not None and not include_self:
         _scatter(target, send(), None, IDENTITIES[combine](dtype))
     _scatter(target, send(), combine)
     if averages:
-        counts = op.copy(_like(op, result, torch.int64), int(include_self))
+        counts = op.copy(like_result(op, torch.int64), int(include_self))
         _scatter(counts, send(), "add", 1)
         loop = op.loop()
         return loop.write(_mean(loop.read(target), maximum(loop.read(counts), 1)))
     return result if target is result else op.copy(result, target)
-
-
-def _like(op: Op, tensor: View, dtype: torch.dtype) -> View:
-    return op.draft.temporary(dtype, tensor.device, tensor.sizes, tensor.strides)
 
 
 def _scatter(target: View, sent: Sent, combine: str | None, number: Any = None) -> None:

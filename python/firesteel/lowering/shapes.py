@@ -66,6 +66,12 @@ def position_type(count: Index) -> torch.dtype:
     return torch.int32 if proves_le(count, 2**31 - 1) else torch.int64
 
 
+def like_result(op: Op, dtype: torch.dtype) -> View:
+    """Fresh memory in the layout of the op's result."""
+    result = op.output()
+    return op.draft.temporary(dtype, result.device, result.sizes, result.strides)
+
+
 def replaced(items: Iterable[Index], dim: int, item: Index) -> list[Index]:
     changed = list(items)
     changed[dim] = item

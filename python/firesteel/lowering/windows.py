@@ -22,10 +22,10 @@ class Axis(NamedTuple):
     """Along one dim, the positions that each coordinate of the result looks at."""
 
     extent: Index  # Positions outside this range are left out.
-    count: Index  # The most that one coordinate has.
+    length: Index  # The most that one coordinate has.
     start: Callable[[Index], Index]
     step: int = 1
-    end: Callable[[Index], Index] | None = None  # Where some have fewer than `count`.
+    end: Callable[[Index], Index] | None = None  # Where some have fewer than `length`.
 
 
 def sliding(extent: Index, size: int, stride: int, padding: int, dilation: int = 1) -> Axis:
@@ -72,7 +72,7 @@ class Window:
     """A loop over `sizes`, whose last dims go with the axes."""
 
     def __init__(self, op: Op, sizes: Sequence[Index], axes: Sequence[Axis]) -> None:
-        counts = [axis.count for axis in axes]
+        counts = [axis.length for axis in axes]
         area = product(counts)
         unrolls = isinstance(area, int) and 0 < area <= MOST_UNROLLED
         swept = [] if unrolls else counts

@@ -5,13 +5,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ..._core.index import maximum, minimum
 from ...ir.kernel import Index
-from ...ir.math import where
-from ...ir.plan import View
+from ...ir.math import apply, where
+from ...ir.plan import View, product
 from ...ir.value import Value
 from ..draft import Decline
-from ..op import Family, Op
+from ..op import Family, Lowering, Op
 from ..shapes import require_sizes
 from ..windows import Axis, Window, adaptive, covering, per_axis, sliding
 
@@ -22,14 +24,15 @@ Divisor = Callable[[Sequence[Index]], Sequence[Index]]
 
 
 def _divided(value: Value, factors: Sequence[Index]) -> Value:
-    if not value.dtype.is_floating_point:
-        raise Decline
     if all(isinstance(factor, int) for factor in factors):
-        return value / functools.reduce(operator.mul, factors)
-    return value / functools.reduce(operator.mul, map(value.like, factors))
+        factors = [product(factors)]
+    divisor = functools.reduce(operator.mul, map(value.like, factors))
+    return apply("div" if value.dtype.is_floating_point else "quot", value, divisor)
 
 
 def _averages(op: Op, x: View, axes: Sequence[Axis], divisor: Divisor) -> View:
+    if not x.dtype.is_floating_point and x.dtype is not torch.int64:
+        raise Decline
     window = Window(op, op.output().sizes, axes)
     total = window.combine("add", [window.load(x, tap) for tap in window.taps()])
     return window.loop.write(_divided(total, divisor(window.point)))
@@ -86,7 +89,7 @@ def avg_pool_backward(rank: int, op: Op, grad: View, x: View, *settings: Any) ->
 
 def _lengths(axes: Sequence[Axis]) -> Divisor:
     return lambda point: [
-        axis.count if axis.end is None else axis.end(at) - axis.start(at)
+        axis.length if axis.end is None else axis.end(at) - axis.start(at)
         for axis, at in zip(axes, point)
     ]
 
@@ -102,11 +105,12 @@ def adaptive_avg_pool_backward(rank: int, op: Op, grad: View, x: View) -> View:
     return _gradients(op, grad, list(map(adaptive, parts, plane)), divisor)
 
 
+_BY_NAME: dict[str, Lowering] = {
+    "avg_pool{}d": avg_pool,
+    "avg_pool{}d_backward": avg_pool_backward,
+    "_adaptive_avg_pool{}d": adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": adaptive_avg_pool_backward,
+}
 for _rank in (2, 3):
-    for _name, _lowering in {
-        "avg_pool{}d": avg_pool,
-        "avg_pool{}d_backward": avg_pool_backward,
-        "_adaptive_avg_pool{}d": adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": adaptive_avg_pool_backward,
-    }.items():
+    for _name, _lowering in _BY_NAME.items():
         lowers(_name.format(_rank))(functools.partial(_lowering, _rank))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._core.index import maximum
+from ..._core.index import maximum, proves_le
 from ...ir.dtypes import lowest
 from ...ir.kernel import Index
 from ...ir.math import isnan, minimum, where
@@ -14,7 +14,7 @@ from ...ir.math import maximum as larger
 from ...ir.plan import View, product
 from ..draft import Decline
 from ..indexing import OUT_OF_BOUNDS, coordinate
-from ..op import Family, Op
+from ..op import Family, Lowering, Op
 from ..scattering import Sent, scattered
 from ..shapes import position_type, ravel, require_ordered, require_sizes, unravel
 from ..windows import Axis, Window, adaptive, covering, per_axis, sliding
@@ -81,7 +81,7 @@ def fractional_max_pool(
         require_ordered(op, (needed, given))
     axes = [Axis(n, count, lambda at: at) for n, (count,) in zip(plane, per_axis(rank, size))]
     for axis, parts in zip(axes, sizes[-rank:]):
-        require_ordered(op, (axis.count, axis.count + parts - 1, axis.extent))
+        require_ordered(op, (axis.length, axis.length + parts - 1, axis.extent))
     window = Window(op, sizes, axes)
     loop, starts = window.loop, []
     # In two dims, the width's sample comes first.
@@ -89,7 +89,7 @@ def fractional_max_pool(
         axes, window.point, sizes[-rank:], (1, 0) if rank == 2 else range(3)
     ):
         sample = loop.load(samples, [*[0, *window.batch][-2:], slot])
-        last = axis.extent - axis.count
+        last = axis.extent - axis.length
         pitch = sample.like(last) / maximum(parts - 1, 1)
         start = ((sample + at) * pitch).to(torch.int64) - (sample * pitch).to(torch.int64)
         start = where(loop.less(at, parts - 1), minimum(larger(start, 0), last), last)
@@ -116,7 +116,8 @@ def max_pool_backward(
     ]
     # Along a row, neighbours fall in the same window, so a CPU would load them lane by lane.
     runs_along_rows = op.device.type == "cpu" and op.output().strides[-1] == 1
-    if runs_along_rows or product([axis.count for axis in axes]) > _MOST_GATHERED_WINDOWS:
+    windows = product([axis.length for axis in axes])
+    if runs_along_rows or not proves_le(windows, _MOST_GATHERED_WINDOWS):
         return sent_back(rank, op, grad, x, indices)
     _require_planes(rank, op, grad, indices)
     window, plane = Window(op, x.sizes, axes), x.sizes[-rank:]
@@ -154,14 +155,15 @@ def _require_planes(rank: int, op: Op, values: View, indices: View) -> None:
     require_sizes(op, values.sizes[:-rank], op.output().sizes[:-rank])
 
 
+_BY_NAME: dict[str, Lowering] = {
+    "max_pool{}d_with_indices": max_pool,
+    "max_pool{}d_with_indices_backward": max_pool_backward,
+    "adaptive_max_pool{}d": adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": sent_back,
+    "fractional_max_pool{}d": fractional_max_pool,
+    "fractional_max_pool{}d_backward": sent_back,
+    "max_unpool{}d": max_unpool,
+}
 for _rank in (2, 3):
-    for _name, _lowering in {
-        "max_pool{}d_with_indices": max_pool,
-        "max_pool{}d_with_indices_backward": max_pool_backward,
-        "adaptive_max_pool{}d": adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": sent_back,
-        "fractional_max_pool{}d": fractional_max_pool,
-        "fractional_max_pool{}d_backward": sent_back,
-        "max_unpool{}d": max_unpool,
-    }.items():
+    for _name, _lowering in _BY_NAME.items():
         lowers(_name.format(_rank))(functools.partial(_lowering, _rank))

@@ -16,7 +16,7 @@ from ...ir.value import Value
 from .. import philox
 from ..draft import Decline
 from ..op import Family, Op
-from ..shapes import require_broadcast, require_ordered
+from ..shapes import like_result, require_broadcast, require_ordered
 
 lowers = Family()
 
@@ -72,11 +72,6 @@ def _trials(op: Op, key: View, target: View, chance: float) -> View:
     return philox.fill(op, target, key, 4, lambda words: [word < limit for word in words])
 
 
-def _noise(op: Op, dtype: torch.dtype) -> View:
-    result = op.output()
-    return op.draft.temporary(dtype, result.device, result.sizes, result.strides)
-
-
 @_keyed("rand", "rand_like")
 def rand(op: Op, key: View, *args: Any, **options: Any) -> View:
     return _floats(op, key, op.output(), _uniforms)
@@ -124,7 +119,7 @@ def normal(op: Op, key: View, mean: Any, std: Any = 1, size: Any = None, **optio
     if size is not None:
         return normal_like(op, key, None, mean, std)
     dtype = compute_type(op.output().dtype)
-    noise = _floats(op, key, _noise(op, dtype), _normals)
+    noise = _floats(op, key, like_result(op, dtype), _normals)
     loop = op.loop()
     spread = loop.read(std, dtype)
     loop.check(spread >= 0, Failure("RuntimeError", "normal expects std >= 0"))
@@ -180,7 +175,7 @@ def bernoulli(op: Op, key: View, x: View, p: Any = None, **options: Any) -> View
     if not chance.dtype.is_floating_point:
         raise Decline
     require_broadcast(op, chance.sizes, x.sizes)
-    noise = _floats(op, key, _noise(op, compute_type(chance.dtype)), _uniforms)
+    noise = _floats(op, key, like_result(op, compute_type(chance.dtype)), _uniforms)
     loop = op.loop()
     limit = loop.read(chance)
     loop.check(
@@ -249,7 +244,7 @@ def _name_of(target: Any) -> str:
 
 @lowers("higher_order::run_and_save_rng_state")
 def run_and_save(op: Op, target: Any, *args: Any, **kwargs: Any) -> Any:
-    state_example, op.example = op.example
+    state_example, op.example = op.node.meta["val"]
     try:
         key, state = op.temporary([2], torch.int32), op.draft.fresh_name("b")
         draw = _drawing(key, op.node.target, _DRAW, results=(state, None))

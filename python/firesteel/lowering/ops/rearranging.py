@@ -70,11 +70,9 @@ def _near(diagonal: Index) -> Index:
     return max(-(2**61), min(diagonal, 2**61)) if isinstance(diagonal, int) else diagonal
 
 
-@lowers("view_copy.default", "_reshape_copy", "_reshape_alias_copy")
-def reshaped_copy(op: Op, x: View, *shape: Any) -> View:
+@lowers("view_copy.default", "_reshape_copy")
+def reshaped_copy(op: Op, x: View, shape: Any) -> View:
     result = op.output()
-    if len(shape) > 1:
-        return view_copy(op, x)
     op.copy(result.restrided(x.sizes, row_major(x.sizes)), x)
     return result
 
@@ -82,7 +80,7 @@ def reshaped_copy(op: Op, x: View, *shape: Any) -> View:
 @lowers(
     *("alias_copy", "detach_copy", "squeeze_copy", "unsqueeze_copy", "expand_copy"),
     *("permute_copy", "t_copy", "transpose_copy", "diagonal_copy", "unfold_copy"),
-    *("slice_copy", "select_copy", "narrow_copy"),
+    *("slice_copy", "select_copy", "narrow_copy", "_reshape_alias_copy"),
     *("split_copy", "split_with_sizes_copy", "unbind_copy"),
 )
 def view_copy(op: Op, x: View, *args: Any, **kwargs: Any) -> View | tuple[View, ...]:
@@ -91,7 +89,8 @@ def view_copy(op: Op, x: View, *args: Any, **kwargs: Any) -> View | tuple[View, 
         raise Decline
     packet, overload = op.node.target.__name__.split(".")  # type: ignore[union-attr]
     view = getattr(getattr(torch.ops.aten, packet.removesuffix("_copy")), overload)
-    given, named = map_arg((op.node.args, op.node.kwargs), lambda source: source.meta["val"])
+    examples: Any = map_arg((op.node.args, op.node.kwargs), lambda source: source.meta["val"])
+    given, named = examples
     windows = view(*given, **named)
     sizes = op.draft.sizes
 
