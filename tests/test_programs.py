@@ -64,5 +64,4 @@ def check(program, **options):
 def test_a_random_program_matches_eager(target, monkeypatch, program):
     monkeypatch.setattr(kernels, "_target_for", lambda kernel, options: target)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
     check(program)
