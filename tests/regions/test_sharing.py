@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import logging
 import random
 import types
@@ -93,6 +94,16 @@ def test_equal_settings_objects_and_closures_are_alike():
     values = [(2, 1), (2, 1), (3, 1), (2, 5), (2, 1)]
     layers = [Block(body, settings=Settings(a), act=shifted(b)) for a, b in values]
     assert check(Stack(layers), rows()).count("tanh") == 3
+
+
+@torch.no_grad()
+def test_partials_and_a_layers_own_methods_are_alike():
+    layers = [Block(lambda block, x: block.act(block.project(x))) for _ in range(4)]
+    for layer, slope in zip(layers, (0.1, 0.1, 0.2, 0.1)):
+        layer.body = layers[0].body
+        layer.act = functools.partial(nn.functional.leaky_relu, negative_slope=slope)
+        layer.project = layer.linear.forward
+    assert check(Stack(layers), rows()).count("tanh") == 2
 
 
 CHANGES = {
@@ -418,6 +429,47 @@ def test_dynamic_means_what_it_does_in_torch_compile(dynamic, traces):
     for count in (3, 5, 7):
         torch.testing.assert_close(compiled(rows(count), 0.5), model(rows(count), 0.5))
     assert graphs.count("tanh") == traces
+
+
+@torch.no_grad()
+def test_a_float_argument_stays_dynamic():
+    def loop(model, x, temperature):
+        return model.layers[1](model.layers[0](x + 1)) * temperature
+
+    model = stack(loop=loop, depth=2)
+    graphs = Graphs("aot_eager")
+    compiled = firesteel.compile(model, backend=graphs, dynamic=True, fullgraph=True)
+    for temperature in (0.5, 0.7, 0.9):
+        torch.testing.assert_close(compiled(rows(), temperature), model(rows(), temperature))
+    assert graphs.count("tanh") == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_a_piece_gets_the_strides_that_it_was_compiled_for(dynamic):
+    seen = []
+
+    def transposes_its_results(gm, examples):
+        def run(*args):
+            seen.extend(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
+            return [result.t().contiguous().t() for result in gm(*args)]
+
+        return run
+
+    check(stack(), rows(), backend=transposes_its_results, dynamic=dynamic)
+    assert seen and all(seen)
+
+
+@torch.no_grad()
+def test_inputs_that_overlap_and_are_updated():
+    def loop(model, x, y):
+        x.add_(1)
+        return model.layers[1](model.layers[0](y * 2))
+
+    model = stack(loop=loop, depth=2)
+    compiled = firesteel.compile(model, backend="aot_eager")
+    ours, theirs = ((x[:3], x[1:]) for x in (rows(4), rows(4)))
+    torch.testing.assert_close(compiled(*ours), model(*theirs))
 
 
 @torch.no_grad()

@@ -77,6 +77,8 @@ class Trace:
 
     def tensor_has_attributes(self, tensor: Variable) -> bool:
         real = self.real_input(self.node(tensor))
+        if isinstance(real, torch.SymInt):
+            return False
         own = [name for name in getattr(real, "__dict__", ()) if not name.startswith("_")]
         return bool(own) or tensor in self.output.side_effects.store_attr_mutations
 
@@ -138,7 +140,7 @@ class Trace:
         return self.output.nn_modules[name]
 
     @staticmethod
-    def real_input(node: fx.Node) -> object:
+    def real_input(node: fx.Node) -> Any:
         argument = node.meta.get("grapharg")
         return None if argument is None else argument.example
 

@@ -1,5 +1,6 @@
 """Whether a layer would trace as a stand-in did. This runs for every layer on every call."""
 
+import functools
 import types
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -55,27 +56,38 @@ class _Writer:
         self.lines.append(f"if {' or '.join(conditions)}: return False")
 
     def _part(self, part: Any, expression: str, path: str) -> None:
-        constant = self._constant
         if isinstance(part, OwnIndex):
             self._refuse_if(f"{expression} != index")
         elif id(part) not in self._own:
-            expected = constant(part)
-            self._refuse_if(
-                f"(v := {expression}) is not {expected} and not equivalent(v, {expected})"
-            )
+            self._value(part, expression)
         elif id(part) in self._locals:
             self._refuse_if(f"{expression} is not {self._locals[id(part)]}")
         else:
             name = self._locals[id(part)] = f"p{len(self._locals)}"
             self.paths[id(part)] = path
             self.lines.append(f"{name} = {expression}")
-            self._refuse_if(f"type({name}) is not {constant(type(part))}")
+            self._refuse_if(f"type({name}) is not {self._constant(type(part))}")
             if isinstance(part, torch.Tensor):
                 self._tensor(part, name)
             elif isinstance(part, nn.Module):
                 self._module(part, name, path)
+            elif isinstance(part, types.MethodType):
+                self._refuse_if(f"{name}.__func__ is not {self._constant(part.__func__)}")
+                self._part(part.__self__, f"{name}.__self__", f"{path}.__self__")
             else:
                 self._container(part, name, path)
+
+    def _value(self, value: Any, expression: str) -> None:
+        """The common cases of `equivalent` are spelled out, to save the call."""
+        expected, kind = self._constant(value), self._constant(type(value))
+        if type(value) in CONTAINERS and not value:
+            self._refuse_if(f"type(v := {expression}) is not {kind}", "v")
+            return
+        if type(value) in _ATOMS or (type(value) is float and 0 != value == value):
+            differs = f"(type(v) is not {kind} or v != {expected})"
+        else:
+            differs = f"not equivalent(v, {expected})"
+        self._refuse_if(f"(v := {expression}) is not {expected} and {differs}")
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> None:
         self._refuse_if(
@@ -139,6 +151,8 @@ def equivalent(one: Any, other: Any, outermost: bool = True) -> bool:
             and one.__globals__ is other.__globals__
             and _same_items(_captures(one), _captures(other))
         )
+    if kind is functools.partial:
+        return _same_items(_bound(one), _bound(other))
     is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
     if is_plain and hasattr(one, "__dict__") and not isinstance(one, nn.Module):
         return _same_items(vars(one), vars(other))
@@ -149,6 +163,10 @@ def _same_items(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
     return len(one) == len(other) and all(
         equivalent(a, b, False) and equivalent(one[a], other[b], False) for a, b in zip(one, other)
     )
+
+
+def _bound(partial: "functools.partial[Any]") -> dict[Any, Any]:
+    return {0: partial.func, 1: partial.args, **partial.keywords}
 
 
 def _captures(function: types.FunctionType) -> dict[Any, Any]:

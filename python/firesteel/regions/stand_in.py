@@ -4,6 +4,7 @@ Tracing a copy leaves no doubt about which tensors belong to the layer: whatever
 by another way is the same for every layer.
 """
 
+import types
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -39,7 +40,7 @@ def parts_of(layer: nn.Module) -> Iterator[Any]:
 
 
 class StandIn:
-    """Modules, tensors and the containers that hold them are copied. All else is shared."""
+    """Modules, their methods, tensors and containers of these are copied. All else is shared."""
 
     def __init__(self, layer: nn.Module, foreign: Collection[int]) -> None:
         """`foreign` has the `id` of modules that are no part of the layer, if it holds them."""
@@ -61,6 +62,9 @@ class StandIn:
             module = copies[id(value)] = object.__new__(type(value))
             for name, item in vars(value).items():
                 vars(module)[name] = self._copy(item, always=name in TABLES)
+        elif type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
+            if (owner := self._copy(value.__self__)) is not value.__self__:
+                copies[id(value)] = types.MethodType(value.__func__, owner)
         elif type(value) in CONTAINERS:
             copies[id(value)] = value  # This ends the walk if a container holds itself.
             items = {key: self._copy(item) for key, item in contents(value).items()}

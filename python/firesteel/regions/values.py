@@ -77,6 +77,8 @@ class Values:
         self.slot_counts: list[int | None] = []
         self.new_slots: list[int] = []
         self._forms: dict[int, Form] = {}
+        # The refs that are a cache or a part of one. Only these may be written to.
+        self._in_cache: set[int] = set()
 
     def take(self, variable: Variable, result: bool = False) -> Form:
         """Add a value. The new parts of a `result` must be ones that can be made again."""
@@ -98,7 +100,9 @@ class Values:
         if result:
             raise CannotShare(f"it returns or stores a {getattr(cls, '__name__', 'value')}")
         if self.slot is not None and kv_cache.is_cache(cls):
+            first = len(self.refs)
             built = self._cache(variable)
+            self._in_cache.update(range(first, len(self.refs) + 1))
         return self._add_ref(variable, built)
 
     def _container(self, variable: Variable, cls: Any, result: bool) -> Built | None:
@@ -162,11 +166,12 @@ class Values:
 
     @property
     def cache_parts(self) -> list[Variable]:
-        return [ref for ref, state in zip(self.refs, self.states) if _is_object(state)]
+        return [self.refs[i] for i in self._in_cache if isinstance(self.states[i], Built)]
 
     def copy(self, leaves: Sequence[Variable]) -> "Values":
         """The same values around other leaves, in containers and caches of their own."""
         copy = Values(self.trace)
+        copy._in_cache = self._in_cache
         for leaf in leaves:
             copy.take(leaf)
         for ref, state in zip(self.refs, self.states):
@@ -199,26 +204,41 @@ class Values:
         for position, (ref, state) in enumerate(zip(self.refs, self.states)):
             if isinstance(state, int):
                 continue
-            if not _is_object(state):
-                if self._container(ref, state.cls, True) != state:
-                    raise CannotShare(f"it changes a {state.cls.__name__} that it is given")
-                continue
             before = dict(zip(state.keys, state.items))
-            after = {k: self.take(v, True) for k, v in self.trace.attributes(ref).items()}
-            if before.keys() - after.keys():
-                raise CannotShare("it deletes an attribute of the cache")
-            changed = {name: form for name, form in after.items() if before.get(name) != form}
+            after = self._contents_now(ref, state.cls)
+            changed = {key: form for key, form in after.items() if before.get(key) != form}
+            is_resized = len(after) != len(before) and state.cls is list
+            is_reordered = state.cls is dict and tuple(after)[: len(before)] != state.keys
+            if (
+                (changed and position not in self._in_cache)
+                or before.keys() - after.keys()
+                or is_resized
+                or is_reordered
+            ):
+                raise CannotShare(f"it changes a {state.cls.__name__} that it is given")
             if changed and state.cls is kv_cache.OwnSlot:
                 changed = {"value": after["value"]}
-            writes += [Write(position, name, form) for name, form in changed.items()]
+            writes += [Write(position, key, form) for key, form in changed.items()]
         return writes
+
+    def _contents_now(self, ref: Variable, cls: type) -> dict[Hashable, Form]:
+        if cls not in (list, dict):
+            return {key: self.take(item, True) for key, item in self.trace.attributes(ref).items()}
+        built = self._container(ref, cls, True)
+        if built is None:
+            raise CannotShare("it changes a dict that it is given")
+        return dict(zip(built.keys, built.items))
 
     def apply(self, write: "Write") -> None:
         state, ref = self.states[write.ref], self.refs[write.ref]
-        if isinstance(state, Built) and state.cls is kv_cache.OwnSlot:
-            self.trace.call_method(ref, "__setitem__", self.slot, self.make(write.value))
+        assert isinstance(state, Built)
+        value = self.make(write.value)
+        if state.cls is kv_cache.OwnSlot:
+            self.trace.call_method(ref, "__setitem__", self.slot, value)
+        elif state.cls in (list, dict):
+            self.trace.call_method(ref, "__setitem__", write.key, value)
         else:
-            self.trace.call(setattr, ref, write.name, self.make(write.value))
+            self.trace.call(setattr, ref, write.key, value)
 
     def examples(self) -> list[torch.Tensor | torch.SymInt]:
         return [self.trace.node(leaf).meta["example_value"] for leaf in self.leaves]
@@ -227,9 +247,5 @@ class Values:
 @dataclass(frozen=True, slots=True)
 class Write:
     ref: int
-    name: str
+    key: Hashable
     value: Form
-
-
-def _is_object(state: Built | int) -> bool:
-    return isinstance(state, Built) and state.cls not in (list, dict)
