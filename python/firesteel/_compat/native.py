@@ -19,3 +19,14 @@ def _torch() -> ctypes.CDLL:
 def address_of(name: str) -> int | None:
     function = getattr(_torch(), name, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
+def direct_data_pointers() -> tuple[int, int, list[type]] | None:
+    """A C function that reads a data pointer, where a Python tensor holds that function's argument,
+    and the types that may skip `data_ptr()` for it. None if tensors are laid out otherwise."""
+    read, offset = address_of("aoti_torch_get_data_ptr"), object.__basicsize__
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        probe = torch.empty(0, device="cpu")
+        is_held = ctypes.c_size_t.from_address(id(probe) + offset).value == probe._cdata
+    return (read, offset, [torch.Tensor, torch.nn.Parameter]) if read and is_held else None

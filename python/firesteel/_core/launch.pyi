@@ -14,5 +14,6 @@ class Launch:
         parts: int | None,
         failures: Sequence[tuple[type[BaseException], str]],
         pool: tuple[int, int, int, int] | None,
+        direct: tuple[int, int, Sequence[type]] | None = None,
     ) -> Self: ...
     def __call__(self, *args: Any) -> None: ...

@@ -5,7 +5,7 @@ import struct
 import zlib
 from dataclasses import dataclass, field
 
-from .._compat.native import THREAD_COUNT, address_of
+from .._compat.native import THREAD_COUNT, address_of, direct_data_pointers
 from .._core.launch import Launch
 from .program import CompiledKernel
 
@@ -33,7 +33,8 @@ class CpuKernel(CompiledKernel):
                 raise ValueError(f"{self.name} calls {name}, which this build of torch lacks")
             struct.pack_into("<Q", code, place, address)
         failures = [(getattr(builtins, error), message) for error, message in self.failures]
-        return Launch(bytes(code), self.arity, self.parts, failures, _thread_pool())
+        pool, direct = _thread_pool(), direct_data_pointers()
+        return Launch(bytes(code), self.arity, self.parts, failures, pool, direct)
 
 
 def _thread_pool() -> tuple[int, int, int, int] | None:

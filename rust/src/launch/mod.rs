@@ -1,2 +1,3 @@
 pub mod python;
+mod tensors;
 mod threads;

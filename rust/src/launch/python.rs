@@ -3,11 +3,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
 use pyo3::exceptions::{PySystemError, PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
 use smallvec::SmallVec;
 
+use super::tensors::{Direct, data_pointer};
 use super::threads::{self, Entry, Parallel, Pool, Query};
 
 /// A forked child has OpenMP's record of its parent's threads, and would wait for them forever.
@@ -23,17 +23,20 @@ struct Launch {
     parts: Option<u32>,
     failures: Vec<(Py<PyType>, String)>,
     pool: Option<Pool>,
+    direct: Option<Direct>,
 }
 
 #[pymethods]
 impl Launch {
     #[new]
+    #[pyo3(signature = (code, arity, parts, failures, pool, direct = None))]
     fn new(
         code: &[u8],
         arity: (usize, usize, usize),
         parts: Option<u32>,
         failures: Vec<(Py<PyType>, String)>,
         pool: Option<[usize; 4]>,
+        direct: Option<Direct>,
     ) -> PyResult<Self> {
         if code.is_empty() || pool.is_some_and(|addresses| addresses.contains(&0)) {
             return Err(PyValueError::new_err("A function is missing."));
@@ -58,6 +61,7 @@ impl Launch {
             parts,
             failures,
             pool,
+            direct,
         })
     }
 
@@ -98,11 +102,10 @@ impl Launch {
                 args.len()
             )));
         }
-        let data_ptr = intern!(args.py(), "data_ptr");
         let mut words = SmallVec::new();
         for (at, arg) in args.iter_borrowed().enumerate() {
             words.push(if at < tensors {
-                arg.call_method0(data_ptr)?.extract()?
+                data_pointer(&arg, self.direct.as_ref())?
             } else if at < tensors + integers {
                 arg.extract()?
             } else {

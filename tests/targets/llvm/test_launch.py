@@ -158,6 +158,23 @@ def test_damaged_code_and_missing_functions_are_refused():
         dataclasses.replace(kernel, imports=(("no_such_function", 0),)).load()
 
 
+def test_views_parameters_and_subclasses_give_their_own_data():
+    class Marked(torch.Tensor):
+        pass
+
+    launch, x = compiled(DOUBLE).load(), torch.arange(9.0)
+    for source in (x[3:], torch.nn.Parameter(x[3:]), x[3:].as_subclass(Marked)):
+        result = torch.zeros(6)
+        launch(source, result, 6)
+        assert torch.equal(result, 2 * x[3:])
+
+
+def test_a_tensor_without_storage_raises():
+    launch, x = compiled(DOUBLE).load(), torch.ones(4)
+    with pytest.raises(RuntimeError, match="storage"):
+        launch(x.to_sparse(), x, 4)
+
+
 def test_wrong_arguments_are_refused():
     launch, x = compiled(DOUBLE).load(), torch.zeros(4)
     with pytest.raises(TypeError, match="2 tensors, 1 integers and 0 floats, not 2"):
