@@ -201,6 +201,15 @@ def test_what_cannot_be_pickled_runs_and_is_not_stored(intercept):
     assert cache.open_store().usage().entries == 0
 
 
+def test_an_entry_names_memory_formats_through_torch_alone(intercept):
+    constants = {"layout": torch.channels_last}
+    source = "def run(args): return [args[0].contiguous(memory_format=layout) + 1]"
+    intercept(lambda *_: runtime.Program(source, constants))
+    compile_as_one_block(lambda x: x + 1, torch.zeros(1, 1, 1, 1), key=b"key")
+    (entry,) = cache.open_store().folder.glob("blocks/*")
+    assert b"torch:channels_last" in entry.read_bytes()
+
+
 def test_a_hit_uses_the_tensors_that_this_graph_holds():
     session = Session()
     for value in (1.0, 2.0):

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import pickle
+import pkgutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -67,4 +68,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if belongs_to_a_trace(value):
             raise pickle.PicklingError(f"a {type(value).__name__} means nothing outside its trace")
+        if isinstance(value, (torch.memory_format, torch.qscheme)):
+            # Left alone, pickle finds these through whichever module happens to import torch.
+            return pkgutil.resolve_name, (str(value).replace(".", ":"),)
         return NotImplemented
