@@ -186,4 +186,4 @@ def test_mode_and_options_reach_the_backend():
 
 def test_disable_returns_the_model():
     model = stack()
-    assert firesteel.compile(model, disable=True) is model
+    assert firesteel.compile(model=model, disable=True) is model

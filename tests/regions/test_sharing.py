@@ -354,6 +354,15 @@ def test_a_tensor_that_comes_to_need_a_gradient_in_place():
     check(stack(loop=loop, depth=3), rows(), backend="aot_eager")
 
 
+def test_a_gradient_hook_on_a_value_between_the_layers():
+    def loop(model, x):
+        hidden = model.layers[0](x)
+        hidden.register_hook(lambda gradient: gradient * 2)
+        return model.layers[1](hidden)
+
+    check(stack(loop=loop, depth=2), rows().requires_grad_(), backend="aot_eager")
+
+
 def test_dropout_draws_anew_in_each_layer():
     model = stack(lambda block, x: nn.functional.dropout(block.linear(x)))
     assert check(model, rows(8).requires_grad_(), calls=2).count("tanh") == 1

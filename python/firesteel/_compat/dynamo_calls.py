@@ -44,6 +44,10 @@ class CallHandler:
     def handle(self, tx: Any, call: ModuleCall) -> Variable:
         raise NotImplementedError
 
+    def before_gradient_hook(self, tx: Any) -> None:
+        """A hook is about to be put on an intermediate, which only works within one graph."""
+        raise NotImplementedError
+
 
 @functools.cache
 def serve_call_handlers() -> None:
@@ -97,6 +101,11 @@ def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
             return handle(tx, ModuleCall(module, list(args[1:]), kwargs, True, trace))
         return original(self, tx, args, kwargs)
 
+    def register_hook(original: Any, self: Variable, tx: Any, *args: Any) -> Variable:
+        if self.source is None and _backend_in(tx.output.compiler_fn) is handler:
+            handler.before_gradient_hook(tx)
+        return original(self, tx, *args)
+
     # Dynamo's defaults overlook a hook that is added, or a weight that is cast, after the trace.
     changes: dict[str, Any] = {
         "skip_nnmodule_hook_guards": False,
@@ -112,6 +121,7 @@ def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
     stack.enter_context(wrapping(UnspecializedNNModuleVariable, "call_function", module_call))
     stack.enter_context(wrapping(CheckpointHigherOrderVariable, "call_function", checkpoint_call))
     stack.enter_context(wrapping(translator, "inline_user_function_return", _inline))
+    stack.enter_context(wrapping(variables.TensorVariable, "_method_register_hook", register_hook))
     logs = (symbolic_convert.trace_call_log, symbolic_convert.trace_source_log)
     if not any(log.isEnabledFor(logging.DEBUG) for log in logs):
         # For the sake of these logs, Dynamo tokenizes each source file that it passes through.

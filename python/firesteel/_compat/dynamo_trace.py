@@ -174,8 +174,10 @@ class Trace:
 
     # The trace as a whole.
 
-    def is_at_top_level(self) -> bool:
-        """False inside a higher-order operator or a functorch transform."""
+    def can_be_cut(self) -> bool:
+        """False inside a higher-order operator, and where the graph may take its own gradient."""
+        if config.trace_autograd_ops:
+            return False
         return self.output.is_root_tracer() and torch._C._functorch.peek_interpreter_stack() is None
 
     def function_modes(self) -> tuple[int, ...]:

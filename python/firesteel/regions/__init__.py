@@ -13,10 +13,10 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 @overload
-def compile(model: Model, /, **options: Any) -> Model: ...
+def compile(model: Model, **options: Any) -> Model: ...
 @overload
-def compile(model: None = None, /, **options: Any) -> Callable[[Model], Model]: ...
-def compile(model: Any = None, /, **options: Any) -> Any:
+def compile(model: None = None, **options: Any) -> Callable[[Model], Model]: ...
+def compile(model: Any = None, **options: Any) -> Any:
     """Compile a model or a function. The keywords are those of `torch.compile`.
 
     For a module, the result is an instance of the module's class that shares its parameters,
@@ -27,7 +27,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
     if options.get("disable"):
         return model
     options = {"backend": "firesteel", **options}
-    # These two change their class or their `forward` as they go.
+    # These change their class or their `forward` as they go.
     rewrites_itself = (
         torch.fx.GraphModule,
         nn.modules.lazy.LazyModuleMixin,

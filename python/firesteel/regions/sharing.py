@@ -13,6 +13,7 @@ from .._compat.dynamo_trace import GraphBreak, Trace
 from .pieces import compile_in_pieces
 from .plan import find_layers
 from .tracer import Frame, Tracer
+from .values import CannotShare
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,8 @@ class SharingBackend(CallHandler):
         self._announced: set[type] = set()
 
     def handle(self, tx: Any, call: ModuleCall) -> Variable:
-        model = self._model()
-        if model is None:
-            return call.trace(call.module, call.args, call.kwargs)
         trace = Trace(tx)
-        frame = trace.kept_for_frame(lambda: Frame(find_layers(model), trace.attempts))
+        frame = self._frame_of(trace)
         if id(trace.frame_self()) in frame.plan.group_of:
             self._announce_break(trace.frame_self())
         try:
@@ -42,6 +40,16 @@ class SharingBackend(CallHandler):
             if trace.may_break and id(call.module.value) in frame.plan.group_of:
                 self._announce_break(call.module.value)
             raise
+
+    def before_gradient_hook(self, tx: Any) -> None:
+        frame = self._frame_of(Trace(tx))
+        if shared := frame.plan.groups.keys() - frame.unshared:
+            frame.give_up(shared, CannotShare("the model puts a hook on a tensor that it computes"))
+
+    def _frame_of(self, trace: Trace) -> Frame:
+        model = self._model()
+        assert model is not None  # A call of it is under way.
+        return trace.kept_for_frame(lambda: Frame(find_layers(model), trace.attempts))
 
     def _announce_break(self, layer: object) -> None:
         if type(layer) not in self._announced:

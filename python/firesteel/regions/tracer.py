@@ -83,7 +83,7 @@ class Tracer:
             or self._recording
             or group in self.frame.unshared
             or call.module.source is None
-            or not trace.is_at_top_level()
+            or not trace.can_be_cut()
             or has_global_hooks()
             or any(map(has_hooks, layer.modules()))
         ):
