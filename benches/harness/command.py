@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     failures = _measure(cases, chosen, options, results, console) if chosen else 0
     for suite in dict.fromkeys("speed" if suite == "quick" else suite for suite in chosen):
-        console.print(Markdown(page.section(suite, results)))
+        console.print(Markdown(page.section(suite, results, options.models)))
     if options.write_docs:
         page.rewrite(ROOT / "docs" / "benchmarks.md", results)
     return 1 if failures else 0
@@ -72,13 +72,14 @@ def _selected(chosen: list[str], options: argparse.Namespace, results: Results) 
     needs = []
     for suite in chosen:
         for need in suites.needs(suite, options.models):
+            wanted = need.what in options.measure
             cold_inductor = need.what == "cold" and is_inductor(need.contender)
             if options.primed and cold_inductor and need.key not in results.records:
                 need = need._replace(what="primed")
             if (
                 need.mode in options.modes
                 and need.contender in ("eager", *options.contenders)
-                and need.what in options.measure
+                and wanted
             ):
                 needs.append(need)
     return list(dict.fromkeys(needs))

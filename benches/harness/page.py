@@ -1,5 +1,6 @@
 """The figures of docs/benchmarks.md, written from the results."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import tables
@@ -18,9 +19,11 @@ SECTIONS = {
 }
 
 
-def section(suite: str, results: Results) -> str:
+def section(suite: str, results: Results, models: Sequence[str] | None = None) -> str:
     title, write = SECTIONS[suite]
-    return f"### {title}\n\n{text}" if (text := write(results)) else ""
+    has_a_row_per_model = suite in ("compile", "pretrained", "speed")
+    text = write(results, models) if models and has_a_row_per_model else write(results)
+    return f"### {title}\n\n{text}" if text else ""
 
 
 def rewrite(page: Path, results: Results) -> None:

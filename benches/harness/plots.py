@@ -21,6 +21,8 @@ def depth(results: Results) -> Figure | None:
                 points = {n: seconds for n, seconds in times.items() if seconds}
                 if points and (contender, what) != ("firesteel.compile", "backend"):
                     label = f"{_name(contender)}, {what.replace('_', ' ')}"
+                    if any(llamas[n].emptiest(contender) == "primed" for n in points):
+                        label += " (primed)"
                     axes.plot([*points], [*points.values()], style, color=colour, label=label)
                     drawn |= len(points) > 1
         axes.set(title=f"Llama, {mode}", xlabel="layers", xscale="log", yscale="log")

@@ -17,10 +17,10 @@ _BACKEND, _FIRST_CALL = "backend", "first_call"
 Column = tuple[str, Callable[[Case], str]]
 
 
-def pretrained(results: Results) -> str:
+def pretrained(results: Results, models: Sequence[str] = suites.PRETRAINED) -> str:
     return _by_case(
         "Time in the backend with an empty cache, then run time.",
-        cases(results, suites.PRETRAINED),
+        cases(results, models),
         *_compile_columns("cold", _BACKEND, "inductor", "firesteel"),
         _lead("firesteel's lead", "cold", _BACKEND, "inductor", "firesteel"),
         _run_column("eager", "eager's run"),
@@ -30,8 +30,8 @@ def pretrained(results: Results) -> str:
     )
 
 
-def compile_time(results: Results) -> str:
-    rows = list(cases(results, suites.COMPILE))
+def compile_time(results: Results, models: Sequence[str] = suites.COMPILE) -> str:
+    rows = list(cases(results, models))
     return _join(
         _by_case(
             "Time in the backend with an empty cache.",
@@ -81,8 +81,8 @@ def depth(results: Results) -> str:
     return _table("The Llama, with an empty cache.", header, rows)
 
 
-def speed(results: Results) -> str:
-    rows = list(cases(results, timed_models(results)))
+def speed(results: Results, models: Sequence[str] = ()) -> str:
+    rows = list(cases(results, models or timed_models(results)))
     everyone = ("eager", *suites.EVERY)
     means = [
         _mean(
