@@ -2,7 +2,7 @@
 
 import math
 
-from ...ir.kernel import Instr
+from ...ir.kernel import Index, Instr
 from ...ir.ops import IDENTITIES
 from . import spell
 from .memory import live_mask
@@ -11,6 +11,10 @@ from .writer import ELEMENTS, Val, Writer, constant
 
 # A float sum moves into a float64 total after this many additions to each lane.
 BLOCK = 64
+
+
+def needs_blocks(additions: Index) -> bool:
+    return not isinstance(additions, int) or additions > 2 * BLOCK
 
 
 def is_float_sum(instr: Instr) -> bool:

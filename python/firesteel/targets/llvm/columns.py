@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from ...ir.kernel import Instr
+from ...ir.ops import IDENTITIES
 from ...ir.rows import Rows, Sweep
-from .accumulate import BLOCK, Accumulator, Blocks, identity_of, is_float_sum
-from .loops import Loop, nest, run, steps_of
+from .accumulate import Accumulator, Blocks, identity_of, is_float_sum, needs_blocks
+from .loops import Loop, Span, nest, run, steps_of
 from .point import Point
 from .strategy import Strategy
 from .sweeps import advance, carried_by, finish_row, unless_empty
@@ -30,74 +31,69 @@ class ColumnWriter:
         }
 
     def write(self, tile: Point) -> None:
-        w, span = self.w, tile.spans[self.across.var]
-        origin = w.binary("mul", span[0], self.across.width)
-        done: list[int] = []
+        w, kernel, span = self.w, self.kernel, tile.spans[self.across.var]
+        height = tile.indices.first(kernel.inner[0].extent)
+        done: list[int] = []  # The reductions that are complete.
 
-        def home(at: int, column: Point) -> Val:
-            offset = w.binary("sub", column.named[self.across.var.name], origin)
-            return w.offset(self.arrays[at], _waiting(self.kernel.body[at]), offset)
-
-        def fetch(at: int, column: Point) -> Val:
-            instr = self.kernel.body[at]
-            value = w.load(home(at, column), _waiting(instr), column.lanes.width)
-            return w.convert(
-                "fptrunc" if is_float_sum(instr) else "trunc", value, ELEMENTS[instr.dtype]
-            )
-
-        def band(sweep: Sweep, rows: tuple[Val, Val], column: Point) -> None:
-            body, lanes = self.kernel.body, column.lanes.width
-            column.values |= {at: fetch(at, column) for at in done}
-            first, *rest = map(Loop, self.kernel.inner)
-            steps = steps_of(rest) * _BAND
-            is_long = not isinstance(steps, int) or steps > 2 * BLOCK
-            accumulators = {}
-            for at in carried_by(self.kernel, sweep):
-                start = (
-                    identity_of(body[at], lanes) if is_float_sum(body[at]) else fetch(at, column)
-                )
-                accumulators[at] = Accumulator(w, body[at], start, lanes, is_long)
-            blocks = Blocks(w, list(accumulators.values()))
-
-            def visit(point: Point) -> None:
-                advance(point, sweep, accumulators)
-                blocks.count()
-
-            run(column, first, rows, lambda point: nest(point, rest, visit))
-            for at, accumulator in accumulators.items():
-                value = accumulator.result()
-                if is_float_sum(body[at]):
-                    total = w.load(home(at, column), "double", lanes)
-                    value = w.binary("fadd", total, w.convert("fpext", value, "double"))
-                w.store(home(at, column), w.convert("zext", value, _waiting(body[at])))
+        def band(sweep: Sweep, rows: Span, column: Point) -> None:
+            column.values |= {at: self._fetch(at, tile, column) for at in done}
+            self._write_band(sweep, rows, tile, column)
 
         def finish(column: Point) -> None:
-            column.values |= {at: fetch(at, column) for at in done}
+            column.values |= {at: self._fetch(at, tile, column) for at in done}
             finish_row(column, self.rows)
 
         for sweep in self.rows.sweeps:
-            carried = carried_by(self.kernel, sweep)
+            carried = carried_by(kernel, sweep)
             self._reset(carried, w.binary("sub", span[1], span[0]))
-            height = tile.indices.first(self.kernel.inner[0].extent)
-            with (
-                unless_empty(tile, self.kernel.inner),
-                w.loop(constant(0), height, _BAND, True) as top,
-            ):
+            with unless_empty(tile, kernel.inner), w.loop(constant(0), height, _BAND, True) as top:
                 rows = (top, w.intrinsic("smin", w.binary("add", top, _BAND), height))
                 run(tile, self.across, span, partial(band, sweep, rows))
-            done += [at for at in carried if self.kernel.body[at].op == "reduce"]
+            done += [at for at in carried if kernel.body[at].op == "reduce"]
         run(tile, self.across, span, finish)
+
+    def _write_band(self, sweep: Sweep, rows: Span, tile: Point, column: Point) -> None:
+        w, body, lanes = self.w, self.kernel.body, column.lanes.width
+        first, *rest = map(Loop, self.kernel.inner)
+        is_long = needs_blocks(steps_of(rest) * _BAND)
+        accumulators = {}
+        for at in carried_by(self.kernel, sweep):
+            # A band is one block of a float sum. Anything else goes on from where it was.
+            is_block = is_float_sum(body[at])
+            start = identity_of(body[at], lanes) if is_block else self._fetch(at, tile, column)
+            accumulators[at] = Accumulator(w, body[at], start, lanes, is_long)
+        blocks = Blocks(w, list(accumulators.values()))
+
+        def visit(point: Point) -> None:
+            advance(point, sweep, accumulators)
+            blocks.count()
+
+        run(column, first, rows, lambda point: nest(point, rest, visit))
+        for at, accumulator in accumulators.items():
+            value, home = accumulator.result(), self._home(at, tile, column)
+            if is_float_sum(body[at]):
+                total = w.load(home, "double", lanes)
+                value = w.binary("fadd", total, w.convert("fpext", value, "double"))
+            w.store(home, w.convert("zext", value, _waiting(body[at])))
+
+    def _home(self, at: int, tile: Point, column: Point) -> Val:
+        w, (var, width, _, _) = self.w, self.across
+        origin = w.binary("mul", tile.spans[var][0], width)
+        offset = w.binary("sub", column.named[var.name], origin)
+        return w.offset(self.arrays[at], _waiting(self.kernel.body[at]), offset)
+
+    def _fetch(self, at: int, tile: Point, column: Point) -> Val:
+        instr = self.kernel.body[at]
+        value = self.w.load(self._home(at, tile, column), _waiting(instr), column.lanes.width)
+        narrow = "fptrunc" if is_float_sum(instr) else "trunc"
+        return self.w.convert(narrow, value, ELEMENTS[instr.dtype])
 
     def _reset(self, carried: list[int], steps: Val) -> None:
         w, width = self.w, self.across.width
         with w.loop(constant(0), w.binary("mul", steps, width), width, runs=True) as column:
             for at in carried:
                 instr = self.kernel.body[at]
-                start = (
-                    w.convert("zext", identity_of(instr, width), _waiting(instr))
-                    if not is_float_sum(instr)
-                    else constant(0.0, "double", width)
-                )
+                start = constant(IDENTITIES[instr.attr](instr.dtype), _waiting(instr), width)
                 w.store(w.offset(self.arrays[at], start.element, column), start)
 
 

@@ -57,7 +57,8 @@ def write_function(request: Request, cpu: Cpu) -> Function:
     bits = 32 * cpu.lanes
     attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     attributes += f' "tune-cpu"="{cpu.tuned_for}"'
-    head = f"define i32 @{request.name}(ptr %arguments, i64 %part, i64 %parts) {attributes} {{"
+    name = f"kernel.{request.name}"  # No function that it calls can have this name.
+    head = f"define i32 @{name}(ptr %arguments, i64 %part, i64 %parts) {attributes} {{"
     text = "\n".join([head, w.text(), "}", *w.globals.values(), ""])
     return Function(text, tuple(frame.failures), parts)
 
@@ -88,10 +89,8 @@ def _arrange(point: Point, strategy: Strategy) -> tuple[list[Loop], Visit]:
     if strategy.tiles_columns():
         columns = ColumnWriter(w, strategy, rows, along)
         return [*loops, along._replace(tile=columns.tile)], columns.write
-    along, write = (
-        along._replace(repeats=is_repeatable(kernel.body)),
-        RowWriter(point, strategy, rows).write,
-    )
+    along = along._replace(repeats=is_repeatable(kernel.body))
+    write = RowWriter(point, strategy, rows).write
     if (down := strategy.repeats_columns()) is None:
         return [*loops, along], write
     # A band of rows goes inside the vector's loop, so that what they share is computed once.

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from ..._core.index import Expr, stride
 from ...ir.kernel import EFFECTS, Instr, Kernel
 from ...ir.rows import Rows, Sweep
-from .accumulate import BLOCK, Accumulator, Blocks, identity_of
+from .accumulate import Accumulator, Blocks, identity_of, needs_blocks
 from .indices import is_at_least, terms_of
 from .keep import kept_values, place_in_row, row_length
 from .loops import Loop, nest, steps_of
@@ -99,8 +99,7 @@ class RowWriter:
             in_place = any(not self.kept[at].is_stored and at not in self.arrays for at in earlier)
             repeats = not carried and not in_place and is_repeatable(body)
             loops[-1] = Loop(vector, self.strategy.width(computed), repeats)
-        steps, results = steps_of(loops), row.lanes.width
-        is_long = not isinstance(steps, int) or steps > 2 * BLOCK
+        is_long, results = needs_blocks(steps_of(loops)), row.lanes.width
         lanes = max(results, loops[-1].width)
         accumulators = {
             at: Accumulator(w, body[at], identity_of(body[at], lanes), results, is_long)
