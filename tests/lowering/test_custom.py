@@ -156,3 +156,22 @@ def test_a_wrong_lowering_is_an_error_that_names_the_op_and_the_line():
     assert isinstance(error, CompileError)
     for part in ("fs_test.scale.default", "float32[8, 127]", "float32[8, 128]", "scale(x, 2.0)"):
         assert part in str(error)
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign():
+    x = torch.randn(5, requires_grad=True)
+    grad = torch._neg_view(torch.randn(5))
+    (got,) = torch.autograd.grad(compiled(lambda x: x * 3)(x), x, grad)
+    torch.testing.assert_close(got, grad.resolve_neg() * 3)
+
+
+def test_nothing_reads_a_tensor_after_its_memory_is_freed():
+    def fn(x, w):
+        doubled = x * 2
+        x.untyped_storage().resize_(0)
+        return doubled + w @ w
+
+    x, w = torch.randn(4, 4), torch.randn(4, 4)
+    want = x * 2 + w @ w
+    torch.testing.assert_close(compiled(fn)(x, w), want)
+    assert x.untyped_storage().size() == 0

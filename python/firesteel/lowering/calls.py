@@ -26,6 +26,11 @@ def call_for(
     if "val" not in node.meta and node.users:
         results = draft.fresh_name("r")
     written = frozenset(_written_buffers(target, args, kwargs))
+    if kind == "fallback" and not (is_operator(target) and schema_of(target).returns):
+        # It runs for an effect that no schema need declare, such as freeing a tensor's memory.
+        written |= (
+            set(filter(None, map(buffer_name, leaves((args, kwargs))))) & draft.buffers.keys()
+        )
     pure = not written and _is_pure(node)
     op = operator_name(target if is_operator(target) else node.target)
     draft.steps.append(Call(target, args, kwargs, results, kind, op, written, pure, (node.name,)))

@@ -6,7 +6,7 @@ from types import MappingProxyType
 import torch
 
 from .._compat.cuda import empty_strided_cuda
-from .._compat.runtime import assert_layout, empty_strided_cpu, reinterpret
+from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros, reinterpret
 
 Ints = tuple[int, ...]
 
@@ -15,7 +15,7 @@ def conform(
     tensor: torch.Tensor, sizes: Ints, strides: Ints, dtype: torch.dtype, source: str
 ) -> torch.Tensor:
     """The tensor with the strides that kernels were compiled for; a copy only if it must be."""
-    if tensor.dtype is dtype:
+    if tensor.dtype is dtype and not is_unallocated_zeros(tensor):
         try:
             assert_layout(tensor, sizes, strides)
             return tensor
