@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from firesteel import pipeline
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Allocate
+from firesteel.schedule.size import LARGEST_KERNEL, size_of
 from tests.support import assert_matches_eager
 
 
@@ -98,4 +99,4 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size(plans):
 
     assert_matches_eager(fn, torch.randn(9), options={"reuse_blocks": False})
     assert 1 < len(kernels(plans[0])) < 20
-    assert max(len(kernel.body) for kernel in kernels(plans[0])) <= 512
+    assert max(size_of(kernel.body) for kernel in kernels(plans[0])) <= LARGEST_KERNEL

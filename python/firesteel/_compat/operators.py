@@ -57,8 +57,3 @@ def torch_decompositions(names: Collection[str]) -> dict[OpOverload, Callable[..
 def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for live tensors, real or fake, that share memory. None where there is no storage."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
-
-
-def is_implicit_zero(tensor: torch.Tensor) -> bool:
-    """Autograd's all-zero tensor, which has no memory."""
-    return tensor._is_zerotensor()

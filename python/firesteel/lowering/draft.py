@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .._compat.operators import is_implicit_zero
+from .._compat.runtime import is_unallocated_zeros
 from .._compat.symbols import Symbolic
 from ..ir.dtypes import STORABLE
 from ..ir.kernel import Index
@@ -36,7 +36,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.device.type in ("cpu", "cuda")
         and not tensor.is_neg()
         and not tensor.is_nested
-        and not is_implicit_zero(tensor)
+        and not is_unallocated_zeros(tensor)
     )
 
 

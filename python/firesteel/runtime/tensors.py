@@ -15,7 +15,7 @@ def conform(
     tensor: torch.Tensor, sizes: Ints, strides: Ints, dtype: torch.dtype, source: str
 ) -> torch.Tensor:
     """The tensor with the strides that kernels were compiled for; a copy only if it must be."""
-    if tensor.dtype is dtype and not is_unallocated_zeros(tensor):
+    if tensor.dtype is dtype and not tensor.is_neg() and not is_unallocated_zeros(tensor):
         try:
             assert_layout(tensor, sizes, strides)
             return tensor

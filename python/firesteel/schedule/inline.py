@@ -8,14 +8,13 @@ from .._core.index import variables
 from ..ir.body import Body, needed
 from ..ir.kernel import Index, Instr, Kernel, mask_of
 from ..ir.layout import Layout, layout_of
-from ..ir.ops import OPS
 from ..ir.plan import Plan, Step, names_in, product, reads, writes
 from .masking import selected, under_mask
+from .size import LARGEST_KERNEL, size_of
 
-# These bound a kernel's size, and with it the time to compile it and the buffers it keeps alive.
-_LONGEST_FORMULA = 96
+# These bound the time to copy a formula into its readers, and the buffers that it keeps alive.
+_LARGEST_FORMULA = 128
 _MOST_LOADS = 8
-_LONGEST_KERNEL = 384
 # Arithmetic that costs less than storing an element and loading it again.
 _CHEAPER_THAN_MEMORY = 16
 
@@ -94,9 +93,9 @@ def _pays(plan: Plan, formula: _Formula, repeats: float, stored_anyway: bool) ->
     """`repeats` is how many times each element would be computed."""
     instrs = [formula.kernel.body[at] for at in formula.positions]
     loads = [instr for instr in instrs if instr.op == "load"]
-    if len(instrs) > _LONGEST_FORMULA or len(formula.sources) > _MOST_LOADS:
+    cost = size_of(instrs)
+    if cost > _LARGEST_FORMULA or len(formula.sources) > _MOST_LOADS:
         return False
-    cost = sum(OPS[i.op].cost if i.op in OPS else i.op != "const" for i in instrs)
     if stored_anyway:
         return not loads and cost <= 2
     if repeats <= 1:
@@ -114,7 +113,7 @@ def _expanded(plan: Plan, kernel: Kernel, formulas: dict[str, _Formula]) -> Kern
 
     def emit(instr: Instr) -> int:
         formula = formulas.get(instr.attr.buffer) if instr.op == "load" else None
-        if formula is None or len(body.instrs) > _LONGEST_KERNEL:
+        if formula is None or size_of(body.instrs) > LARGEST_KERNEL:
             return body.add(instr)
         origins.update(dict.fromkeys(formula.kernel.origins))
         address, mask = instr.attr.index, mask_of(instr)

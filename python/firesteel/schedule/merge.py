@@ -10,9 +10,9 @@ from ..ir.kernel import ACCESSES, Access, Index, Instr, Kernel, mask_of
 from ..ir.layout import layout_of
 from ..ir.plan import Plan, product
 from .masking import selected
+from .size import LARGEST_KERNEL, size_of
 
-# Past these, a kernel takes long to compile and has more streams than the hardware can prefetch.
-_LONGEST_KERNEL = 384
+# Past this, a kernel has more streams than the hardware can prefetch.
 _MOST_BUFFERS = 24
 
 Pairing = dict[Expr, Index]
@@ -27,7 +27,7 @@ def merged(plan: Plan, first: Kernel, second: Kernel) -> Kernel | None:
     instrs = first.body + second.body
     if (
         first.device != second.device
-        or len(instrs) > _LONGEST_KERNEL
+        or size_of(instrs) > LARGEST_KERNEL
         or len({i.attr.buffer for i in instrs if i.op in ACCESSES}) > _MOST_BUFFERS
         or any(instr.op == "scatter" for instr in instrs)  # Its rows run one point at a time.
     ):
