@@ -19,6 +19,8 @@ pytestmark = [
 
 # A failed device assert ends all use of CUDA in its process.
 FAILING = ("gather_out_of_range", "second_check_fails")
+# Where the quotient overflows, eager's `fmod` is NaN on the CPU and exact on a GPU.
+FLOAT_REMAINDERS = ("rem_f32", "rem_f64")
 
 
 def check(case, deterministic=False, options=None, device="cuda:0", misalign=0):
@@ -38,7 +40,15 @@ def test_the_table(case):
 
 def test_every_op_in_every_type():
     for each in OP_CASES:
-        check(each)
+        if each.name not in FLOAT_REMAINDERS:
+            check(each)
+
+
+@pytest.mark.parametrize("name", FLOAT_REMAINDERS)
+def test_float_remainders(name):
+    a, b = (column.cuda() for column in BY_NAME[name].given.values())
+    result = torch.compile(torch.fmod, backend="firesteel")(a, b)
+    torch.testing.assert_close(result, torch.fmod(a, b), rtol=0, atol=0, equal_nan=True)
 
 
 @each_of([each for each in CASES if len(each.launches) > 1 or "scatter" in each.name])

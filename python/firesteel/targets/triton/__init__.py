@@ -81,7 +81,7 @@ def _generated(
 
 
 def _compile_all(jobs: Iterable[tuple[Source, int]]) -> dict[tuple[Source, int], Binary]:
-    """Threads suffice: Triton's passes, LLVM and ptxas all run without the GIL."""
+    """On threads, since most of the work is outside the GIL and a process takes seconds to start."""
     distinct = list(dict.fromkeys(jobs))
     if not distinct:
         return {}

@@ -127,7 +127,7 @@ def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
         strip = _strip(tiling, gpu)
         return Block((strip.sizes[0], 1), strip.warps)
     # From one 32-byte sector of a cache line up to two whole lines.
-    filling = _round_down(rows // gpu.multiprocessors)
+    filling = _round_down(rows // (2 * gpu.multiprocessors))
     together = min(_clamp(filling, 2 * tiling.vector, 16 * tiling.vector), _limit(tiling, 0))
     step = min(_ROW_STEP // together, _limit(tiling, 1))
     return _with_rows(tiling, together, step, may_persist, per_thread=8)
