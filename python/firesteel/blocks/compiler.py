@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from .. import aot
 from ..options import Options
+from ..runtime.watching import Watcher
 from ..session import Session
 from .boundary import Boundaries
 from .describe import LOCAL
@@ -17,8 +18,9 @@ from .extract import piece_examples, piece_module
 from .flat import FlatGraph, flatten
 from .floats import Floats
 from .instances import Instance, record_operations
-from .link import link
+from .link import link, link_whole
 from .order import arrange
+from .places import Place, numbered, sites_of
 from .plan import Piece, cut, whole
 from .safety import find_limits
 
@@ -66,13 +68,19 @@ def _compile(
         boundaries = Boundaries(flat, limits, example_inputs)
         pieces = cut(gm, flat, limits, boundaries) if options.reuse_blocks else []
         table = _BlockTable(options, session)
+        always = session.observer is not None or options.check_kernels
+
+        def watcher(piece: Piece) -> Watcher:
+            place = Place(sites_of(flat, piece))
+            return place if session.observer is None else session.observer.watcher(place)
+
         if pieces:
             blocks = _compile_pieces(flat, pieces, example_inputs, table)
-            run = link(gm, flat, pieces, blocks)
+            run = link(gm, flat, pieces, blocks, [*map(watcher, pieces)], always)
         else:
             pieces = [whole(flat, boundaries)]
             blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, table)]
-            run = blocks[0].call
+            run = link_whole(blocks[0], watcher(pieces[0]), always)
     session.recorder.add(blocks=len(blocks))
     return _Compiled(run, flat, pieces, blocks)
 
@@ -93,7 +101,10 @@ def _compile_pieces(
         use = (text, *piece.boundary.sizes)
         with floats.compiling(piece):
             block = admitted[use] = admitted.get(use) or table.find(text, examples)
-            blocks.append(block or table.compile(text, piece_module(flat, piece), examples))
+            if block is None:
+                with numbered(sites_of(flat, piece)):
+                    block = table.compile(text, piece_module(flat, piece), examples)
+            blocks.append(block)
     floats.finish()
     return blocks
 
@@ -112,7 +123,10 @@ def _compile_whole(
     # The compiled code keeps hold of this very graph's tensors.
     may_share = not constants
     block = table.find(text, example_inputs) if may_share else None
-    return block or table.compile(text, gm, example_inputs, may_share)
+    if block is not None:
+        return block
+    with numbered(sites_of(flat, piece)):
+        return table.compile(text, gm, example_inputs, may_share)
 
 
 class _BlockTable:

@@ -1,7 +1,7 @@
 """A graph as a table for Rust, with what Python knows of its labels and values."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,7 +121,7 @@ def _label(
         return by_text[text]
 
     labels: list[int] = []
-    stretches: Sequence[tuple[int, object]] = order.modes or [(0, None)]
+    stretches: list[tuple[int, object]] = [*order.modes] or [(0, None)]
     ends = [start for start, _ in stretches[1:]] + [len(numbers)]
     for (start, modes), end in zip(stretches, ends):
         suffix = "" if modes == stretches[0][1] else f" under {modes}"

@@ -1,5 +1,6 @@
 """The function that runs a graph's pieces one after another."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,20 +8,36 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat import graph_symbols as symbols
+from .._compat.runtime import is_profiling
 from ..aot import CompiledBlock
+from ..runtime.watching import Watcher, call_watched
 from .boundary import is_size
 from .flat import FlatGraph
 from .plan import Piece
 
 
+def link_whole(block: CompiledBlock, watcher: Watcher, always_watch: bool) -> Callable[..., Any]:
+    call = block.call
+
+    def run_block(*args: Any) -> Any:
+        return call_watched(watcher, call, *args) if always_watch or is_profiling() else call(*args)
+
+    return run_block
+
+
 def link(
-    gm: GraphModule, flat: FlatGraph, pieces: Sequence[Piece], blocks: Sequence[CompiledBlock]
+    gm: GraphModule,
+    flat: FlatGraph,
+    pieces: Sequence[Piece],
+    blocks: Sequence[CompiledBlock],
+    watchers: Sequence[Watcher],
+    always_watch: bool,
 ) -> Callable[..., Any]:
     """Straight-line Python that drops each value as it hands it to its last reader."""
     source = _Source(flat)
     leaf_count, results = len(flat.order.leaves), set(flat.results)
     last_reader = {value: piece for piece in pieces for value in piece.boundary.values}
-    for piece, block in zip(pieces, blocks):
+    for piece, block, watcher in zip(pieces, blocks, watchers):
         arguments = [
             *map(source.size, piece.boundary.sizes),
             *map(source.value, piece.boundary.values),
@@ -36,9 +53,9 @@ def link(
         outputs = [leaf_count + piece.start + row for row in piece.outputs]
         targets = f"{', '.join(map(source.value, outputs))}, = " if outputs else ""
         if block.direct is not None:
-            source.lines.append(f"{targets}{source.constant(block.direct)}(box)")
+            source.lines.append(f"{targets}{source.block(block.direct, watcher)}(box)")
         else:
-            source.lines.append(f"{targets}{source.constant(block.call)}(*box)")
+            source.lines.append(f"{targets}{source.block(block.call, watcher)}(*box)")
         source.drop(
             [value for value in outputs if value not in last_reader and value not in results]
         )
@@ -50,7 +67,7 @@ def link(
         source.value(next(returned)) if isinstance(x, Node) else source.constant(x) for x in outputs
     ]
     source.lines.append(f"return ({''.join(item + ', ' for item in items)})")
-    return source.function()
+    return source.function(always_watch)
 
 
 class _Source:
@@ -61,11 +78,17 @@ class _Source:
         self._namespace = {**symbols.python_names(), "with_strides": with_strides}
         self._size_names: dict[Any, str] = {}
         self._size_lines: list[str] = []
+        self._watched: dict[str, Callable[..., Any]] = {}
         self.lines: list[str] = []
 
     def constant(self, value: Any) -> str:
         name = f"constant_{len(self._namespace)}"
         self._namespace[name] = value
+        return name
+
+    def block(self, call: Callable[..., Any], watcher: Watcher) -> str:
+        name = self.constant(call)
+        self._watched[name] = functools.partial(call_watched, watcher, call)
         return name
 
     def value(self, value: int) -> str:
@@ -110,13 +133,20 @@ class _Source:
             f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})"
         )
 
-    def function(self) -> Callable[..., Any]:
-        body = "".join(f"    {line}\n" for line in self._size_lines + self.lines)
-        exec(
-            compile(f"def run_blocks(*args):\n{body}", "<firesteel blocks>", "exec"),
-            self._namespace,
-        )
-        return self._namespace.pop("run_blocks")
+    def function(self, always_watch: bool) -> Callable[..., Any]:
+        """The same code is defined twice, the second time with its blocks watched."""
+        lines = ["if must_watch(): return run_watched(*args)", *self._size_lines, *self.lines]
+        body = "".join(f"    {line}\n" for line in lines)
+        code = compile(f"def run_blocks(*args):\n{body}", "<firesteel blocks>", "exec")
+
+        def define(names: dict[str, Any]) -> Callable[..., Any]:
+            exec(code, namespace := self._namespace | names)
+            return namespace.pop("run_blocks")
+
+        watched = define({**self._watched, "must_watch": lambda: False})
+        if always_watch:
+            return watched
+        return define({"must_watch": is_profiling, "run_watched": watched})
 
 
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

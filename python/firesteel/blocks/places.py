@@ -1,0 +1,130 @@
+"""Tying the steps of a shared program to the lines and modules of one instance of its block.
+
+A block's operations are numbered, and tracing hands each number on to the ATen nodes that the
+operation causes, backward ones too. A program keeps only those numbers, so it may serve another
+layer, or come from the cache after the source has moved.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch.fx import GraphModule, Node
+
+from .._compat.runtime import is_profiling, profiler_range
+from ..job import SITE
+from ..runtime import Program
+from ..runtime.watching import KernelMismatch, Step, Stepper
+from .flat import FlatGraph
+from .plan import Piece
+
+if TYPE_CHECKING:
+    from ..graph.provenance import Origin
+
+
+def sites_of(flat: FlatGraph, piece: Piece) -> list[Node]:
+    """Its operations, then those of its subgraphs. They pair up between instances of a block."""
+    sites = flat.order.rows[piece.start : piece.end]
+    for attribute in map(flat.attributes.get, piece.inputs if flat.attributes else ()):
+        if isinstance(attribute, GraphModule):
+            graphs = [m.graph for m in attribute.modules() if isinstance(m, GraphModule)]
+            sites += [node for graph in graphs for node in graph.nodes if node.op[0] == "c"]
+    return sites
+
+
+@contextmanager
+def numbered(sites: Sequence[Node]) -> Iterator[None]:
+    """Annotate the nodes while they are traced. Annotations are part of a block's key."""
+    own = {node: node.meta.get("custom") for node in sites}
+    for number, node in enumerate(sites):
+        node.meta["custom"] = {**(own[node] or {}), SITE: number}
+    try:
+        yield
+    finally:
+        for node, annotations in own.items():
+            if annotations is None:
+                del node.meta["custom"]
+            else:
+                node.meta["custom"] = annotations
+
+
+class Place:
+    """One instance of a block, as the watcher of its programs. Nothing is parsed until asked."""
+
+    def __init__(self, sites: Sequence[Node]) -> None:
+        self._traces = [node.meta.get("stack_trace") for node in sites]
+        self._modules = [node.meta.get("nn_module_stack") for node in sites]
+        self._origins: dict[int, Origin] = {}
+        self._labels: dict[tuple[str, Step], str] = {}
+
+    def origins(self, program: Program, step: Step) -> dict[str, "Origin"]:
+        """Of each node of the step that has one. A sum of gradients has none."""
+        numbers = {name: program.nodes[name][1] for name in step.nodes if name in program.nodes}
+        known = range(len(self._traces))
+        return {
+            name: self._origin(n) for name, n in numbers.items() if n is not None and n in known
+        }
+
+    def module(self) -> str:
+        """The innermost module that holds most of the block."""
+        return main_module([self._origin(n).module for n in range(len(self._traces))])
+
+    def _origin(self, number: int) -> "Origin":
+        if number not in self._origins:
+            # A warm start imports no stage of the compiler, unless it is watched.
+            from ..graph.provenance import origin_in
+
+            self._origins[number] = origin_in(self._modules[number], self._traces[number])
+        return self._origins[number]
+
+    def __call__(self, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+        @contextmanager
+        def around(step: Step) -> Iterator[None]:
+            try:
+                if is_profiling():
+                    with profiler_range(self._label(program, step)):
+                        yield
+                else:
+                    yield
+            except KernelMismatch as error:
+                raise KernelMismatch(f"{error}{self._listing(program, step)}") from None
+
+        return run(args, around)
+
+    def _label(self, program: Program, step: Step) -> str:
+        """After the module that most of the step's ops are from, and the last of those ops."""
+        key = program.role, step
+        if key not in self._labels:
+            origins = list(self.origins(program, step).values())[::-1]
+            counts = Counter(origin.module for origin in origins)
+            main = max(origins, key=lambda origin: counts[origin.module], default=None)
+            notes = [
+                main.module if main else self.module(),
+                f"{os.path.basename(main.file)}:{main.line}" if main and main.file else "",
+                "backward" if program.role == "backward" else "",
+            ]
+            text = ", ".join(filter(None, notes))
+            # torch writes names into a trace's JSON as they are.
+            text = "".join(c if c.isprintable() and c not in '"\\' else "?" for c in text)
+            self._labels[key] = f"{step.name} ({text})" if text else step.name
+        return self._labels[key]
+
+    def _listing(self, program: Program, step: Step) -> str:
+        origins = self.origins(program, step)
+        ops: dict[str, dict[str, None]] = {}
+        for name in step.nodes:
+            where = str(origins.get(name, "an unknown line"))
+            ops.setdefault(where, {})[program.nodes.get(name, (name,))[0]] = None
+        lines = [f"\n    {', '.join(names)} at {where}" for where, names in ops.items()]
+        return f"\n  In the {program.role} graph, it computes:{''.join(lines)}"
+
+
+def main_module(modules: Sequence[str]) -> str:
+    """The longest path that is, or is above, more than half of these."""
+    counts: Counter[str] = Counter()
+    for module, count in Counter(modules).items():
+        parts = module.split(".")
+        counts.update({".".join(parts[: end + 1]): count for end in range(len(parts))})
+    return max((path for path, n in counts.items() if 2 * n > len(modules)), key=len, default="")
