@@ -75,7 +75,7 @@ def test_a_check_on_data_fires(check):
 
     ours = compiled(fn)
     assert ours(torch.tensor([1, 0, 1, 1, 0])).flatten().tolist() == [0, 4, 6]
-    with pytest.raises(RuntimeError, match="[Aa]ssert|Expected"):
+    with pytest.raises(RuntimeError, match=r"[Aa]ssert|Expected"):
         ours(torch.ones(5, dtype=torch.int64))
 
 

@@ -34,7 +34,7 @@ def example_value(shape_env: Any, expr: sympy.Expr) -> int | None:
 
 
 def is_guarded_to_be_one(value: torch.SymInt) -> bool:
-    return value.node.hint == 1 and statically_known_true(value == 1)
+    return bool(value.node.hint == 1 and statically_known_true(value == 1))
 
 
 def python_text(expr: sympy.Expr) -> str:

@@ -66,5 +66,5 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple([(name, _key(item)) for name, item in value.items()])
     if isinstance(value, int | float | complex):
-        return type(value), repr(value)  # Tells 1 from 1.0 and True, and 0.0 from -0.0.
+        return repr(value).encode()  # Tells 1 from 1.0 and True, and 0.0 from -0.0.
     return value if isinstance(value, Node | str | torch.device) else id(value)

@@ -44,7 +44,8 @@ EFFECTS = WRITES | {"check"}
 
 class Access(NamedTuple):
     buffer: str
-    index: Index  # In elements, from the buffer's data pointer.
+    # In elements, from the buffer's data pointer.
+    index: Index  # type: ignore[assignment]
     combine: str | None = None  # Of a scatter: add, mul, minimum or maximum; None overwrites.
 
 
@@ -75,7 +76,7 @@ class Kernel:
 
     @property
     def points(self) -> Index:
-        return math.prod([loop.extent for loop in self.loops])  # type: ignore[arg-type]
+        return math.prod([loop.extent for loop in self.loops])
 
     def accesses(self, ops: frozenset[str] = ACCESSES) -> Iterator[Instr]:
         return (instr for instr in self.body if instr.op in ops)

@@ -140,7 +140,7 @@ class Plan:
 
 
 def product(sizes: Sequence[Index]) -> Index:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def leaves(value: Any) -> Iterator[Any]:

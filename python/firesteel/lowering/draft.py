@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,7 +40,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def _footprint(view: View) -> Hashable:
+    return view.offset, *[dim for dim in zip(view.sizes, view.strides) if dim[0] != 1]
+
+
 class Draft:
+    # Lowers a graph on the given values, among the plan's own steps. The driver provides it.
+    inline: Callable[[GraphModule, list[Any]], tuple[Any, ...]]
+
     def __init__(
         self, options: Options, compile_subgraph: Callable[[GraphModule], Program]
     ) -> None:
@@ -56,6 +63,7 @@ class Draft:
         # will establish, so those checks cannot be made on it.
         self.exact: dict[Node, Ref] = {}
         self._numbers = itertools.count()
+        self._updates: dict[Hashable, str] = {}
 
     def fresh_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -70,6 +78,19 @@ class Draft:
         name = self.fresh_name("b")
         self.buffers[name] = Buffer(name, dtype, device, sizes, strides, "temporary", name)
         return self.buffers[name].view()
+
+    def note_update(self, window: View, original: str) -> None:
+        """The window's buffer is a copy of `original` that differs from it only in the window."""
+        self._updates[window.buffer, _footprint(window)] = original
+
+    def updated(self, x: View, window: View, part: View) -> View | None:
+        """`x` with `part` in a window of it, if the buffer that `part` lies in is that already."""
+        original = self._updates.get((part.buffer, _footprint(part)))
+        if original != x.buffer or _footprint(window) != _footprint(part):
+            return None
+        result = replace(x, buffer=part.buffer)
+        self.note_update(result, x.buffer)
+        return result
 
     def adopt(self, name: str, example: Any, source: Any, storage: str | None = None) -> Any:
         """What stands for a launcher variable that holds something like `example`."""
@@ -94,7 +115,9 @@ class Draft:
             if isinstance(example, Symbolic):
                 found.append((example, name, name))
             elif isinstance(example, torch.Tensor) and not example.is_nested:
-                queries = {f"size({d})": size for d, size in enumerate(example.shape)}
+                queries: dict[str, Any] = {
+                    f"size({d})": size for d, size in enumerate(example.shape)
+                }
                 if example.layout is torch.strided:
                     queries |= {f"stride({d})": step for d, step in enumerate(example.stride())}
                     queries["storage_offset()"] = example.storage_offset()

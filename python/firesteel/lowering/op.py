@@ -40,7 +40,7 @@ class Op:
         self.draft = draft
         self.node = node
         self.target: Any = node.target
-        self.example = node.meta.get("val")
+        self.example: Any = node.meta.get("val")
         self._outputs: dict[int | None, View] = {}
         self._open: Loop | None = None
 

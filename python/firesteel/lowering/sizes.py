@@ -1,6 +1,7 @@
 """Turns torch's symbolic integers into indices, and tells the launcher how to find each symbol."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,10 +20,10 @@ _UNKNOWN_SIZE = 1024
 _FUNCTIONS: dict[str, Callable[..., Index]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: product(factors),
-    "FloorDiv": lambda a, b: a // b,
-    "CleanDiv": lambda a, b: a // b,
-    "Mod": lambda a, b: a % b,
-    "PythonMod": lambda a, b: a % b,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
     "Min": lambda *args: functools.reduce(minimum, args),
     "Max": lambda *args: functools.reduce(maximum, args),
 }

@@ -24,7 +24,7 @@ class _Formula(NamedTuple):
 
     kernel: Kernel
     positions: list[int]  # What the value needs; the last is the value.
-    index: Index
+    address: Index
     layout: Layout
     sources: frozenset[str]  # The storages that it loads.
     step: int
@@ -117,7 +117,7 @@ def _expanded(plan: Plan, kernel: Kernel, formulas: dict[str, _Formula]) -> Kern
             return body.add(instr)
         origins.update(dict.fromkeys(formula.kernel.origins))
         address, mask = instr.attr.index, mask_of(instr)
-        point = None if address == formula.index else formula.layout.point_at(address)
+        point = None if address == formula.address else formula.layout.point_at(address)
         masked = None if mask is None else under_mask(body, mask)
         moved = body.splice(formula.kernel.body, point, masked, formula.positions)
         return selected(body, mask, moved[formula.positions[-1]])

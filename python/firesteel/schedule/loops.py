@@ -35,8 +35,8 @@ def step_sizes(plan: Plan, kernel: Kernel) -> dict[Expr, float]:
     for instr in kernel.accesses():
         index = instr.attr.index
         loops = variables(index)
-        weight = plan.hint(product([loop.extent for loop in loops])) * instr.dtype.itemsize
-        weight *= 1 if instr.op == "load" else 1.5  # A scattered store costs more than a load.
+        size = plan.hint(product([loop.extent for loop in loops])) * instr.dtype.itemsize
+        weight = size * (1 if instr.op == "load" else 1.5)  # A scattered store costs more.
         origin = {**plan.hints, **{loop.name: 0 for loop in loops}}
         start = evaluate(index, origin)
         for loop in loops.intersection(totals):
