@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import distributed, pytree
     from .backend import reset, stats
+    from .explain import explain
     from .extensions import register_lowering, register_pass
     from .regions import compile
 
 __all__ = [
     "compile",
     "distributed",
+    "explain",
     "pytree",
     "register_lowering",
     "register_pass",
@@ -20,7 +22,7 @@ __all__ = [
 ]
 
 # Where each name lives. Importing on first use keeps `import firesteel` free.
-_SUBMODULES = {"distributed", "pytree"}
+_SUBMODULES = {"distributed", "explain", "pytree"}
 _HOMES = {
     "compile": "regions",
     "register_lowering": "extensions",

@@ -6,6 +6,10 @@ from typing import Any, Literal
 
 from .counters import Recorder
 from .options import Options
+from .session import Observer
+
+# In a node's `meta["custom"]`: the number of the operation of its block that caused it.
+SITE = "firesteel_site"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,3 +21,4 @@ class Job:
     recorder: Recorder = field(default_factory=Recorder)
     # Kernels compiled so far. Jobs that share the table compile equal kernels once.
     kernels: dict[Hashable, Any] = field(default_factory=dict)
+    observer: Observer | None = None

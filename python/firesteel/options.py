@@ -15,6 +15,11 @@ class Options:
     target: Literal["auto", "llvm", "triton"] = "auto"
     reuse_blocks: bool = True
     eager_random: bool = False
+    check_kernels: bool = False
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
 
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, object] | None) -> "Options":

@@ -4,13 +4,17 @@ import dataclasses
 
 from torch.fx import GraphModule
 
+from ._compat.operators import operator_name
 from .dump import Dump
 from .graph.passes import run_passes
-from .job import Job
+from .job import SITE, Job
+from .lowering.called import is_called
 from .lowering.decompositions import decompositions
 from .lowering.driver import lower
 from .runtime import Program
 from .schedule import schedule
+from .targets.calls import compile_calls
+from .targets.capture import study_capture
 from .targets.kernels import compile_launches
 from .targets.launcher import write_program
 
@@ -29,7 +33,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
     dump = Dump(job.role)
     phase = job.recorder.phase
     with phase("passes"):
-        run_passes(gm, job)
+        run_passes(gm, job, is_called)
         dump.graph(gm)
     with phase("lowering"):
         plan = lower(gm, job.options, compile_subgraph)
@@ -39,6 +43,24 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         dump.plan("3-scheduled", plan)
     with phase("codegen"):
         launches, kernel_texts = compile_launches(plan, job.options, job.kernels)
-        program = write_program(plan, launches, trust_inputs)
+        plan, call_texts = compile_calls(plan, job.kernels)
+        kernel_texts |= call_texts
+        program = _described(write_program(plan, launches, trust_inputs), gm, job)
+        if job.options.uses_cuda_graphs:
+            program = dataclasses.replace(program, capture=study_capture(plan, gm, job.donated))
         dump.code(kernel_texts, program)
+    if job.observer is not None:
+        job.observer.compiled(program, gm, plan, kernel_texts)
     return program
+
+
+def _described(program: Program, gm: GraphModule, job: Job) -> Program:
+    """With what a watcher needs to say where its steps come from."""
+    used = {name for step in program.steps for name in step.nodes}
+    nodes = {
+        node.name: (operator_name(node.target), (node.meta.get("custom") or {}).get(SITE))
+        for node in gm.graph.nodes
+        if node.name in used
+    }
+    is_watched = job.observer is not None or job.options.check_kernels
+    return dataclasses.replace(program, role=job.role, nodes=nodes, is_always_watched=is_watched)

@@ -31,6 +31,8 @@ class CompiledBlock:
     programs: tuple[Program, ...]
     # None if the block is right only for the inputs that it was traced with.
     guards: Guards | SameSymbols | None
+    # Whether it is for inference, and `call` takes the program's own inputs and only runs that.
+    only_launches: bool = False
 
     def admits(self, example_inputs: Sequence[Any]) -> bool:
         with tracing_context(example_inputs):
@@ -70,7 +72,9 @@ def _find_or_compile(
 ) -> CompiledBlock:
     recorder = session.recorder
     with recorder.phase("cache"), ExitStack() as held:
-        disk_key = entries.disk_key(gm, example_inputs, key, options)
+        # A hit would show an observer nothing, and checked kernels hold IR, which is not stored.
+        is_watched = session.observer is not None or options.check_kernels
+        disk_key = None if is_watched else entries.disk_key(gm, example_inputs, key, options)
         block = None
         if disk_key is not None:
             block = _find(disk_key, gm, example_inputs, session)
@@ -150,7 +154,9 @@ def _assemble(
     )
     is_bare = not (record.needs_wrappers() or autograd_would_record or any_autocast_is_on())
     programs = tuple(graph.program for graph in record.graphs)
-    return CompiledBlock(call, record.graphs[0].run if is_bare else None, programs, guards)
+    direct = record.graphs[0].run if is_bare else None
+    only_launches = record.only_launches() and not autograd_would_record
+    return CompiledBlock(call, direct, programs, guards, only_launches)
 
 
 def _writes_to_shared_memory(record: Record, example_inputs: Sequence[Any]) -> bool:

@@ -30,7 +30,7 @@ def trace_and_compile(
         elif promised:
             places = aot_autograd.fresh_outputs().items()
             layouts.keep_promised_strides(graph, {at: promised[index] for index, at in places})
-        job = Job(options, role, donated, session.recorder, session.kernels)
+        job = Job(options, role, donated, session.recorder, session.kernels, session.observer)
         with session.recorder.phase("other"):
             return ProgramGraph(pipeline.compile_graph(graph, job), donated)
 

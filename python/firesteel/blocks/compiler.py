@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from .. import aot
 from ..options import Options
-from ..runtime.watching import Watcher
+from ..runtime.watching import FindWatcher
 from ..session import Session
 from .boundary import Boundaries
 from .describe import LOCAL
@@ -20,9 +20,10 @@ from .floats import Floats
 from .instances import Instance, record_operations
 from .link import link, link_whole
 from .order import arrange
-from .places import Place, numbered, sites_of
+from .places import Places, numbered, sites_of
 from .plan import Piece, cut, whole
 from .safety import find_limits
+from .whole_call import replayed_whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,11 @@ class _Compiled:
 def compile_graph(
     gm: GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
 ) -> Callable[..., Any]:
-    return _compile(gm, example_inputs, options, session).run
+    if session.observer is None:
+        return _compile(gm, example_inputs, options, session).run
+    run, instances = compile_with_instances(gm, example_inputs, options, session)
+    session.observer.cut(instances)
+    return run
 
 
 def compile_with_instances(
@@ -68,15 +73,18 @@ def _compile(
         boundaries = Boundaries(flat, limits, example_inputs)
         pieces = cut(gm, flat, limits, boundaries) if options.reuse_blocks else []
         table = _BlockTable(options, session)
-        always = session.observer is not None or options.check_kernels
+        observer = session.observer
+        always = observer is not None or options.check_kernels
 
-        def watcher(piece: Piece) -> Watcher:
-            place = Place(sites_of(flat, piece))
-            return place if session.observer is None else session.observer.watcher(place)
+        def watcher(piece: Piece) -> FindWatcher:
+            find = Places(sites_of(flat, piece)).current
+            return find if observer is None else lambda: observer.watcher(find())
 
         if pieces:
             blocks = _compile_pieces(flat, pieces, example_inputs, table)
             run = link(gm, flat, pieces, blocks, [*map(watcher, pieces)], always)
+            if options.uses_cuda_graphs and not always:
+                run = replayed_whole(run, flat, pieces, blocks)
         else:
             pieces = [whole(flat, boundaries)]
             blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, table)]

@@ -10,13 +10,15 @@ from torch.fx import GraphModule, Node
 from .._compat import graph_symbols as symbols
 from .._compat.runtime import is_profiling
 from ..aot import CompiledBlock
-from ..runtime.watching import Watcher, call_watched
+from ..runtime.watching import FindWatcher, call_watched
 from .boundary import is_size
 from .flat import FlatGraph
 from .plan import Piece
 
 
-def link_whole(block: CompiledBlock, watcher: Watcher, always_watch: bool) -> Callable[..., Any]:
+def link_whole(
+    block: CompiledBlock, watcher: FindWatcher, always_watch: bool
+) -> Callable[..., Any]:
     call = block.call
 
     def run_block(*args: Any) -> Any:
@@ -30,7 +32,7 @@ def link(
     flat: FlatGraph,
     pieces: Sequence[Piece],
     blocks: Sequence[CompiledBlock],
-    watchers: Sequence[Watcher],
+    watchers: Sequence[FindWatcher],
     always_watch: bool,
 ) -> Callable[..., Any]:
     """Straight-line Python that drops each value as it hands it to its last reader."""
@@ -86,7 +88,7 @@ class _Source:
         self._namespace[name] = value
         return name
 
-    def block(self, call: Callable[..., Any], watcher: Watcher) -> str:
+    def block(self, call: Callable[..., Any], watcher: FindWatcher) -> str:
         name = self.constant(call)
         self._watched[name] = functools.partial(call_watched, watcher, call)
         return name

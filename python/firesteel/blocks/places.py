@@ -5,10 +5,12 @@ operation causes, backward ones too. A program keeps only those numbers, so it m
 layer, or come from the cache after the source has moved.
 """
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule, Node
@@ -19,6 +21,7 @@ from ..runtime import Program
 from ..runtime.watching import KernelMismatch, Step, Stepper
 from .flat import FlatGraph
 from .plan import Piece
+from .scope import Scope, Scopes
 
 if TYPE_CHECKING:
     from ..graph.provenance import Origin
@@ -50,12 +53,29 @@ def numbered(sites: Sequence[Node]) -> Iterator[None]:
                 node.meta["custom"] = annotations
 
 
-class Place:
-    """One instance of a block, as the watcher of its programs. Nothing is parsed until asked."""
+class Places:
+    """Where one instance of a block was written. Nothing is parsed until it is watched."""
 
     def __init__(self, sites: Sequence[Node]) -> None:
         self._traces = [node.meta.get("stack_trace") for node in sites]
         self._modules = [node.meta.get("nn_module_stack") for node in sites]
+        self._scopes = Scopes()
+        self._places: dict[str, Place] = {}
+
+    def current(self) -> "Place":
+        scope = self._scopes.current()
+        if scope.path not in self._places:
+            self._places[scope.path] = Place(self._traces, self._modules, scope)
+        return self._places[scope.path]
+
+
+class Place:
+    """One instance of a block within one module's call, as the watcher of its programs."""
+
+    def __init__(self, traces: Sequence[str | None], modules: Sequence[Any], scope: Scope) -> None:
+        self._traces = traces
+        self._modules = modules
+        self._scope = scope
         self._origins: dict[int, Origin] = {}
         self._labels: dict[tuple[str, Step], str] = {}
 
@@ -67,6 +87,7 @@ class Place:
             name: self._origin(n) for name, n in numbers.items() if n is not None and n in known
         }
 
+    @functools.cached_property
     def module(self) -> str:
         """The innermost module that holds most of the block."""
         return main_module([self._origin(n).module for n in range(len(self._traces))])
@@ -76,7 +97,8 @@ class Place:
             # A warm start imports no stage of the compiler, unless it is watched.
             from ..graph.provenance import origin_in
 
-            self._origins[number] = origin_in(self._modules[number], self._traces[number])
+            origin = origin_in(self._modules[number], self._traces[number])
+            self._origins[number] = replace(origin, module=self._scope.resolve(origin.module))
         return self._origins[number]
 
     def __call__(self, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
@@ -101,7 +123,7 @@ class Place:
             counts = Counter(origin.module for origin in origins)
             main = max(origins, key=lambda origin: counts[origin.module], default=None)
             notes = [
-                main.module if main else self.module(),
+                main.module if main else self.module,
                 f"{os.path.basename(main.file)}:{main.line}" if main and main.file else "",
                 "backward" if program.role == "backward" else "",
             ]

@@ -1,20 +1,25 @@
 """What a user's pass may ask about the graph that it is editing."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import Target
 
-from . import flops, metadata, patterns, provenance
+from . import flops, metadata, patterns, provenance, stored
 from .fake_update import FakeUpdater
 
 
 class Analysis:
     """The second argument of a pass. Answers are as of its start, or of the last `update`."""
 
-    def __init__(self, gm: GraphModule, role: str) -> None:
+    def __init__(
+        self, gm: GraphModule, role: str, is_called: Callable[[Node], bool] = lambda node: False
+    ) -> None:
         self._updater = FakeUpdater(gm)
+        self._is_called = is_called
+        self._stored: set[Node] | None = None
         # "inference", "forward" or "backward".
         self.role = role
 
@@ -23,6 +28,7 @@ class Analysis:
 
         Returns the nodes left without any because an input has none. The next update tries again.
         """
+        self._stored = None
         return self._updater.update()
 
     def value(self, node: Node) -> Any:
@@ -39,6 +45,12 @@ class Analysis:
     def aliases(self, node: Node) -> list[Node]:
         """The other nodes that share storage with `node`, in graph order."""
         return metadata.aliases_of(node)
+
+    def is_stored(self, node: Node) -> bool:
+        """Whether the node's result is certain to be in memory. If not, it may be fused away."""
+        if self._stored is None:
+            self._stored = stored.stored_nodes(self._updater.gm.graph, self._is_called)
+        return node in self._stored
 
     def flops(self, node: Node | None = None) -> flops.Count | None:
         """The FLOPs of a node, or of the whole graph. None when they cannot be counted."""

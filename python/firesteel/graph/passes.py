@@ -1,16 +1,18 @@
 """The passes that every ATen graph goes through."""
 
-from torch.fx import GraphModule
+from collections.abc import Callable
+
+from torch.fx import GraphModule, Node
 
 from .. import extensions
 from ..job import Job
 from .cse import merge_equal_nodes
 
 
-def run_passes(gm: GraphModule, job: Job) -> None:
+def run_passes(gm: GraphModule, job: Job, is_called: Callable[[Node], bool]) -> None:
     """Edits the graph in place. Only its nodes are kept current, not its Python code."""
     if user_passes := extensions.registered("pass"):
         from .user_passes import run_user_passes
 
-        run_user_passes(gm, user_passes, job.role)
+        run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)

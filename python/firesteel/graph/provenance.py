@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -48,9 +49,17 @@ def origin_of(node: Node) -> Origin:
     """The innermost module of `node`, and the innermost frame that is the user's own."""
     meta = node.meta
     modules = meta.get("fwd_nn_module_stack") or meta.get("nn_module_stack")
-    module = module_path(next(reversed(modules.values()))[0]) if modules else ""
-    frame = _user_frame(meta.get("fwd_stack_trace") or meta.get("stack_trace") or "")
-    return Origin(module, *frame, backward=meta.get("partitioner_tag") == "is_backward")
+    stack_trace = meta.get("fwd_stack_trace") or meta.get("stack_trace")
+    return origin_in(modules, stack_trace, meta.get("partitioner_tag") == "is_backward")
+
+
+def origin_in(modules: Any, stack_trace: str | None, backward: bool = False) -> Origin:
+    """From a node's `nn_module_stack` and `stack_trace`."""
+    paths = [path for path, _ in modules.values()] if modules else []
+    # A library may wrap a function in a global module, which is no part of the model.
+    paths = [path for path in paths if not path.startswith("G['__import_")] or paths
+    module = module_path(paths[-1]) if paths else ""
+    return Origin(module, *_user_frame(stack_trace or ""), backward=backward)
 
 
 def module_path(source: str) -> str:

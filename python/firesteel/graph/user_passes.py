@@ -15,9 +15,14 @@ from .metadata import same_sizes, same_type
 aten = torch.ops.aten
 
 
-def run_user_passes(gm: GraphModule, passes: Sequence[Callable[..., object]], role: str) -> None:
+def run_user_passes(
+    gm: GraphModule,
+    passes: Sequence[Callable[..., object]],
+    role: str,
+    is_called: Callable[[Node], bool] = lambda node: False,
+) -> None:
     """After each pass the metadata is right, and the graph takes and returns what it did before."""
-    analysis = Analysis(gm, role)
+    analysis = Analysis(gm, role, is_called)
     inputs = gm.graph.find_nodes(op="placeholder")
     promised = [x.meta.get("val") if isinstance(x, Node) else x for x in _outputs(gm)]
     for user_pass in passes:

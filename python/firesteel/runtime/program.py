@@ -3,13 +3,16 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .._compat.runtime import is_profiling, profiler_range
+from .replay import Capture, Replayer
 from .tensors import LAUNCHER_NAMES
+from .watching import Step, Stepper, current_watcher
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
@@ -40,6 +43,13 @@ class Program(Loadable):
     kernel_count: int = 0
     fallback_ops: Mapping[str, int] = field(default_factory=dict)
     library_ops: Mapping[str, int] = field(default_factory=dict)
+    capture: Capture | None = None  # In the modes that use CUDA graphs, for a program on a GPU.
+    # The rest is for watchers. It holds no source line: those belong to a block's instances.
+    role: str = "inference"
+    steps: tuple[Step, ...] = ()
+    # Of each node of a step: its op, and the number of the block's operation that caused it.
+    nodes: Mapping[str, tuple[str, int | None]] = field(default_factory=dict)
+    is_always_watched: bool = False  # Otherwise, only while the profiler is on.
 
     def load(self) -> Boxed:
         return load(self)
@@ -47,30 +57,49 @@ class Program(Loadable):
 
 def load(program: Program) -> Boxed:
     """The program as a function that takes one list, and empties it so that inputs die early."""
-    code = compile(program.source, "<firesteel launcher>", "exec")
     names: dict[str, Any] = dict(LAUNCHER_NAMES)
     for name, value in program.constants.items():
         names[name] = value.load() if isinstance(value, Loadable) else value
-    kernels = [name for name, c in program.constants.items() if isinstance(c, CompiledKernel)]
 
-    def define(scope: dict[str, Any]) -> Boxed:
-        exec(code, scope)
+    def define(source: str) -> Any:
+        exec(compile(source, "<firesteel launcher>", "exec"), names)
         # Left among its own globals, the function would keep its constants alive in a cycle.
-        return scope.pop("run")
+        return names.pop("run")
 
-    plain = define(names)
-    profiled = define(names | {name: _in_profile(name, names[name]) for name in kernels})
+    plain: Boxed = define(program.source)
+    stepper: Stepper | None = None
 
-    def call(args: list[Any]) -> Sequence[Any]:
-        return profiled(args) if is_profiling() else plain(args)
+    def watched(args: list[Any]) -> Sequence[Any]:
+        nonlocal stepper
+        if stepper is None:
+            names["watched_steps"] = program.steps
+            stepper = define(_stepwise(program))
+        return (current_watcher() or _without_a_place)(program, stepper, args)
 
+    def unwatched(args: list[Any]) -> Sequence[Any]:
+        return watched(args) if is_profiling() else plain(args)
+
+    call = watched if program.is_always_watched else unwatched
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
 
 
-def _in_profile(name: str, launch: Callable[..., None]) -> Callable[..., None]:
-    def recorded(*args: Any) -> None:
-        with profiler_range(name):
-            launch(*args)
+def load_replayed(program: Program) -> Boxed:
+    """As `load`, but as a CUDA graph if the program allows that."""
+    run, capture = load(program), program.capture
+    if capture is None or capture.obstacle or program.is_always_watched:
+        return run
+    return Replayer(run, capture)
 
-    return recorded
+
+def _stepwise(program: Program) -> str:
+    lines = program.source.split("\n")
+    lines[0] = "def run(args, around):"
+    for number, step in enumerate(program.steps):
+        lines[step.line] = f"    with around(watched_steps[{number}]): {lines[step.line].lstrip()}"
+    return "\n".join(lines)
+
+
+def _without_a_place(program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+    """As when the profiler starts between a forward and its backward."""
+    return run(args, lambda step: profiler_range(step.name) if is_profiling() else nullcontext())

@@ -46,8 +46,13 @@ def compile_launches(
         compiled.update({key(r.kernel): result for r, result in zip(batch, results, strict=True)})
 
     generated: dict[str, Generated] = {r.name: compiled[key(k)] for k, r in requests.items()}
+    loadable = {name: result.kernel for name, result in generated.items()}
+    if options.check_kernels:
+        from .checked import CheckedKernel
+
+        loadable = {r.name: CheckedKernel(r.name, k, loadable[r.name]) for k, r in requests.items()}
     launches = {
-        position: Launch(request.name, generated[request.name].kernel, buffers, numbers)
+        position: Launch(request.name, loadable[request.name], buffers, numbers)
         for position, (request, buffers, numbers) in launched.items()
     }
     return launches, {name: result.text for name, result in generated.items()}

@@ -13,6 +13,7 @@ from .._core.index import Expr
 from ..ir.kernel import Index, Kernel
 from ..ir.plan import Allocate, Call, Let, Plan, Ref, Release, Results, View, leaves
 from ..runtime.program import CompiledKernel, OperatorName, Program
+from ..runtime.watching import Step
 
 # torch's own Python bindings parse their arguments in a third of the time that `torch.ops` takes.
 _BINDINGS = {f"aten.{op}.out": f"torch.{op}" for op in ("mm", "addmm", "bmm", "baddbmm")}
@@ -28,12 +29,16 @@ class Launch(NamedTuple):
 def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool) -> Program:
     """`launches` has an entry for each kernel, by its position among the steps."""
     writer = _Writer(plan, trust_inputs)
+    steps = []
     for position, step in enumerate(plan.steps):
         match step:
             case Kernel():
-                writer.launch(launches[position])
+                writer.launch(launch := launches[position])
+                steps.append(Step(launch.name, len(writer.lines), position, step.origins))
             case Call():
                 writer.call(step)
+                if step.kind != "glue":
+                    steps.append(Step(step.op, len(writer.lines), position, step.origins))
             case Let():
                 writer.lines.append(f"{step.name} = {step.text}")
             case Allocate():
@@ -56,6 +61,7 @@ def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool
         kernel_count + sum(program.kernel_count for program in nested),
         dict(fallback_ops),
         dict(library_ops),
+        steps=tuple(steps),
     )
 
 
@@ -74,7 +80,9 @@ class _Writer:
         self.lines.append(f"{launch.name}({', '.join(arguments)})")
 
     def call(self, call: Call) -> None:
-        arguments = [self.argument(arg) for arg in call.args]
+        # A kernel gets bare pointers, so the strides have to be the traced ones.
+        exact = isinstance(call.target, CompiledKernel)
+        arguments = [self.argument(arg, exact) for arg in call.args]
         for name, value in call.kwargs.items():
             if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
                 arguments.append(f"{name}={self.argument(value)}")
@@ -115,7 +123,10 @@ class _Writer:
             items = [self.argument(item, exact_layout) for item in value]
             return f"[{', '.join(items)}]" if isinstance(value, list) else _tuple(items)
         if isinstance(value, dict):
-            pairs = [f"{self.argument(k)}: {self.argument(v)}" for k, v in value.items()]
+            pairs = [
+                f"{self.argument(key)}: {self.argument(item, exact_layout)}"
+                for key, item in value.items()
+            ]
             return f"{{{', '.join(pairs)}}}"
         if isinstance(value, Expr):
             return str(value)

@@ -1,0 +1,15 @@
+"""How a module is called, and how `torch.compile` wraps one."""
+
+from typing import Any
+
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+
+MODULE_CALL = nn.Module._call_impl.__code__
+
+
+def uncompiled(f: Any) -> Any:
+    """What was given to `torch.compile`, if `f` is its result."""
+    while isinstance(f, OptimizedModule):
+        f = f._orig_mod
+    return f if isinstance(f, nn.Module) else innermost_fn(f)

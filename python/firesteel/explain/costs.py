@@ -1,0 +1,118 @@
+"""What each step of a program costs, as far as its plan says."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .._compat.examples import example_size
+from .._core.index import symbols
+from ..graph.flops import node_flops
+from ..ir.kernel import Index, Kernel
+from ..ir.plan import Allocate, Call, Plan, Release, View, leaves
+from ..runtime import Program
+
+
+@dataclass(frozen=True, slots=True)
+class StepCosts:
+    kind: str  # "kernel", "library", "fallback" or "collective".
+    flops: dict[str, int]  # By node.
+    bytes_read: int
+    bytes_written: int
+    # What the program has allocated and not yet freed, while the step runs.
+    bytes_held: int
+    code: str
+
+
+@dataclass(frozen=True, slots=True)
+class ProgramCosts:
+    steps: dict[int, StepCosts]  # By position in the plan.
+    # Of each output, whether the program allocates it.
+    allocates: tuple[bool, ...]
+    gpus: frozenset[torch.device]
+
+
+def costs_of(program: Program, gm: GraphModule, plan: Plan, code: dict[str, str]) -> ProgramCosts:
+    held, owned = _memory(plan)
+    # A node that is computed in several kernels counts once.
+    uncounted = {node.name: node for node in gm.graph.nodes}
+    steps = {}
+    for step in program.steps:
+        planned = plan.steps[step.position]
+        counts = {name: node_flops(uncounted.pop(name)) for name in step.nodes if name in uncounted}
+        flops = {name: example_size(count) for name, count in counts.items() if count is not None}
+        if isinstance(planned, Kernel):
+            kind, (read, written) = "kernel", _kernel_traffic(plan, planned)
+        else:
+            assert isinstance(planned, Call)
+            is_c10d = "c10d" in planned.op or planned.op.startswith("_dtensor.")
+            waits = "wait_tensor" in planned.op
+            kind = "collective" if is_c10d and not waits else planned.kind
+            read, written = (0, 0) if waits else _call_traffic(plan, planned)
+        text = code.get(step.name, "")
+        steps[step.position] = StepCosts(kind, flops, read, written, held[step.position], text)
+    allocates = tuple(isinstance(x, View) and plan.storage(x.buffer) in owned for x in plan.outputs)
+    gpus = frozenset(b.device for b in plan.buffers.values() if b.device.type == "cuda")
+    return ProgramCosts(steps, allocates, gpus)
+
+
+def _value(plan: Plan, index: Index) -> int:
+    """Zero for a size of which the plan has no example."""
+    is_known = isinstance(index, int) or all(s.name in plan.hints for s in symbols(index))
+    return max(plan.hint(index), 0) if is_known else 0
+
+
+def _bytes(plan: Plan, view: View) -> int:
+    """An element that is broadcast counts once."""
+    count = view.dtype.itemsize
+    for size, stride in zip(view.sizes, view.strides):
+        count *= min(_value(plan, size), 1) if stride == 0 else _value(plan, size)
+    return count
+
+
+def _kernel_traffic(plan: Plan, kernel: Kernel) -> tuple[int, int]:
+    """Each element counts once, as if it stayed in cache for the whole launch."""
+    points = _value(plan, kernel.points)
+    reach: Counter[tuple[bool, str]] = Counter()
+    for instr in kernel.accesses():
+        reach[instr.op == "load", instr.attr.buffer] += points * instr.dtype.itemsize
+    totals: Counter[bool] = Counter()
+    for (is_load, name), count in reach.items():
+        totals[is_load] += min(count, _bytes(plan, plan.buffers[name].view()))
+    return totals[True], totals[False]
+
+
+def _call_traffic(plan: Plan, call: Call) -> tuple[int, int]:
+    def total(values: Any) -> int:
+        return sum(_bytes(plan, x) for x in leaves(values) if isinstance(x, View))
+
+    operands = [call.args, [value for name, value in call.kwargs.items() if name != "out"]]
+    written = [*leaves(call.results), *call.writes]
+    return total(operands), total([plan.buffers[n].view() for n in written if n in plan.buffers])
+
+
+def _memory(plan: Plan) -> tuple[list[int], set[str]]:
+    """The bytes held at each step, and the storages that are still held at the end."""
+    sizes: dict[str, int] = {}
+    names: dict[str, set[str]] = {}
+    held, total = [], 0
+    for step in plan.steps:
+        if isinstance(step, Allocate) and step.reuses is not None:
+            if (old := plan.storage(step.reuses)) in sizes:
+                sizes[step.buffer], names[step.buffer] = sizes.pop(old), {step.buffer}
+        elif isinstance(step, Allocate | Call):
+            made = [step.buffer] if isinstance(step, Allocate) else leaves(step.results)
+            for buffer in filter(None, map(plan.buffers.get, made)):
+                if buffer.storage == buffer.name:
+                    sizes[buffer.name] = _bytes(plan, buffer.view())
+                    total += sizes[buffer.name]
+                names.setdefault(buffer.storage, set()).add(buffer.name)
+        elif isinstance(step, Release):
+            for name in step.names:
+                if (storage := plan.storage(name)) in sizes:
+                    names[storage].discard(name)
+                    total -= 0 if names[storage] else sizes.pop(storage)
+        held.append(total)
+    return held, set(sizes)

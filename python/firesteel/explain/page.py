@@ -1,0 +1,24 @@
+"""The report as one HTML page, with no script."""
+
+import jinja2
+
+from . import wording
+from .report import Report
+
+_PLOT_BARS = 500
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(
+        report=report,
+        say=wording,
+        families=wording.families(report.modules),
+        plot=wording.peaks(report.memory, _PLOT_BARS),
+    )

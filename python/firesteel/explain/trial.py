@@ -1,0 +1,115 @@
+"""Compiling and running the user's call in a session of its own."""
+
+import time
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import GradientEdge
+
+from .._compat import dynamo_visit
+from .._compat.autograd_nodes import next_node_number, nodes_since
+from .._compat.module_calls import uncompiled
+from ..backend import Backend
+from ..pytree import tree_leaves
+from ..session import Session
+from .gather import gather
+from .recording import Recording
+from .report import Report
+from .state import Snapshot
+
+_TIMED_RUNS = 3
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compile `f` afresh, run it on these arguments, and undo what it changed.
+
+    If it returns tensors that require a gradient, their backward is run too.
+    """
+    if not callable(f):
+        raise TypeError(f"firesteel.explain takes a module or a function, not {type(f).__name__}.")
+    f = uncompiled(f)
+    snapshot, recording = Snapshot(f, args, kwargs), Recording()
+    backend = _Backend(recording, snapshot)
+    entry, leading = _entry(f)
+
+    def run() -> None:
+        recording.start_run()
+        try:
+            given = [*map(_expendable, args)]
+            named = {name: _expendable(value) for name, value in kwargs.items()}
+            first = next_node_number()
+            results = compiled(*leading, *given, **named)
+            if recording.awaits_backward():
+                _run_backward(results, first)
+        finally:
+            snapshot.restore()
+
+    try:
+        with dynamo_visit.visiting():
+            compiled = dynamo_visit.compile_apart(entry, backend)
+            with dynamo_visit.graph_breaks() as breaks:
+                start = time.perf_counter()
+                run()
+                first_call = time.perf_counter() - start
+            seconds = backend.session.recorder.snapshot().seconds
+            rest = first_call - sum(seconds.values()) - sum(e.seconds for e in recording.runs[0])
+            recording.finish_compiling()
+            for _ in range(_TIMED_RUNS):
+                run()
+        name = getattr(f, "__qualname__", type(f).__name__)
+        return gather(name, recording, {"dynamo": max(rest, 0), **seconds}, breaks)
+    finally:
+        backend.forget()
+
+
+class _Backend(Backend):
+    def __init__(self, recording: Recording, snapshot: Snapshot) -> None:
+        super().__init__()
+        self.session = Session(observer=recording)
+        self._snapshot = snapshot
+
+    def __call__(self, gm: Any, example_inputs: Sequence[Any], **settings: Any) -> Any:
+        # A parameter may be reached in a way that the snapshot does not follow.
+        self._snapshot.add([x for x in example_inputs if isinstance(x, nn.Parameter)])
+        return super().__call__(gm, example_inputs, **settings)
+
+    def forget(self) -> None:
+        """Dynamo keeps every backend that it has been given."""
+        self.session, self._snapshot = Session(), Snapshot()
+
+
+def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self(*args, **kwargs)  # The paths of modules under `self` are the model's own.
+
+
+def _entry(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A function with a code object of its own, and what to pass ahead of the arguments."""
+    leading: tuple[Any, ...] = ()
+    if isinstance(f, types.MethodType):
+        f, leading = f.__func__, (f.__self__,)
+    if not isinstance(f, types.FunctionType) or hasattr(f, "__wrapped__"):
+        f, leading = _call, (f, *leading)
+    copy = types.FunctionType(
+        f.__code__.replace(), f.__globals__, f.__name__, f.__defaults__, f.__closure__
+    )
+    copy.__kwdefaults__ = f.__kwdefaults__
+    return copy, leading
+
+
+def _expendable(value: Any) -> Any:
+    """An update in place would add to a computed tensor's history, which cannot be undone."""
+    return value.clone() if isinstance(value, torch.Tensor) and not value.is_leaf else value
+
+
+def _run_backward(results: Any, first: int) -> None:
+    """Back to where the call began, leaving `.grad` and older graphs alone."""
+    tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
+    nodes = nodes_since(first, tensors)
+    outputs = [x for x in tensors if x.grad_fn in nodes]
+    edges = {edge for node in nodes for edge in node.next_functions if edge[0] is not None}
+    inputs: Any = [GradientEdge(node, number) for node, number in edges if node not in nodes]
+    if outputs and inputs:
+        torch.autograd.grad(outputs, inputs, [*map(torch.ones_like, outputs)], allow_unused=True)

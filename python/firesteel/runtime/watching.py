@@ -1,0 +1,63 @@
+"""Running a program step by step for whoever watches: the profiler, a check or a report.
+
+One program serves every layer that shares its block, so the watcher, which knows the layer, is
+found at each call: from the block's caller, or in backward from the autograd node that is running.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._compat.autograd_nodes import next_node_number, nodes_since, running_node
+
+if TYPE_CHECKING:
+    from .program import Program
+
+
+class Step(NamedTuple):
+    """A launch of a kernel, or a call of an op's own kernel."""
+
+    name: str
+    line: int  # Of the launcher, counted from 0.
+    position: int  # Among the steps of the plan.
+    nodes: tuple[str, ...]  # The ATen nodes that it computes.
+
+
+# Runs the launcher on its arguments, with each step inside the context that is made for it.
+Stepper = Callable[[list[Any], Callable[[Step], AbstractContextManager[Any]]], Sequence[Any]]
+Watcher = Callable[["Program", Stepper, list[Any]], Sequence[Any]]
+FindWatcher = Callable[[], Watcher]
+
+
+class KernelMismatch(RuntimeError):
+    """With `check_kernels`: a compiled kernel did not do what the IR's interpreter does."""
+
+
+class _Thread(threading.local):
+    watcher: Watcher | None = None
+
+
+_thread = _Thread()
+_KEY = "firesteel.watcher"
+
+
+def current_watcher() -> Watcher | None:
+    if _thread.watcher is not None:
+        return _thread.watcher
+    node = running_node()
+    return None if node is None else node.metadata.get(_KEY)
+
+
+def call_watched(find_watcher: FindWatcher, call: Callable[..., Any], *args: Any) -> Any:
+    """Call a block. Its programs go through the watcher, now and in backward."""
+    outer, first = _thread.watcher, next_node_number()
+    _thread.watcher = watcher = find_watcher()
+    try:
+        results = call(*args)
+    finally:
+        _thread.watcher = outer
+    # An input that the block updates has a new history too.
+    for node in nodes_since(first, [*results, *args]):
+        node.metadata[_KEY] = watcher
+    return results
