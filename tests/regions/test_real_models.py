@@ -92,13 +92,19 @@ def test_generate_runs_compiled_code(cache, caplog):
     model = llama().eval()
     settings = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": cache}
     expected = copy.deepcopy(model).generate(TOKENS, **settings)
+    if cache == "static":
+        # Take the path that a GPU takes, where `generate` wants to compile with Inductor.
+        settings["compile_config"] = transformers.CompileConfig()
+        settings["compile_config"]._compile_all_devices = True
     compiled = firesteel.compile(model, fullgraph=True)
     with caplog.at_level(logging.DEBUG, "firesteel.regions"):
         assert torch.equal(compiled.generate(TOKENS, **settings), expected)
-    traces = len(caplog.records)
-    assert traces <= 3 and all("Traced" in record.message for record in caplog.records)
-    graphs = firesteel.stats().graphs
-    assert graphs == 3 * traces > 0
+    # The prompt, a step, and for a cache that grows a step of any length. Each is three pieces.
+    traces = 2 if cache == "static" else 3
+    messages = [record.message for record in caplog.records if record.name.startswith("firesteel")]
+    assert messages == ["Traced LlamaDecoderLayer for the layers like it."] * traces
+    assert firesteel.stats().graphs == 3 * traces
+    assert "_compiled_call" not in vars(model)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
@@ -352,6 +353,16 @@ def test_a_tensor_that_comes_to_need_a_gradient_in_place():
         return total
 
     check(stack(loop=loop, depth=3), rows(), backend="aot_eager")
+
+
+@torch.no_grad()
+def test_weights_of_a_tensor_subclass():
+    model = stack(lambda block, x: x * block.scale, depth=3)
+    for i, layer in enumerate(model.layers):
+        layer.scale = nn.Parameter(TwoTensor(rows() + i, rows() - i))
+    result = firesteel.compile(model, backend="aot_eager", fullgraph=True)(rows())
+    expected = model(rows())
+    torch.testing.assert_close((result.a, result.b), (expected.a, expected.b))
 
 
 def test_a_gradient_hook_on_a_value_between_the_layers():

@@ -137,14 +137,14 @@ def _inline(original: Any, tx: Any, fn: Variable, args: Any, *rest: Any, **optio
         and args[1].python_type() is slice
         and _is_only_iterated(tx)
     ):
-        fn = variables.UserFunctionVariable(_modules_in)
+        fn = variables.UserFunctionVariable(_modules_in)  # type: ignore[arg-type]
     return original(tx, fn, args, *rest, **options)
 
 
 _GET_ITEM = nn.ModuleList.__getitem__.__code__
 
 
-def _modules_in(modules: nn.ModuleList, part: slice) -> list[nn.Module | None]:
+def _modules_in(modules: nn.ModuleList, part: slice) -> list[nn.Module]:
     return list(modules._modules.values())[part]
 
 

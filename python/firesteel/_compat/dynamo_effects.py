@@ -81,7 +81,8 @@ def _is_changed(effects: Any, variable: Variable) -> bool:
         return False
     if effects.store_attr_mutations.get(variable) and not _stored(effects, variable):
         # Its attributes were put back, and a plain object has nothing else to change.
-        return type(variable.value).__new__ is not object.__new__
+        cls: Any = type(variable.value)
+        return cls.__new__ is not object.__new__
     return effects.is_modified(variable)
 
 

@@ -24,7 +24,7 @@ def expression_of(size: Size) -> Any:
     return int(expression) if expression.is_number else expression
 
 
-def hint_of(size: Size) -> int | None:
+def hint_of(size: Size) -> Any:
     return size if isinstance(size, int) else size.node.hint
 
 

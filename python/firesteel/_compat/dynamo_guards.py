@@ -27,7 +27,7 @@ class Reads:
     def names_under(self, root: Variable) -> set[object]:
         """Every attribute name and key on the way from `root` to something that was read."""
         base = _chain_of(root.source)[-1]
-        names = set()
+        names: set[object] = set()
         for guard in self._guards():
             *links, start = _chain_of(guard.originating_source)
             if start == base:

@@ -27,14 +27,14 @@ def compile(model: Any = None, **options: Any) -> Any:
     if options.get("disable"):
         return model
     options = {"backend": "firesteel", **options}
-    # These change their class or their `forward` as they go.
-    rewrites_itself = (
-        torch.fx.GraphModule,
-        nn.modules.lazy.LazyModuleMixin,
-        torch.jit.ScriptModule,
-    )
-    if not isinstance(model, nn.Module) or isinstance(model, rewrites_itself):
+    if not isinstance(model, nn.Module) or _rewrites_itself(model):
         return torch.compile(model, **options)
     from .model import compile_model
 
     return compile_model(model, options)
+
+
+def _rewrites_itself(model: nn.Module) -> bool:
+    """These change their class or their `forward` as they go."""
+    kinds = (torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin, torch.jit.ScriptModule)
+    return isinstance(model, kinds)

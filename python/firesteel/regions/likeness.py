@@ -13,12 +13,13 @@ from .kv_cache import INDEX_NAME, OwnIndex
 from .stand_in import CONTAINERS, TABLES, StandIn, contents
 
 _ATOMS = (bool, int, str, bytes, torch.Size, torch.device, range)
+_PLAIN_NEW: object = object.__new__
 
 
 @dataclass(frozen=True, slots=True)
 class Likeness:
-    # Takes a layer and the cache slot it was traced for, if any.
-    holds_for: Callable[[nn.Module, int | None], bool]
+    # Takes the cache slot that the call was traced for, if any, and a layer.
+    holds_for: Callable[[int | None, nn.Module], bool]
     # The layer's counterparts of the stand-in's tensors.
     tensors_of: Callable[[nn.Module], tuple[torch.Tensor, ...]]
 
@@ -29,7 +30,7 @@ def likeness_to(
     """Compare the build, the tensors' metadata, and the attributes that the trace read."""
     writer = _Writer(stand_in, names_read)
     fetched = "".join(f"{writer.paths[id(tensor)]}, " for tensor in tensors)
-    source = "\n    ".join(["def holds_for(layer, index):", *writer.lines, "return True"])
+    source = "\n    ".join(["def holds_for(index, layer):", *writer.lines, "return True"])
     source += f"\ndef tensors_of(layer):\n    return ({fetched})"
     exec(compile(source, "<firesteel layer check>", "exec"), writer.scope)
     return Likeness(writer.scope["holds_for"], writer.scope["tensors_of"])
@@ -134,7 +135,7 @@ def equivalent(one: Any, other: Any, outermost: bool = True) -> bool:
     """
     if one is other:
         return True
-    kind = type(one)
+    kind: Any = type(one)
     if kind is not type(other):
         return False
     if kind in _ATOMS:
@@ -153,7 +154,7 @@ def equivalent(one: Any, other: Any, outermost: bool = True) -> bool:
         )
     if kind is functools.partial:
         return _same_items(_bound(one), _bound(other))
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
+    is_plain = kind.__new__ is _PLAIN_NEW and not hasattr(kind, "__slots__")
     if is_plain and hasattr(one, "__dict__") and not isinstance(one, nn.Module):
         return _same_items(vars(one), vars(other))
     return False

@@ -1,7 +1,6 @@
 """Which modules of a model are its repeated layers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import nn
@@ -79,7 +78,7 @@ class _Builds:
         # How many modules Dynamo traces for a kind, without and with sharing inside it.
         self.size: list[int] = []
         self.size_with_sharing: list[int] = []
-        self._kinds: dict[Hashable, int] = {}
+        self._kinds: dict[object, int] = {}
         entered = {id(model)}
         todo = [(model, iter(_children(model)))]
         while todo:

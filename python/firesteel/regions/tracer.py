@@ -98,7 +98,8 @@ class Tracer:
     def _share(self, trace: Trace, call: ModuleCall, group: int) -> Variable:
         layer = call.module.value
         given = Values(trace, kv_cache.slot_index(layer))
-        arguments = {**dict(enumerate(call.args)), **call.kwargs}
+        arguments: dict[Any, Variable] = dict(enumerate(call.args))
+        arguments.update(call.kwargs)
         form = Built(dict, tuple(arguments), tuple(map(given.take, arguments.values())))
         if any(map(trace.tensor_has_attributes, given.leaves)):
             raise CannotShare("it is given a tensor that carries attributes")
@@ -116,7 +117,7 @@ class Tracer:
         )
         slot = given.slot if given.cache_parts else None
         for template in self._templates[key]:
-            if template.likeness.holds_for(layer, slot) and unify(template.inputs, layouts):
+            if template.likeness.holds_for(slot, layer) and unify(template.inputs, layouts):
                 break
         else:
             self._recording = True
@@ -126,7 +127,7 @@ class Tracer:
                 self._recording = False
             self._templates[key].append(template)
             log.debug("Traced %s for the layers like it.", type(layer).__name__)
-        check = functools.partial(template.likeness.holds_for, index=slot)
+        check = functools.partial(template.likeness.holds_for, slot)
         self._checks.add(call.module, check, f"each {type(layer).__name__} is as it was traced")
         return self._stamp(trace, call, template, given)
 
