@@ -82,9 +82,11 @@ def _find_or_compile(
                 held.enter_context(cache.open_store().turn(disk_key))
                 block = _find(disk_key, gm, example_inputs, session)
         if block is not None:
+            log.debug("block %s is in the disk cache", disk_key and disk_key.hex())
             recorder.add(cache_hits=1)
             return block
         block, record = _compile(gm, example_inputs, options, session)
+        log.debug("compiled block %s", disk_key.hex() if disk_key else "without the disk cache")
         recorder.add(cache_misses=1)
         if disk_key is not None and isinstance(block.guards, Guards):
             entries.store(disk_key, block.guards, record)
