@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._compat import redistribution
+from ._compat.runtime import is_unallocated_zeros
 from ._compat.versions import check_torch_version
 from .counters import Stats
 from .options import Options
@@ -37,12 +38,20 @@ class Backend:
                 from . import blocks
             compiled = blocks.compile_graph(gm, example_inputs, parsed, self.session)
         recorder.add(graphs=1)
-        return redistribution.announcing(gm, compiled)
+        return redistribution.announcing(gm, _allocating_zeros(compiled, example_inputs))
 
     def reset(self) -> None:
         """Drop the compiled code held in memory. `torch.compiler.reset()` calls this."""
         self.session.blocks.clear()
         self.session.kernels.clear()
+
+
+def _allocating_zeros(compiled: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
+    """Dynamo guards on which inputs have no memory, so other graphs pay nothing for this."""
+    places = {at for at, x in enumerate(examples) if torch.is_tensor(x) and is_unallocated_zeros(x)}
+    if not places:
+        return compiled
+    return lambda *args: compiled(*[x.clone() if at in places else x for at, x in enumerate(args)])
 
 
 backend = Backend()

@@ -11,6 +11,8 @@ empty_strided_cpu = _guards._empty_strided_cpu  # type: ignore[attr-defined]
 reinterpret = _guards._reinterpret_tensor  # type: ignore[attr-defined]
 # (tensor, sizes, strides). Strides that address nothing may differ.
 assert_layout = _guards.assert_size_stride
+# Some gradients, such as that of `sgn`, are zeros with sizes and strides but no memory.
+is_unallocated_zeros = torch.Tensor._is_zerotensor
 profiler_range = torch._C._profiler._RecordFunctionFast
 
 

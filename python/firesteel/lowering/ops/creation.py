@@ -41,7 +41,7 @@ def full(op: Op, *args: Any, **options: Any) -> View:
     return op.copy(result, args[-1])
 
 
-@lowers("zeros", "zeros_like", "new_zeros", "zero")
+@lowers("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
 def zeros(op: Op, *args: Any, **options: Any) -> View:
     return op.copy(_fresh(op, options), 0)
 
