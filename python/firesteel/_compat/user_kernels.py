@@ -1,6 +1,17 @@
-"""Launching a user's Triton kernel the way that a traced graph describes it."""
+"""How a traced graph describes the launch of a user's Triton kernel."""
 
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
+from typing import Any
 
-# Takes the keywords of the functional form, less `tensors_to_clone`, and writes in place.
-launch_user_kernel = triton_kernel_wrapper_mutation
+from torch._higher_order_ops.triton_kernel_wrap import (
+    kernel_side_table,
+    triton_kernel_wrapper_mutation,
+)
+
+# Takes the keywords of the functional form, less those about copies, and writes in place.
+launch_through_torch = triton_kernel_wrapper_mutation
+
+
+def kernel_and_constants(kernel_index: int, constants_index: int) -> tuple[Any, dict[str, Any]]:
+    """The indices mean something only in this process, and only until torch clears its table."""
+    constants = kernel_side_table.get_constant_args(constants_index)
+    return kernel_side_table.get_kernel(kernel_index), dict(constants)

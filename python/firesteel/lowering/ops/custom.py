@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from ..._compat.operators import is_operator, schema_of
-from ..._compat.user_kernels import launch_user_kernel
-from ...ir.layout import is_dense
-from ...ir.plan import Call, View, leaves
+from ...ir.plan import View, leaves
 from ..draft import Decline
 from ..op import Family, Op
 
@@ -131,20 +129,3 @@ def functionalized_on_bases(op: Op, target: Any, *, _all_bases: list[Any], **kwa
         else:
             kwargs[name] = [view(f"_{name}_{at}") for at in range(length)]
     return *_call_inner(op, target, op.example, (), kwargs), *bases
-
-
-@lowers("higher_order::triton_kernel_wrapper_functional")
-def user_kernel(
-    op: Op, *, kwargs: dict[str, Any], tensors_to_clone: list[str], **launch: Any
-) -> Any:
-    """A user's Triton kernel. Returns the new value of each argument that it writes."""
-    originals = [kwargs[name] for name in tensors_to_clone]
-    if not all(isinstance(x, View) and is_dense(x.sizes, x.strides) for x in originals):
-        raise Decline  # Through its pointer, the kernel may also reach what lies in the gaps.
-    copies = _writable_copies(op, originals)
-    results = dict(zip(tensors_to_clone, copies))
-    written = frozenset(copy.buffer for copy in copies)
-    arguments = {**launch, "kwargs": {**kwargs, **results}}
-    name = "higher_order.triton_kernel"
-    op.emit(Call(launch_user_kernel, (), arguments, None, "library", name, written, False))
-    return results

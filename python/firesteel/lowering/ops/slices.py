@@ -133,6 +133,9 @@ def unfold_backward(op: Op, grad: View, input_sizes: Any, dim: int, size: int, s
 
 def _with_slice(op: Op, x: View | None, part: View, dim: int, start: Index, step: Index) -> View:
     result, length = op.output(), part.sizes[dim]
+    in_place = x and op.draft.updated(x, x.narrowed(dim, start, length, step), part)
+    if in_place and in_place.strides == result.strides:
+        return in_place
     if length == result.sizes[dim]:
         return op.copy(result, part)
     is_small = _SMALL_SHARE * typical(op, length) < typical(op, result.sizes[dim])

@@ -1,0 +1,45 @@
+"""A user's own Triton kernel, launched by Triton as it would be in eager."""
+
+import functools
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from .program import CompiledKernel
+
+Grid = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class UserKernel(CompiledKernel):
+    """Loads as a function of its grids, one for each config, and a dict of its arguments."""
+
+    kernel: Any  # What `triton.jit` or `triton.autotune` returned.
+    constants: Mapping[str, Any]
+    named: frozenset[str]  # The arguments that the user passed by keyword.
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("a user's Triton kernel may change from one process to the next")
+
+    def load(self) -> Callable[..., None]:
+        return self.launch
+
+    def launch(self, grids: Sequence[Grid], arguments: Mapping[str, Any]) -> None:
+        given = {**self.constants, **arguments}
+        # An autotuner's `restore_value` and `reset_to_zero` look for arguments by position.
+        leading = []
+        for name in self.kernel.arg_names:
+            if name in self.named or name not in given:
+                break
+            leading.append(given.pop(name))
+        grid = tuple(grids[0]) if len(grids) == 1 else functools.partial(self._grid_for, grids)
+        self.kernel[grid](*leading, **given)
+
+    def _grid_for(self, grids: Sequence[Grid], chosen: Mapping[str, Any]) -> Grid:
+        fitting = [
+            (len(config.kwargs), tuple(grid))
+            for config, grid in zip(self.kernel.configs, grids, strict=True)
+            if all(chosen.get(name) == value for name, value in config.kwargs.items())
+        ]
+        return max(fitting, key=lambda entry: entry[0])[1]
