@@ -93,6 +93,20 @@ class Record:
             or getattr(facts, "act_input_paths", None)
         )
 
+    def only_launches(self) -> bool:
+        """Whether a CUDA graph of a call misses nothing but the raising of version counters."""
+        result, facts = self._result, self._result.runtime_metadata
+        return not (
+            result.compiled_bw is not None
+            or result.sanitized_aot_config.num_params_buffers
+            or result.maybe_subclass_meta is not None
+            or self.merges_inputs()
+            or facts.num_mutated_inp_runtime_indices
+            or facts.is_rng_op_functionalized
+            or facts.grad_enabled_mutation is not None
+            or getattr(facts, "act_input_paths", None)
+        )
+
     def merges_inputs(self) -> bool:
         """Whether it was traced for inputs that overlap in a certain way and are written to."""
         return any(wrapper.needs_post_compile for wrapper in self._result.dispatch_wrappers)

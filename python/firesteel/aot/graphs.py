@@ -20,7 +20,7 @@ class ProgramGraph(CompiledGraph):
         return self
 
     def load(self) -> None:
-        self.run = runtime.load(self.program)
+        self.run = runtime.load_replayed(self.program)
 
     def __call__(self, args: Any) -> Sequence[Any]:
         if self.donated and backward_keeps_graph():

@@ -1,5 +1,5 @@
 """Compiled programs and their loader. Nothing here imports a stage of the compiler."""
 
-from .program import Program, load
+from .program import Program, load, load_replayed
 
-__all__ = ["Program", "load"]
+__all__ = ["Program", "load", "load_replayed"]

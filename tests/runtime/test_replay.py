@@ -1,0 +1,214 @@
+"""`mode="reduce-overhead"`, against a stand-in for CUDA graphs and, if there is one, on a GPU."""
+
+import copy
+import inspect
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+import firesteel
+from firesteel import pipeline
+from firesteel._compat import cuda_graphs
+from firesteel.runtime import replay
+from tests.runtime.fake_graphs import FakeGraphs
+from tests.support import assert_same
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+DEPTH = 4
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    return FakeGraphs(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        FakeGraphs(monkeypatch)
+    return request.param
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """The recording that each replay ran."""
+    seen, run = [], replay.Recording.replay
+    monkeypatch.setattr(replay.Recording, "replay", lambda r, args: seen.append(r) or run(r, args))
+    return seen
+
+
+def compiled(function, **settings):
+    return torch.compile(function, backend="firesteel", mode="reduce-overhead", **settings)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Remembering(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3, 8))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return super().forward(self.total.tanh())
+
+
+def stack(device, layer=Layer):
+    torch.manual_seed(0)
+    return nn.Sequential(*[layer() for _ in range(DEPTH)]).to(device)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_is_one_graph_and_old_results_stay(device, replays, mode):
+    model = stack(device)
+    ours, inputs = compiled(model), torch.randn(5, 3, 8, device=device).unbind()
+    with mode():
+        torch.testing.assert_close([ours(x) for x in inputs], [model(x) for x in inputs])
+    assert firesteel.stats().unique_blocks < firesteel.stats().blocks
+    assert len(replays) == 4 and len(set(replays)) == 1
+
+
+def test_weights_that_change_or_move_are_seen(device, replays):
+    model, x = stack(device), torch.randn(3, 8, device=device)
+    ours, weight = compiled(model), model[2].up.weight
+    with torch.no_grad():
+        for step in range(6):
+            weight.mul_(2)
+            if step == 3:
+                weight.data = -weight.data
+            torch.testing.assert_close(ours(x), model(x))
+    assert replays[-1] is not replays[0]
+
+
+def test_state_is_updated_in_place_once_a_call(device, replays):
+    model = stack(device, Remembering)
+    twin, ours = copy.deepcopy(model), compiled(model)
+    with torch.no_grad():
+        for x in torch.randn(4, 3, 8, device=device):
+            version = model[1].total._version
+            torch.testing.assert_close(ours(x), twin(x))
+            assert model[1].total._version > version
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert len(replays) == 3
+
+
+def test_training_replays_each_layer_with_several_forwards_pending(device, replays):
+    model = stack(device)
+    twin, ours = copy.deepcopy(model), compiled(model)
+    for batches in torch.randn(3, 2, 3, 8, device=device):
+        replays.clear()
+        for run, owner in ((ours, model), (twin, twin)):
+            first, second = (run(x).square().mean() for x in batches)
+            first.backward(retain_graph=True)
+            (first + second).backward()
+            torch.optim.SGD(owner.parameters(), 0.01).step()
+        pairs = zip(model.parameters(), twin.parameters())
+        torch.testing.assert_close(*zip(*[(a.grad, b.grad) for a, b in pairs]))
+    assert len(replays) == 5 * firesteel.stats().blocks >= 5 * DEPTH
+
+
+def test_layouts_and_aliases_are_eagers(device, replays):
+    def views(x, y, bias):
+        total = x + y + bias
+        return total, total.T[1:], x[1], total.view(torch.int32), total[:0] * 2, x.shape[0]
+
+    ours = compiled(views, dynamic=True)
+    for rows in (3, 3, 3, 5, 5, 3):
+        x, y = torch.randn(rows, 9, device=device)[:, 1:5], torch.randn(4, rows, device=device).T
+        args = x, y, torch.randn(4, device=device).expand(rows, 4)
+        assert_same([*ours(*args), x], [*views(*args), x])
+    assert len(replays) == 4
+
+
+def test_an_input_that_is_read_past_its_end_is_not_copied(device, replays):
+    def wider(x):
+        return x.as_strided((6,), (1,)) * 2
+
+    ours, memory = compiled(wider), torch.zeros(6, device=device)
+    for _ in range(3):
+        torch.testing.assert_close(ours(memory.normal_()[:2]), memory * 2)
+    assert replays
+
+
+def test_each_replay_draws_new_random_numbers(device, replays):
+    ours = compiled(lambda x: nn.functional.dropout(x, 0.5))
+    results = [ours(torch.ones(256, device=device)) for _ in range(4)]
+    assert len({tuple(x.tolist()) for x in results}) == 4 and len(replays) == 3
+
+
+def test_a_replay_launches_nothing_from_python(fake):
+    ours = compiled(lambda x: x.sin())
+    for _ in range(4):
+        ours(torch.ones(4))
+    assert (fake.plain_launches, fake.captures, fake.replays) == (1, 1, 3)
+
+
+def test_the_default_mode_captures_nothing(fake):
+    ours = torch.compile(lambda x: x.sin(), backend="firesteel")
+    for _ in range(3):
+        ours(torch.ones(4))
+    assert fake.captures == 0
+
+
+@pytest.mark.parametrize(
+    "function, obstacle",
+    [
+        (lambda x: x.new_ones(x.gt(0).sum().item()), "reads a tensor's value"),
+        (lambda x: x[x > 0] + 1, "may depend on data"),
+        (lambda x: torch.linalg.inv(x) + 1, "may wait for the GPU"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "decides on the CPU"),
+    ],
+)
+def test_what_cannot_be_captured_runs_normally(fake, monkeypatch, function, obstacle):
+    made, compile_graph = [], pipeline.compile_graph
+    monkeypatch.setattr(
+        pipeline, "compile_graph", lambda *args: made.append(compile_graph(*args)) or made[-1]
+    )
+    ours = compiled(function, fullgraph=True)
+    for x in torch.randn(3, 2, 2):
+        torch.testing.assert_close(ours(x), function(x))
+    assert fake.captures == 0 and obstacle in made[0].capture.obstacle
+
+
+def test_a_failed_capture_is_reported_once_and_changes_no_result(fake, caplog):
+    fake.failure = "operation not permitted"
+    ours, total = compiled(lambda x: x.add_(1) * 2), torch.zeros(3)
+    with caplog.at_level(logging.WARNING, "firesteel"):
+        assert [ours(total)[0].item() for _ in range(4)] == [2, 4, 6, 8]
+    assert caplog.text.count("operation not permitted") == 1
+
+
+def test_recordings_are_limited(fake, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_SHAPES", 2)
+    ours = compiled(lambda x: x * 2, dynamic=True)
+    for size in (2, 3, 4, 5) * 3:
+        assert ours(torch.ones(size)).tolist() == [2] * size
+    assert fake.captures == 2
+
+
+def test_a_program_from_the_cache_replays_too(fake):
+    for hits in (0, 1):
+        torch.compiler.reset()
+        firesteel.reset()
+        ours = compiled(torch.tanh)
+        assert [ours(torch.zeros(2)).sum() for _ in range(2)] == [0, 0]
+        assert (firesteel.stats().cache_hits, fake.replays) == (hits, hits + 1)
+
+
+def test_torch_has_what_the_stand_in_has():
+    begin = inspect.signature(torch.cuda.CUDAGraph.capture_begin)
+    begin.bind(None, pool=None, capture_error_mode="thread_local")
+    for name in ("graph_pool_handle", "is_current_stream_capturing", "stream", "synchronize"):
+        assert callable(getattr(torch.cuda, name))
+    whole = torch.arange(6.0)
+    borrowed = cuda_graphs.borrowed_memory(whole[2:4])
+    assert borrowed.data_ptr() == whole.data_ptr() and borrowed.equal(whole)
