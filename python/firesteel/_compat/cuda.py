@@ -13,6 +13,10 @@ def stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def matmul_may_use_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def empty_strided_cuda(
     sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int
 ) -> torch.Tensor:

@@ -18,6 +18,7 @@ class Source(NamedTuple):
     types: tuple[str, ...]  # Of its parameters, as Triton spells them: "*fp32", "i32".
     multiples: tuple[int, ...]  # What each argument is a multiple of; for a pointer, in bytes.
     warps: int
+    stages: int = 1
 
 
 class Binary(NamedTuple):
@@ -57,7 +58,7 @@ def compile_with_ptx(source: Source, capability: int) -> tuple[Binary, str]:
     options = backend.parse_options(
         {
             "num_warps": source.warps,
-            "num_stages": 1,
+            "num_stages": source.stages,
             "enable_fp_fusion": False,
             "enable_reflect_ftz": False,
             # The first keeps `device_assert`; without the second it would also trap on overflow.

@@ -87,6 +87,7 @@ def _mended(failed: set[str]) -> Iterator[None]:
             builder,
             options=dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
             create_assert=record,
+            create_dot=_dot,
             create_fma=_fused_multiply_add,
             get_all_ones_value=_all_ones,
             cast_impl=functools.partial(_cast, builder.cast_impl),
@@ -106,6 +107,14 @@ def _cast(otherwise: Callable[..., Any], source: Any, kind: Any) -> Any:
         wide = (source.data.astype(np.uint32) << 16).view(np.float32)
         return interpreter.TensorHandle(wide, tl.float32)
     return otherwise(source, kind)
+
+
+def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    """As it comes, it takes the bits of a bfloat16 for an integer."""
+    left, right = (
+        _cast(interpreter.interpreter_builder.cast_impl, x, tl.float32).data for x in (a, b)
+    )
+    return interpreter.TensorHandle(left @ right + total.data, tl.float32)
 
 
 def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:

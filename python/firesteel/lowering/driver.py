@@ -27,6 +27,7 @@ def lower(
     gm: GraphModule, options: Options, compile_subgraph: Callable[[GraphModule], Program]
 ) -> Plan:
     draft = Draft(options, compile_subgraph)
+    draft.inline = functools.partial(_lower_on, draft)
     inputs = _take_inputs(draft, gm.graph.find_nodes(op="placeholder"))
     return draft.finish(inputs, _lower_nodes(draft, gm, inside_users=False))
 
@@ -46,6 +47,11 @@ def _take_inputs(draft: Draft, placeholders: list[Node]) -> list[str]:
         if isinstance(example, torch.SymInt):
             draft.exact[node] = Ref(name)
     return list(examples)
+
+
+def _lower_on(draft: Draft, gm: GraphModule, values: list[Any]) -> tuple[Any, ...]:
+    draft.values.update(zip(gm.graph.find_nodes(op="placeholder"), values, strict=True))
+    return _lower_nodes(draft, gm, inside_users=False)
 
 
 def _lower_nodes(draft: Draft, gm: GraphModule, inside_users: bool) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from firesteel.options import Options
 from firesteel.runtime import cuda_driver, gpu
 from firesteel.runtime.tensors import LAUNCHER_NAMES
 from firesteel.targets import triton as target
-from firesteel.targets.triton import autotune, device
+from firesteel.targets.triton import autotune, building, device
 from tests.ir.kernels import BY_NAME, assert_matches_interpreter, case
 from tests.targets.triton.support import triton
 
@@ -39,7 +39,7 @@ def cuda(monkeypatch):
         return binary
 
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr(target, "compile_source", compile_and_record)
+    monkeypatch.setattr(building, "compile_source", compile_and_record)
     monkeypatch.setattr(gpu, "compile_source", compile_and_record)
     monkeypatch.setattr(device, "describe", lambda where: device.H100)
     monkeypatch.setattr(cuda_driver, "driver", functools.cache(lambda: cuda_driver.Driver(fake)))

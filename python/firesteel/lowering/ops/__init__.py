@@ -12,6 +12,7 @@ from . import (
     creation,
     custom,
     division,
+    flex_attention,
     floats,
     functions,
     gathers,
@@ -36,6 +37,7 @@ from . import (
     slices,
     softmax,
     upsampling,
+    user_kernels,
     views,
 )
 from .foreach import foreach_lowerings
@@ -80,5 +82,12 @@ _SINGLE = {name: lowering for family in _FAMILIES for name, lowering in family.l
 PLAIN_TENSORS = MappingProxyType(_SINGLE | foreach_lowerings(_SINGLE))
 # These also get refs to the tensors that kernels cannot address: complex, sparse and the like.
 ANY_TENSORS = MappingProxyType(
-    {**queries.lowers, **library.lowers_any, **control.lowers, **custom.lowers}
+    {
+        **queries.lowers,
+        **library.lowers_any,
+        **control.lowers,
+        **custom.lowers,
+        **user_kernels.lowers,
+    }
+    | flex_attention.lowers
 )

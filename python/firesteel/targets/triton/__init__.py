@@ -1,27 +1,18 @@
 """Triton kernels: cubins for NVIDIA GPUs, or, for CPU tensors, source for Triton's interpreter."""
 
-import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import torch
 
-from ..._compat.triton_compiler import Binary, Source, compile_source
-from ...errors import CompileError
 from ...ir.kernel import signature
 from ...options import Options
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
 from ..request import Generated, Request
 from . import autotune, device
+from .building import IMPORTS, compile_all
 from .spelling import assert_message
 from .tiling import tile
 from .variants import Choices, choices_for
-
-_IMPORTS = """\
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import libdevice
-"""
 
 
 def compile_kernels(requests: Sequence[Request], options: Options) -> list[Generated]:
@@ -36,7 +27,7 @@ def compile_kernels(requests: Sequence[Request], options: Options) -> list[Gener
         tune = options.mode.startswith("max-autotune") and autotune.suits(request, deterministic)
         planned.append((request, gpu, choices_for(request, tiling, gpu, tune)))
 
-    binaries = _compile_all(
+    binaries = compile_all(
         (variant.source, gpu.capability)
         for request, gpu, choices in planned
         if request.kernel.device.type == "cuda"
@@ -72,31 +63,9 @@ def _generated(
         f"# If {v.condition}: {v.programs} programs of {v.source.warps} warps.\n{v.source.text}"
         for v in variants
     ]
-    text = "\n\n".join([_IMPORTS, *texts])
+    text = "\n\n".join([IMPORTS, *texts])
     where = request.kernel.device
     if where.type == "cuda":
         return Generated(CudaKernel(*parameters, variants, where.index, gpu.capability), text)
     asserts = [assert_message(instr.attr) for instr in request.kernel.body if instr.op == "check"]
     return Generated(InterpretedKernel(*parameters, variants, tuple(asserts)), text)
-
-
-def _compile_all(jobs: Iterable[tuple[Source, int]]) -> dict[tuple[Source, int], Binary]:
-    """On threads, since most of the work is outside the GIL and a process takes seconds to start."""
-    distinct = list(dict.fromkeys(jobs))
-    if not distinct:
-        return {}
-    # The first goes alone, because it imports Triton and sets LLVM up.
-    binaries = [_compile(distinct[0])]
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        binaries += pool.map(_compile, distinct[1:])
-    return dict(zip(distinct, binaries))
-
-
-def _compile(job: tuple[Source, int]) -> Binary:
-    source, capability = job
-    try:
-        return compile_source(source, capability)
-    except Exception as error:
-        raise CompileError(
-            f"Triton cannot compile {source.entry} for sm_{capability}: {error}\n\n{source.text}"
-        ) from error

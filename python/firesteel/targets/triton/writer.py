@@ -1,11 +1,12 @@
 """Writes a tiled kernel as a Triton function."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from ..._core.index import Expr, proves_divisible
-from ...ir.kernel import EFFECTS, Instr, Signature, bound_var, const_value, mask_of
+from ...ir.attention import RESULT
+from ...ir.kernel import EFFECTS, Instr, Kernel, Signature, bound_var, const_value, mask_of
 from ...ir.rows import Sweep, dependencies, split_rows
 from .blocks import Block
 from .code import Code, Shape, Term, joint
@@ -22,6 +23,26 @@ def write_source(name: str, arguments: Signature, tiling: Tiling, block: Block, 
     writer.program()
     buffers, sizes, scalars = arguments
     return writer.code.text(name, [*buffers, *[size.name for size in sizes], *scalars])
+
+
+def write_inside(
+    code: Code, kernel: Kernel, block: Shape, given: Mapping[str, Term]
+) -> Term | None:
+    """Writes a pointwise body into other code, which has defined its loops and their masks.
+
+    Loads from the buffers in `given` are those terms. What it stores to `RESULT` is returned.
+    """
+    writer = _Writer(Tiling(kernel, (), 1, False, False), Block(block, 1), code.wide)
+    writer.code, results, rest = code, [], []
+    for position, instr in enumerate(kernel.body):
+        if instr.op == "load" and instr.attr.buffer in given:
+            writer.values[position] = given[instr.attr.buffer]
+        elif instr.op == "store" and instr.attr.buffer == RESULT:
+            results.append(instr.args[0])
+        else:
+            rest.append(position)
+    writer.emit(sorted(rest, key=lambda at: kernel.body[at].op in EFFECTS))
+    return writer.values[results[0]] if results else None
 
 
 class _Writer:

@@ -1,0 +1,36 @@
+"""Attention with a user's functions inside, as the target of a call that a target will compile."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .._core.index import Expr
+from .kernel import Kernel
+from .plan import View
+
+# A formula is a kernel with no loops. It loads its arguments from these, and stores to `RESULT`.
+SCORE, GRADIENT, RESULT = "score", "gradient", "result"
+POSITIONS = ("batch", "head", "row", "column")
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """Takes its tensors, then its sizes.
+
+    | part | writes | reads |
+    |---|---|---|
+    | forward | out, lse, peak | query, key, value |
+    | query | grad_query | those, and grad_out, lse, delta |
+    | key | grad_key, grad_value | the same |
+
+    Each also reads `some_counts` and `some_blocks`, which list the blocks of scores that are partly
+    masked, and perhaps `full_counts` and `full_blocks`. `lse` and `peak` are in base 2.
+    """
+
+    part: Literal["forward", "query", "key"]
+    tensors: tuple[View, ...]  # Each buffer is named for its role.
+    sizes: tuple[Expr, ...]
+    scale: float
+    block: tuple[int, int]  # The rows and the columns in a block of the lists.
+    score: Kernel
+    mask: Kernel
+    score_gradient: Kernel | None
