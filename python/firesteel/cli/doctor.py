@@ -100,7 +100,10 @@ def _gpu() -> str:
     if _triton_version() is None:
         raise RuntimeError(f"{found} needs Triton. Install it with: pip install triton")
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
-        return f"{found}. Triton kernels of your own need a C compiler: install gcc, or set CC."
+        raise RuntimeError(
+            f"on {found}, Triton needs a C compiler to launch kernels of your own. "
+            "Install gcc, or set CC."
+        )
     return found
 
 
