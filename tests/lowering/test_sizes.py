@@ -93,3 +93,17 @@ def test_asking_for_sizes_launches_no_kernel():
     fn = compiled(lambda x: (x.view(-1), x.numel() * 2 + x.stride(0)), dynamic=True)
     assert fn(torch.ones(3, 5))[1] == 35
     assert firesteel.stats().kernels == 0
+
+
+def test_a_jagged_tensor():
+    def fn(x):
+        return (x.sin() * 2 + 1).softmax(-1)
+
+    ours = compiled(fn)
+    for offsets in ([0, 2, 5], [0, 1, 7]):
+        values = torch.randn(offsets[-1], 4, requires_grad=True)
+        x = torch.nested.nested_tensor_from_jagged(values, torch.tensor(offsets))
+        got, want = ours(x).values(), fn(x).values()
+        torch.testing.assert_close(got, want)
+        gradients = [torch.autograd.grad(y[0, 0], values, retain_graph=True) for y in (got, want)]
+        torch.testing.assert_close(*gradients)

@@ -33,6 +33,11 @@ def example_value(shape_env: Any, expr: sympy.Expr) -> int | None:
     return int(value) if isinstance(value, int | sympy.Integer) else None
 
 
+def is_ragged(value: Any) -> bool:
+    """The size of a nested tensor's ragged dim, which is a SymInt but no number."""
+    return isinstance(value, torch.SymInt) and value.node.is_nested_int()
+
+
 def is_guarded_to_be_one(value: torch.SymInt) -> bool:
     return bool(value.node.hint == 1 and statically_known_true(value == 1))
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat.runtime import is_unallocated_zeros
-from .._compat.symbols import Symbolic
+from .._compat.symbols import Symbolic, is_ragged
 from ..ir.dtypes import STORABLE
 from ..ir.kernel import Index
 from ..ir.plan import Buffer, Plan, Ref, Step, View
@@ -102,6 +102,8 @@ class Draft:
                 name, example.dtype, example.device, sizes, strides, source, storage or name
             )
             return buffer.view() if plain else Ref(name)
+        if is_ragged(example):
+            return Ref(name)
         if isinstance(example, torch.SymInt):
             return self.sizes.index(example)
         if isinstance(example, Symbolic):
@@ -112,7 +114,7 @@ class Draft:
         """Define the symbols that these launcher variables bring."""
         found = []
         for name, example in examples.items():
-            if isinstance(example, Symbolic):
+            if isinstance(example, Symbolic) and not is_ragged(example):
                 found.append((example, name, name))
             elif isinstance(example, torch.Tensor) and not example.is_nested:
                 queries: dict[str, Any] = {
