@@ -111,6 +111,16 @@ def test_graph_breaks_and_fallbacks_are_listed_and_layers_stay_apart():
         assert report.modules[path].forward.flops == 2 * 4 * 8 * 16
 
 
+def test_a_break_in_a_loop_is_listed_though_no_graph_comes_of_it():
+    def f(x):
+        for _ in range(2):
+            x = x.sin()
+            print(end="")
+        return x
+
+    assert any("print" in b.reason for b in firesteel.explain(f, torch.ones(3)).graph_breaks)
+
+
 class Recomputed(Layer):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)

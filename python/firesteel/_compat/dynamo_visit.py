@@ -19,7 +19,7 @@ def visiting() -> Iterator[None]:
     """Sizes seen meanwhile make nothing dynamic, and code that had no compiled form gets none."""
     is_new: dict[int, tuple[CodeType, bool]] = {}
 
-    def notice(code: CodeType, compiled: CodeType) -> None:
+    def notice(code: CodeType, new_code: CodeType) -> None:
         is_new.setdefault(id(code), (code, not _debug_get_cache_entry_list(code)))
 
     hook = convert_frame.register_bytecode_hook(notice)

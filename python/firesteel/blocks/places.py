@@ -64,7 +64,7 @@ class Places:
 
     def current(self) -> "Place":
         scope = self._scopes.current()
-        if scope.path not in self._places:
+        if scope.path not in self._places or self._places[scope.path].scope != scope:
             self._places[scope.path] = Place(self._traces, self._modules, scope)
         return self._places[scope.path]
 
@@ -75,7 +75,7 @@ class Place:
     def __init__(self, traces: Sequence[str | None], modules: Sequence[Any], scope: Scope) -> None:
         self._traces = traces
         self._modules = modules
-        self._scope = scope
+        self.scope = scope
         self._origins: dict[int, Origin] = {}
         self._labels: dict[tuple[str, Step], str] = {}
 
@@ -98,7 +98,7 @@ class Place:
             from ..graph.provenance import origin_in
 
             origin = origin_in(self._modules[number], self._traces[number])
-            self._origins[number] = replace(origin, module=self._scope.resolve(origin.module))
+            self._origins[number] = replace(origin, module=self.scope.resolve(origin.module))
         return self._origins[number]
 
     def __call__(self, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:

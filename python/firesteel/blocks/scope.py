@@ -24,7 +24,7 @@ class Scope(NamedTuple):
     def resolve(self, traced: str) -> str:
         """The model's name for a module of the graph, whose path may start with a variable."""
         variable, _, rest = traced.partition(".")
-        module = self.module and self.module()
+        module = None if self.module is None else self.module()
         for path in (traced, rest):
             if module is not None and _holds(module, path):
                 return ".".join(filter(None, (self.path, path)))
@@ -36,10 +36,9 @@ class Scopes:
         self._paths: dict[tuple[int, int], str] = {}
 
     def current(self) -> Scope:
-        innermost, *outer = _modules_being_called() or [None]
-        if innermost is None:
+        if not (modules := _modules_being_called()):
             return Scope()
-        root = outer[-1] if outer else innermost
+        innermost, root = modules[0], modules[-1]
         # What `firesteel.compile` returns shares the attributes of the model.
         if vars(root) is vars(innermost):
             return Scope("", weakref.ref(innermost))

@@ -96,7 +96,7 @@ def _entry(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """A function with a code object of its own, and what to pass ahead of the arguments."""
     leading: tuple[Any, ...] = ()
     if isinstance(f, types.MethodType):
-        f, leading = f.__func__, (f.__self__,)
+        leading, f = (f.__self__,), f.__func__
     if not isinstance(f, types.FunctionType) or hasattr(f, "__wrapped__"):
         f, leading = _call, (f, *leading)
     copy = types.FunctionType(

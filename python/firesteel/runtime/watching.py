@@ -45,7 +45,7 @@ _KEY = "firesteel.watcher"
 def current_watcher() -> Watcher | None:
     if _thread.watcher is not None:
         return _thread.watcher
-    node = running_node()
+    node: Any = running_node()
     return None if node is None else node.metadata.get(_KEY)
 
 

@@ -69,7 +69,7 @@ class CheckedKernel(CompiledKernel):
 
         Where these stray too, as in a sum that cancels, a difference says nothing of the kernel.
         """
-        results = []
+        results: list[Sequence[Any]] = []
         for sign in (1, -1):
             generator = torch.Generator().manual_seed(0)
             copies = _with_copies(args, range(len(dtypes)))
