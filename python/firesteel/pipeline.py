@@ -13,7 +13,7 @@ from .lowering.decompositions import decompositions
 from .lowering.driver import lower
 from .runtime import Program
 from .schedule import schedule
-from .targets.calls import compile_calls
+from .targets.calls import compile_calls, late_passes
 from .targets.capture import study_capture
 from .targets.kernels import compile_launches
 from .targets.launcher import write_program
@@ -39,12 +39,13 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         plan = lower(gm, job.options, compile_subgraph)
         dump.plan("2-lowered", plan)
     with phase("scheduling"):
-        plan = schedule(plan, job.donated)
+        late_texts: dict[str, str] = {}
+        plan = schedule(plan, job.donated, *late_passes(plan, job.options, job.kernels, late_texts))
         dump.plan("3-scheduled", plan)
     with phase("codegen"):
         launches, kernel_texts = compile_launches(plan, job.options, job.kernels)
         plan, call_texts = compile_calls(plan, job.kernels)
-        kernel_texts |= call_texts
+        kernel_texts |= late_texts | call_texts
         program = _described(write_program(plan, launches, trust_inputs), gm, job)
         if job.options.uses_cuda_graphs:
             program = dataclasses.replace(program, capture=study_capture(plan, gm, job.donated))

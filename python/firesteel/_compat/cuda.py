@@ -1,9 +1,11 @@
 """torch's cheapest ways to allocate on a GPU, and to its current stream."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 _guards: Any = torch._C._dynamo.guards
 
@@ -11,6 +13,11 @@ _guards: Any = torch._C._dynamo.guards
 def stream_getter() -> Callable[[int], int]:
     """From a device's index to the driver's handle. A build without CUDA has no such function."""
     return torch._C._cuda_getCurrentRawStream
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Compilers are called inside AOTAutograd's fake mode, where new tensors have no memory."""
+    return _disable_current_modes()
 
 
 def matmul_may_use_tf32() -> bool:

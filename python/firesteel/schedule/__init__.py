@@ -1,7 +1,7 @@
 """From a plan with a kernel for each op to one that is quick to run. Each pass is plan to plan."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..ir.plan import Plan
@@ -13,13 +13,18 @@ from .loops import arrange_loops
 from .memory import plan_memory
 from .split import split_long_rows
 
-
-def schedule(plan: Plan, donated: frozenset[int] = frozenset()) -> Plan:
-    """`donated` gives the positions of the inputs that may be overwritten."""
-    return deque(stages(plan, donated), maxlen=1).pop()
+Rewrite = Callable[[Plan], Plan]
 
 
-def stages(plan: Plan, donated: frozenset[int]) -> Iterator[Plan]:
+def schedule(plan: Plan, donated: frozenset[int] = frozenset(), *late: Rewrite) -> Plan:
+    """`donated` gives the positions of the inputs that may be overwritten.
+
+    `late` are a target's own passes. They see the final kernels, before memory is planned.
+    """
+    return deque(stages(plan, donated, *late), maxlen=1).pop()
+
+
+def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan]:
     """The plan after each pass."""
     for rewrite in (
         remove_dead_code,
@@ -30,6 +35,7 @@ def stages(plan: Plan, donated: frozenset[int]) -> Iterator[Plan]:
         remove_dead_code,
         arrange_loops,
         split_long_rows,
+        *late,
         partial(plan_memory, donated=donated),
     ):
         yield (plan := rewrite(plan))

@@ -1,12 +1,38 @@
-"""Compiles the calls whose target is a description of a kernel."""
+"""Triton kernels that are not loop nests of the IR. A plan holds them as calls."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from .._compat.cuda import matmul_may_use_tf32
 from ..ir.attention import Attention
 from ..ir.plan import Call, Plan
+from ..options import Options
+
+
+def late_passes(
+    plan: Plan, options: Options, compiled: dict[Hashable, Any], texts: dict[str, str]
+) -> list[Callable[[Plan], Plan]]:
+    """Those that replace scheduled steps with such calls. `texts` gains what they generate."""
+    on_gpu = any(buffer.device.type == "cuda" for buffer in plan.buffers.values())
+    if (
+        options.check_kernels
+        or options.target == "llvm"
+        or not (on_gpu or options.target == "triton")
+    ):
+        return []
+    from .triton.batching import batch_foreach
+    from .triton.matmul_choice import choose_matmuls
+
+    # Which matmul wins can change from run to run, and with it the order of sums.
+    tunes = (
+        options.mode.startswith("max-autotune") and not torch.are_deterministic_algorithms_enabled()
+    )
+    passes = [batch_foreach, choose_matmuls] if tunes else [batch_foreach]
+    return [partial(each, options=options, compiled=compiled, texts=texts) for each in passes]
 
 
 def compile_calls(plan: Plan, compiled: dict[Hashable, Any]) -> tuple[Plan, dict[str, str]]:

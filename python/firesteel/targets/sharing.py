@@ -37,6 +37,12 @@ def shared(kernels: Iterable[Kernel]) -> list[Shared]:
     return found
 
 
+def without_length(kernel: Kernel) -> Shared:
+    """A kernel of at most one loop, in a form that is equal whatever that loop's length."""
+    form, given = _canonical(kernel)
+    return Shared(_with_length(form, symbol("length", 2)) if form.outer else form, given)
+
+
 def _with_length(kernel: Kernel, length: Index) -> Kernel:
     (old,) = kernel.outer
     new, body = var(old.name, length), Body()

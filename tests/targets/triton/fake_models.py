@@ -15,6 +15,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from firesteel import pipeline
 from firesteel.aot.partition import partition
 from firesteel.job import Job
+from firesteel.options import Options
 from firesteel.runtime.gpu import CudaKernel
 from firesteel.targets.triton import device
 
@@ -34,7 +35,7 @@ def cross_entropy(logits, labels, ignore_index=-100, reduction="mean"):
     return torch.ops.aten.nll_loss_forward(logits.log_softmax(1), labels, None, 1, ignore_index)[0]
 
 
-def programs_for(gpu, function, *args):
+def programs_for(gpu, function, *args, options=None):
     """The Programs of a function of `meta` tensors: forward, then backward if it has one."""
     graphs = []
 
@@ -59,7 +60,9 @@ def programs_for(gpu, function, *args):
         if result.requires_grad:
             result.backward(torch.empty_like(result))
     with patch.object(device, "describe", lambda where: gpu), torch.no_grad():
-        return [pipeline.compile_graph(_on_cuda(graph), Job()) for graph in graphs]
+        return [
+            pipeline.compile_graph(_on_cuda(graph), Job(options or Options())) for graph in graphs
+        ]
 
 
 def kernels_of(program):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._compat.cuda import real_tensors
 from ..._core.index import bounds, substitute
 from ...ir.kernel import signature
 from ...runtime.gpu import CudaKernel
@@ -30,8 +31,9 @@ def fastest(request: Request, rivals: Sequence[CudaKernel]) -> CudaKernel:
     """The first rival is the heuristic's."""
     device = request.kernel.device
     try:
-        args = made_up_arguments(request)
-        times = [time_launch(rival.load(), args, device) for rival in rivals]
+        with real_tensors():
+            args = made_up_arguments(request)
+            times = [time_launch(rival.load(), args, device) for rival in rivals]
     except torch.OutOfMemoryError:
         return rivals[0]
     times[0] *= _MARGIN
