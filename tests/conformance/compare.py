@@ -5,6 +5,7 @@ import copy
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from firesteel._compat.examples import storage_of
 from tests.conformance.cases import Call
 
 # A result further from eager's than `assert_close` allows may be this many times as far from the
@@ -79,7 +80,7 @@ def _with_tangents(results):
 
 
 def differences(got, want, exact):
-    """What differs, by its kind. `exact()` gives the float64 run, or None if values do not count."""
+    """What differs, by its kind. `exact()` gives the float64 run; None ignores values."""
     if got.keys() != want.keys():
         return {"structure": f"{list(got)}, but in eager {list(want)}"}
     found = {}
@@ -109,11 +110,7 @@ def _facts(value, everything):
 
 
 def _share_memory(other, tensor):
-    return (
-        isinstance(other, torch.Tensor)
-        and other.layout is torch.strided
-        and other.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
-    )
+    return isinstance(other, torch.Tensor) and storage_of(other) == storage_of(tensor)
 
 
 def _value_difference(ours, theirs, exact, name):

@@ -9,12 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
 
-__all__ = ["FakeTensorMode", "bind_fresh_sizes", "fake_mode_of", "faking", "storage_id"]
-
-
-def storage_id(tensor: torch.Tensor) -> int | None:
-    """Names the storage while the tensor lives. Sparse tensors have none."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+__all__ = ["FakeTensorMode", "bind_fresh_sizes", "fake_mode_of", "faking"]
 
 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:

@@ -52,8 +52,3 @@ def torch_decompositions(names: Collection[str]) -> dict[OpOverload, Callable[..
         and op.namespace == "aten"
         and (op.__name__ in names or op.__name__.partition(".")[0] in names)
     }
-
-
-def storage_id(tensor: torch.Tensor) -> int | None:
-    """Equal for live tensors, real or fake, that share memory. None where there is no storage."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._compat.examples import example_size, plain_tensors, storage_of
+from ..graph.fake_update import FakeUpdater
 
 aten = torch.ops.aten
 
@@ -36,17 +37,20 @@ def keep_promised_strides(graph: GraphModule, promised: Mapping[int, Any]) -> No
     output = graph.graph.output_node()
     results = list(output.args[0])  # type: ignore[arg-type]
     moved: dict[Node, Node] = {}
+    updater = None
     for position, wanted in promised.items():
         node = results[position]
         if not isinstance(node, Node) or _same_strides(node.meta.get("val"), wanted):
             continue
         order = _dense_order(wanted)
         if order is not None and node not in moved:
+            updater = updater or FakeUpdater(graph)
             with graph.graph.inserting_before(output):
                 moved[node] = _copy_in_order(node, order)
         results[position] = moved.get(node, node)
-    if moved:
+    if updater:
         output.args = (tuple(results),)
+        updater.update()
         graph.recompile()
 
 
@@ -65,7 +69,7 @@ def overwritable(graph: GraphModule, donated: Iterable[int]) -> frozenset[int]:
 
 
 def copy_with_strides(node: Node) -> Node:
-    """Insert a copy of `node` that has the same strides, gaps included."""
+    """Insert a copy of `node` that has the same strides, gaps included. It has no metadata."""
     if _dense_order(node.meta["val"]) is None:
         return _call(aten.copy.default, node, node)
     return _call(aten.clone.default, node)
@@ -103,5 +107,4 @@ def _copy_in_order(node: Node, order: list[int]) -> Node:
 def _call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
     result = source.graph.call_function(op, (source, *args), kwargs)
     result.meta = {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
-    result.meta["val"] = op(*map_arg(result.args, lambda node: node.meta["val"]), **kwargs)
     return result

@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .._compat.examples import storage_of
 from .._compat.partition import inputs_written_afterwards, min_cut
+from ..graph.fake_update import FakeUpdater
 from .layouts import copy_with_strides
 
 
@@ -30,6 +31,7 @@ def _save_copies_of_overwritten_inputs(
     stale = _storages(written) - _storages(_write_targets(backward))
     if not stale:
         return
+    updater = FakeUpdater(forward)
     output = forward.graph.output_node()
     results = list(output.args[0])  # type: ignore[arg-type]
     last_input = forward.graph.find_nodes(op="placeholder")[-1]
@@ -38,6 +40,7 @@ def _save_copies_of_overwritten_inputs(
             with forward.graph.inserting_after(last_input if node.op == "placeholder" else node):
                 results[position] = copy_with_strides(node)
     output.args = (tuple(results),)
+    updater.update()
     forward.recompile()
 
 

@@ -8,19 +8,18 @@ import torch
 from torch.fx import Graph, Node
 
 from .._compat.operators import is_operator, schema_of
-
-_UNSAFE_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+from .metadata import storages_of
 
 
 def merge_equal_nodes(graph: Graph) -> None:
-    exposed = _exposed_nodes(graph)
+    exposed = _exposed_storages(graph)
     seen: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
         if _may_write(node):
             seen.clear()
-        elif _is_repeatable(node) and node not in exposed:
+        elif _is_repeatable(node) and exposed.isdisjoint(storages_of(node.meta.get("val"))):
             first = seen.setdefault(_key((node.target, node.args, node.kwargs)), node)
             if first is not node:
                 node.replace_all_uses_with(first)
@@ -44,20 +43,15 @@ def _is_repeatable(node: Node) -> bool:
     )
 
 
-def _exposed_nodes(graph: Graph) -> set[Node]:
-    """Those whose memory the caller gets or an op writes. Merging two would make them alias."""
-    exposed: set[Node] = set()
-    for node in reversed(graph.nodes):
-        shows = node.op == "output" or (node.op == "call_function" and _may_write(node))
-        if shows or (node in exposed and _may_alias(node.target)):
-            exposed.update(node.all_input_nodes)
-    return exposed
-
-
-def _may_alias(target: Any) -> bool:
-    if not is_operator(target):
-        return True
-    return target.is_view or target.overloadpacket.__name__ in _UNSAFE_VIEWS
+def _exposed_storages(graph: Graph) -> set[int | None]:
+    """Those that the caller gets or an op writes. Merging into one would make two tensors alias."""
+    return {
+        storage
+        for node in graph.nodes
+        if node.op == "output" or (node.op == "call_function" and _may_write(node))
+        for source in node.all_input_nodes
+        for storage in storages_of(source.meta.get("val"))
+    }
 
 
 def _key(value: Any) -> Hashable:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._compat.fake_ops import storage_id
+from .._compat.examples import storage_of
 from ..pytree import tree_leaves
 
 _KINDS = (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat)
@@ -15,7 +15,7 @@ _KINDS = (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat)
 
 def storages_of(value: Any) -> list[int | None]:
     """The storage of each tensor in a value, or None for a tensor that has none."""
-    return [storage_id(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [storage_of(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def shares_storage(first: Node, second: Node) -> bool:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from .._compat.operators import is_operator, operator_name, schema_of, storage_id
+from .._compat.examples import storage_of
+from .._compat.operators import is_operator, operator_name, schema_of
 from ..ir.plan import Call, Ref, Results, View, leaves
 from .draft import Draft
 
@@ -45,7 +46,7 @@ def call_for(
         value, storage = examples.get(result), None
         if isinstance(value, torch.Tensor):
             storage = _aliased_storage(draft, target, args) or storages.setdefault(
-                storage_id(value) or result, result
+                storage_of(value) or result, result
             )
         return draft.adopt(result, value, "result", storage)
 
@@ -105,6 +106,6 @@ def _argument_storages(draft: Draft, node: Node) -> dict[int | str, str]:
     for source in node.all_input_nodes:
         example = source.meta.get("val")
         buffer = draft.buffers.get(buffer_name(draft.values[source]) or "")
-        if buffer and isinstance(example, torch.Tensor) and (identity := storage_id(example)):
+        if buffer and (identity := storage_of(example)):
             storages[identity] = buffer.storage
     return storages

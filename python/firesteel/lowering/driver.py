@@ -9,7 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._compat.operators import TorchDynamoException, operator_name, operator_path, storage_id
+from .._compat.examples import storage_of
+from .._compat.operators import TorchDynamoException, operator_name, operator_path
 from ..errors import CompileError
 from ..graph.provenance import origin_of
 from ..ir.plan import Plan, Ref, View, leaves
@@ -37,7 +38,7 @@ def _take_inputs(draft: Draft, placeholders: list[Node]) -> list[str]:
     draft.learn_symbols(examples)
     storages: dict[int | None, str] = {}
     for node, (name, example) in zip(placeholders, examples.items()):
-        identity = storage_id(example) if isinstance(example, torch.Tensor) else None
+        identity = storage_of(example)
         storage = storages.setdefault(identity, name) if identity else name
         # A loop's body is traced with example numbers for the ones that it carries.
         is_number = isinstance(example, int | float)
@@ -116,6 +117,7 @@ def _inline(draft: Draft, node: Node, function: Callable[..., Any]) -> list[Any]
         draft.values[placeholder] = draft.values[source]
     for inner in gm.graph.nodes:
         inner.meta |= {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+        inner.name = node.name  # Its kernels are reported as the op's.
     return list(_lower_nodes(draft, gm, inside_users=True))
 
 

@@ -6,7 +6,8 @@ import torch
 from torch.fx import GraphModule
 
 from .._compat import cuda_graphs
-from .._compat.operators import is_operator, operator_name, schema_of, storage_id
+from .._compat.examples import storage_of
+from .._compat.operators import is_operator, operator_name, schema_of
 from ..ir.plan import Call, Plan, leaves, writes
 from ..runtime import Program, control
 from ..runtime.program import CompiledKernel
@@ -101,4 +102,4 @@ def _addressed_inputs(gm: GraphModule) -> frozenset[int]:
 
 
 def _storage(example: Any) -> int | None:
-    return storage_id(example) if isinstance(example, torch.Tensor) else None
+    return storage_of(example)
