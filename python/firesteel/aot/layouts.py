@@ -71,8 +71,8 @@ def overwritable(graph: GraphModule, donated: Iterable[int]) -> frozenset[int]:
 def copy_with_strides(node: Node) -> Node:
     """Insert a copy of `node` that has the same strides, gaps included. It has no metadata."""
     if _dense_order(node.meta["val"]) is None:
-        return _call(aten.copy.default, node, node)
-    return _call(aten.clone.default, node)
+        return call_on(aten.copy.default, node, node)
+    return call_on(aten.clone.default, node)
 
 
 def _same_strides(actual: Any, wanted: Any) -> bool:
@@ -99,12 +99,13 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
 def _copy_in_order(node: Node, order: list[int]) -> Node:
     dims = range(node.meta["val"].dim())
     order = [dim for dim in dims if dim not in order] + order
-    permuted = _call(aten.permute.default, node, order)
-    copied = _call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
-    return _call(aten.permute.default, copied, [order.index(dim) for dim in dims])
+    permuted = call_on(aten.permute.default, node, order)
+    copied = call_on(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return call_on(aten.permute.default, copied, [order.index(dim) for dim in dims])
 
 
-def _call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
+def call_on(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
+    """Insert a call that comes from the same line as its first argument. It has no metadata."""
     result = source.graph.call_function(op, (source, *args), kwargs)
     result.meta = {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
     return result

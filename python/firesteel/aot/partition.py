@@ -9,6 +9,7 @@ from .._compat.examples import storage_of
 from .._compat.partition import inputs_written_afterwards, min_cut
 from ..graph.fake_update import FakeUpdater
 from .layouts import copy_with_strides
+from .saved import shrink_saved_tensors
 
 
 def partition(
@@ -16,6 +17,7 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     forward, backward = min_cut(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
     _save_copies_of_overwritten_inputs(forward, backward.graph, num_fwd_outputs)
+    shrink_saved_tensors(forward, backward, num_fwd_outputs)
     return forward, backward
 
 
