@@ -7,7 +7,7 @@ from .._compat.operators import is_operator, operator_path, schema_of
 from ..ir.plan import leaves
 from .draft import is_plain
 from .op import Lowering
-from .ops import ANY_TENSORS, PLAIN_TENSORS
+from .ops import ANY_TENSORS, FLOAT8, PLAIN_TENSORS
 
 
 def find_lowering(node: Node) -> Lowering | None:
@@ -15,7 +15,7 @@ def find_lowering(node: Node) -> Lowering | None:
         if name in ANY_TENSORS:
             return ANY_TENSORS[name]
         if name in PLAIN_TENSORS:
-            return PLAIN_TENSORS[name] if all(map(is_plain, tensors_of(node))) else None
+            return PLAIN_TENSORS[name] if all(map(is_plain, tensors_of(node))) else FLOAT8.get(name)
     return None
 
 

@@ -7,12 +7,14 @@ from . import (
     arithmetic,
     average_pooling,
     batch_norm,
+    collectives,
     control,
     copies,
     creation,
     custom,
     division,
     flex_attention,
+    float8,
     floats,
     functions,
     gathers,
@@ -80,11 +82,14 @@ _SINGLE = {name: lowering for family in _FAMILIES for name, lowering in family.l
 
 # These apply when kernels can address every tensor that the op takes and returns.
 PLAIN_TENSORS = MappingProxyType(_SINGLE | foreach_lowerings(_SINGLE))
+# These take over from those when a tensor is not plain, since it may be of a float8 type.
+FLOAT8 = MappingProxyType(float8.lowers)
 # These also get refs to the tensors that kernels cannot address: complex, sparse and the like.
 ANY_TENSORS = MappingProxyType(
     {
         **queries.lowers,
         **library.lowers_any,
+        **collectives.lowers,
         **control.lowers,
         **custom.lowers,
         **user_kernels.lowers,
