@@ -47,7 +47,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         plan, call_texts = compile_calls(plan, job.kernels)
         kernel_texts |= late_texts | call_texts
         program = _described(write_program(plan, launches, trust_inputs), gm, job)
-        if job.options.uses_cuda_graphs:
+        if job.options.uses_cuda_graphs or job.observer is not None:
             program = dataclasses.replace(program, capture=study_capture(plan, gm, job.donated))
         dump.code(kernel_texts, program)
     if job.observer is not None:

@@ -179,6 +179,14 @@ def test_what_cannot_be_captured_runs_normally(fake, monkeypatch, function, obst
     assert fake.captures == 0 and obstacle in made[0].capture.obstacle
 
 
+def test_explain_gives_the_reason(fake, tmp_path):
+    ours = compiled(lambda x: torch.linalg.inv(x) + 1)
+    report = firesteel.explain(ours, torch.eye(2))
+    report.save(tmp_path / "page.html")
+    for text in (str(report), (tmp_path / "page.html").read_text()):
+        assert "Cannot run as a CUDA graph" in text and "may wait for the GPU" in text
+
+
 def test_a_failed_capture_is_reported_once_and_changes_no_result(fake, caplog):
     fake.failure = "operation not permitted"
     ours, total = compiled(lambda x: x.add_(1) * 2), torch.zeros(3)

@@ -45,6 +45,10 @@ def gather(
         for path, share in shares:
             (own[path].backward if is_backward else own[path].forward).add(share)
 
+        if program.capture is not None and program.capture.obstacle:
+            affected = report.uncaptured.setdefault(program.capture.obstacle, [])
+            if event.place.module not in affected:
+                affected.append(event.place.module)
         report.memory.append(Moment(event.memory, module, is_backward))
         if costs.kind == "collective":
             found = Collective(step.name, costs.bytes_read, module, is_backward, seconds)

@@ -96,6 +96,8 @@ class Report:
     kernels: list[Work] = field(default_factory=list)
     library_ops: list[Work] = field(default_factory=list)
     fallback_ops: list[Work] = field(default_factory=list)
+    # On a GPU: why a block cannot run as a CUDA graph, and the modules that this affects.
+    uncaptured: dict[str, list[str]] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
     # At each launch.
     memory: list[Moment] = field(default_factory=list)

@@ -59,6 +59,9 @@ def render(report: Report) -> str:
     ]
     table("Blocks", "block>|uses>|ops>|modules|why it is not reused", blocks)
     table("Graph breaks", "reason|where", report.graph_breaks)
+    if report.uncaptured:
+        reasons = [(why, say.paths(paths)) for why, paths in report.uncaptured.items()]
+        table("Cannot run as a CUDA graph", "because|modules", reasons)
 
     families = say.families(report.modules)
     slowest = {f.path for f in sorted(families, key=lambda f: -f.cost.seconds)[:_MODULE_ROWS]}

@@ -124,9 +124,8 @@ class _Writer:
                 line(f"decay = tl.exp2((high - shift) * {_LOG2_E})")
                 line(f"p = tl.exp2((s - shift) * {_LOG2_E})")
                 line(f"total = total * decay + tl.reduce(p, 1, {add}, keep_dims=True)")
-                line(
-                    f"mixed = {self.dot(self.narrow('p'), self.load('value', 'walked'), 'mixed * decay')}"
-                )
+                line(f"v = {self.load('value', 'walked')}")
+                line(f"mixed = {self.dot(self.narrow('p'), 'v', 'mixed * decay')}")
                 line("high = higher")
         self.store("out", "mixed / tl.where(total == 0.0, 1.0, total)")
         inside = f"kept[:, None] < {self.size(self.kept_length)}"
