@@ -17,7 +17,7 @@ export UV_SYSTEM_CERTS ?= 1
 INSTALL := $(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml $(PINS:%='%')
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
-.PHONY: demo test conformance bench setup lint test-rust format
+.PHONY: demo test conformance bench gpu-check setup lint test-rust format
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/firesteel demo $(ARGS)
@@ -30,6 +30,10 @@ conformance: setup
 
 bench: setup
 	$(BIN)/python -m benches $(ARGS)
+
+# Builds and installs nothing, so it runs with no Rust and no network.
+gpu-check:
+	$(PYTHON) -m benches.gpu $(ARGS)
 
 setup: $(VENV)/.dev $(VENV)/.built
 

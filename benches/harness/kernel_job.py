@@ -20,16 +20,17 @@ class KernelJob:
         self._contenders = contenders
         self._rounds = rounds
         self._at_least = at_least
+        self._kernels, self._device = KERNELS, "cpu"
 
     def names(self) -> list[str]:
-        return list(KERNELS)
+        return list(self._kernels)
 
     def kernel(self, name: str) -> dict[str, Any]:
-        kernel = KERNELS[name]
+        kernel = self._kernels[name]
         torch.compiler.reset()
         torch.manual_seed(0)
         make = partial(torch.randn, dtype=kernel.dtype, requires_grad=kernel.backward)
-        inputs = [make(shape) for shape in kernel.shapes]
+        inputs = [make(shape, device=self._device) for shape in kernel.shapes]
         tangent = torch.randn_like(kernel.function(*inputs))
         steps = {}
         for contender in self._contenders:
@@ -39,7 +40,7 @@ class KernelJob:
         verdicts = {name: probes.compare(step(), expected) for name, step in steps.items()}
         # The least that has to move: each input and each output once, and so for their gradients.
         traffic = sum(tensor.nbytes for tensor in (*inputs, tangent)) * (1 + kernel.backward)
-        source = torch.ones(traffic // 8)
+        source = torch.ones(traffic // 8, device=self._device)
         copy = partial(torch.empty_like(source).copy_, source)
         runs = self._time({**steps, "copy": copy}, verdicts)
         return {"core": kernel.core, "bytes": traffic, "runs": runs}

@@ -18,11 +18,12 @@ class ModelJob:
         self._training = mode == "training"
         self._workload = models.build(model, self._training)
         self._contender = contender
+        self._settings: dict[str, Any] = {}
 
     def first_call(self) -> dict[str, Any]:
         with probes.backend_clock() as in_backend:
             start = time.perf_counter()
-            self._compiled = prepare(self._contender, self._workload.model)
+            self._compiled = prepare(self._contender, self._workload.model, **self._settings)
             results = self._step(self._compiled)
             seconds = time.perf_counter() - start
         counts = probes.compiler_counts()

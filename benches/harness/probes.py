@@ -68,7 +68,7 @@ def compare(ours: Results, eager: Results) -> dict[str, Any]:
         for (a, b), norm in zip(pairs, norms):
             same = (a == b) | (a.isnan() & b.isnan())
             error = (a.double() - b.double()).masked_fill(same, 0)
-            differences.append(error.abs().max())
+            differences.append(error.abs().max().cpu())
             allowed = max(tolerance, 4 * torch.finfo(b.dtype).eps) if b.is_floating_point() else 0
             right &= error.norm().item() <= allowed * max(norm, floor)
     return {"difference": torch.stack(differences).max().item(), "right": right}

@@ -2,9 +2,8 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Iterable
+from collections.abc import Collection
 
-import llvmlite  # The package alone, which does not load LLVM.
 import torch
 
 
@@ -17,8 +16,12 @@ def instruction_set() -> str:
     return "neon" if machine in ("aarch64", "arm64") else machine
 
 
-def fingerprint(device_types: Iterable[str]) -> str:
-    parts = [instruction_set(), f"llvmlite {llvmlite.__version__}"]
+def fingerprint(device_types: Collection[str]) -> str:
+    parts = [instruction_set()]
+    if "cpu" in device_types:
+        import llvmlite  # The package alone, which does not load LLVM.
+
+        parts.append(f"llvmlite {llvmlite.__version__}")
     if "cuda" in device_types:
         parts.append(importlib.metadata.version("triton"))
         for index in range(torch.cuda.device_count()):

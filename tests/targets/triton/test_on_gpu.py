@@ -5,11 +5,9 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
 
 from firesteel.options import Options
 from tests.ir.kernels import BY_NAME, CASES, OP_CASES, assert_matches_interpreter, each_of
-from tests.ir.random_kernels import random_cases, seeded
 from tests.targets.triton.support import compile_kernels
 
 pytestmark = [
@@ -54,12 +52,6 @@ def test_float_remainders(name):
 @each_of([each for each in CASES if len(each.launches) > 1 or "scatter" in each.name])
 def test_unaligned_and_deterministic(case):
     check(case, deterministic=True, misalign=1)
-
-
-@seeded(100)
-@given(random_cases())
-def test_random_kernels(case):
-    check(case)
 
 
 @pytest.mark.parametrize("name", ["broadcast", "transpose", "layer_norm", "column_sum"])

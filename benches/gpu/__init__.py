@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU tests and the benchmark, with nothing built or installed."""
