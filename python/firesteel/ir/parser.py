@@ -259,7 +259,7 @@ class _PlanReader:
                 self.buffers[name] = buffer
             case str(name), "let", [text, *uses]:
                 self.steps.append(Let(name, _string(text), frozenset(map(_name, uses))))
-            case _, "library" | "fallback" | "glue", [ast.Call() as call]:
+            case _, "library" | "fallback" | "glue" | "collective" | "wait", [ast.Call() as call]:
                 self.steps.append(self.call(function, call, results, words))
             case None, "define", [key, value]:
                 self.constants[_name(key)] = self.argument(value)

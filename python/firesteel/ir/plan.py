@@ -77,6 +77,7 @@ class Ref:
 
 # The names that a call's result is unpacked into; None ignores a part.
 Results = str | None | tuple["Results", ...]
+CallKind = Literal["library", "fallback", "glue", "collective", "wait"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,8 @@ class Call:
     kwargs: Mapping[str, Any]
     results: Results
     # Library calls and fallbacks are counted under `op`; glue is arithmetic, views and checks.
-    kind: Literal["library", "fallback", "glue"]
+    # A collective goes on using its buffers until a wait that writes its results.
+    kind: CallKind
     op: str
     writes: frozenset[str] = frozenset()
     # An impure call runs though nothing uses it, and no later kernel runs ahead of it.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from .kernel import ACCESSES, Kernel
-from .plan import Call, Step, View
+from .plan import Call, Ref, Step, View
 
 _Step = TypeVar("_Step", bound=Step)
 
@@ -30,6 +30,8 @@ def rename_buffers(step: _Step, names: Mapping[str, str]) -> _Step:
 def rename_views(value: Any, names: Mapping[str, str]) -> Any:
     if isinstance(value, View):
         return replace(value, buffer=names[value.buffer]) if value.buffer in names else value
+    if isinstance(value, Ref):
+        return Ref(names[value.name]) if value.name in names else value
     if isinstance(value, list | tuple):
         items = [rename_views(item, names) for item in value]
         return items if isinstance(value, list) else tuple(items)

@@ -1,14 +1,14 @@
 """Running a node through its own kernel, and taking what that returns into the plan."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .._compat.examples import storage_of
 from .._compat.operators import is_operator, operator_name, schema_of
-from ..ir.plan import Call, Ref, Results, View, leaves
+from ..ir.plan import Call, CallKind, Ref, Results, View, leaves
 from .draft import Draft
 
 
@@ -16,7 +16,7 @@ def call_for(
     draft: Draft,
     node: Node,
     example: Any,
-    kind: Literal["library", "fallback", "glue"],
+    kind: CallKind,
     target: Any,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],

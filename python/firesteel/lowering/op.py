@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
 
 from .._core.index import maximum, symbol
 from ..ir.kernel import Index
-from ..ir.plan import Call, Step, View, leaves
+from ..ir.plan import Call, CallKind, Step, View, leaves
 from .calls import call_for
 from .draft import Decline, Draft, Scalar
 from .loop import Loop
@@ -97,7 +97,7 @@ class Op:
 
     def call(
         self,
-        kind: Literal["library", "fallback", "glue"],
+        kind: CallKind,
         target: Any,
         /,
         *args: Any,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..ir.plan import Plan
+from .collectives import overlap_collectives
 from .copies import remove_copies
 from .dead_code import remove_dead_code
 from .fuse import fuse
@@ -33,6 +34,7 @@ def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan
         partial(remove_copies, donated=donated),
         fuse,
         remove_dead_code,
+        overlap_collectives,
         arrange_loops,
         split_long_rows,
         *late,

@@ -52,6 +52,8 @@ def study_capture(plan: Plan, gm: GraphModule, donated: frozenset[int]) -> Captu
 
 def _obstacle(call: Call) -> str | None:
     target = call.target
+    if call.kind in ("collective", "wait"):
+        return f"{call.op} involves other ranks"
     if target in _STRAIGHT_LINE:
         (body,) = [x.capture for x in leaves(call.args) if isinstance(x, Program)]
         if body is not None and (body.written or body.addressed):

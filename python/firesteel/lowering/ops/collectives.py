@@ -1,0 +1,100 @@
+"""Functional collectives. Each is a call that starts it, and one that waits for it.
+
+The wait is declared to write the result and to read the operands. So every pass sees that the
+result is not there before it, and that the operands are in use until then.
+"""
+
+from typing import Any
+
+import torch
+
+from ..._compat.operators import operator_name
+from ...ir.plan import Call, Ref, View, reads, writes
+from ...runtime.collectives import wait
+from ..calls import buffer_name
+from ..op import Family, Op
+
+lowers = Family()
+
+
+def _named(*names: str) -> list[str]:
+    return [f"_c10d_functional::{name}" for name in names]
+
+
+@lowers(
+    *_named("all_gather_into_tensor", "all_gather_into_tensor_coalesced", "all_reduce_coalesced"),
+    *_named("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced", "all_to_all_single"),
+    *_named("gather", "reduce", "scatter"),
+    "_dtensor::shard_dim_alltoall",
+)
+def start(op: Op, operands: Any, *args: Any, **kwargs: Any) -> Any:
+    return op.call("collective", op.target, _contiguous(op, operands), *args, **kwargs)
+
+
+@lowers(*_named("all_reduce", "broadcast"))
+def start_in_place(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Works on a copy, which the scheduler drops when nothing reads the operand again."""
+    if not isinstance(x, View) or not _is_contiguous(op, result := op.output()):
+        return start(op, x, *args, **kwargs)
+    op.copy(result, x)
+    target = getattr(torch.ops._c10d_functional, f"{op.target.overloadpacket.__name__}_").default
+    name, written = operator_name(op.target), frozenset({result.buffer})
+    op.emit(
+        Call(target, (result, *args), kwargs, None, "collective", name, written, False, _own(op))
+    )
+    return result
+
+
+@lowers(*_named("wait_tensor"))
+def wait_for_one(op: Op, x: Any) -> Any:
+    return _waited(op, x, None)
+
+
+@lowers(*_named("wait_tensors"))
+def wait_for_several(op: Op, tensors: list[Any]) -> list[Any]:
+    return [_waited(op, x, position) for position, x in enumerate(tensors)]
+
+
+def _waited(op: Op, x: Any, position: int | None) -> Any:
+    name = buffer_name(x)
+    assert name is not None
+    # By name alone: making a view may check the layout, and mend it with a copy, too soon.
+    tensors = tuple(map(Ref, [name, *_operands_behind(op, name)]))
+    label = operator_name(op.target)
+    op.emit(Call(wait, tensors, {}, None, "wait", label, frozenset({name}), False, _own(op)))
+    if isinstance(x, View) and not _has_strides(x, (traced := op.output(position)).strides):
+        return op.copy(traced, x)
+    return x
+
+
+def _operands_behind(op: Op, result: str) -> list[str]:
+    """The buffers that the collective which fills `result` reads, if this plan started it."""
+    buffers = op.draft.buffers
+    storage = buffers[result].storage
+    for step in reversed(op.draft.steps) if buffers[storage].source != "input" else ():
+        if storage in writes(step):
+            if isinstance(step, Call) and step.kind == "collective":
+                return sorted((reads(step) & buffers.keys()) - {result})
+            if not isinstance(step, Call) or step.kind != "wait":
+                break
+    return []
+
+
+def _contiguous(op: Op, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_contiguous(op, item) for item in value]
+    if not isinstance(value, View) or _is_contiguous(op, value):
+        return value
+    return op.copy(op.temporary(value.sizes, value.dtype), value)
+
+
+def _is_contiguous(op: Op, x: View) -> bool:
+    return _has_strides(x, op.temporary(x.sizes, x.dtype).strides)
+
+
+def _has_strides(x: View, strides: Any) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(x.sizes, x.strides, strides))
+
+
+def _own(op: Op) -> tuple[str]:
+    return (op.node.name,)
