@@ -13,7 +13,7 @@ from typing import Any
 from .._compat.cuda import stream_getter
 from .._compat.triton_compiler import Binary
 
-_Extra = c_char_p * 5
+_Extra: Any = c_char_p * 5  # It also takes integers, as addresses.
 # The driver's functions, as cuda.h declares them. Each returns zero or an error code.
 PROTOTYPES = {
     "cuInit": [c_uint],

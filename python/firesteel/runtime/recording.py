@@ -119,7 +119,7 @@ def _seen_through(window: _Window, tensor: Tensor) -> Tensor:
     if tensor.dtype is window.dtype:
         return reinterpret(tensor, *window.layout)
     sizes, strides, offset = window.layout
-    offset += tensor.storage_offset() * tensor.element_size() // window.dtype.itemsize
+    offset += int(tensor.storage_offset()) * tensor.element_size() // window.dtype.itemsize
     empty = torch.empty(0, dtype=window.dtype, device=tensor.device)
     return empty.set_(tensor.untyped_storage(), offset, sizes, strides)
 

@@ -27,7 +27,7 @@ def schedule(plan: Plan, donated: frozenset[int] = frozenset(), *late: Rewrite) 
 
 def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan]:
     """The plan after each pass."""
-    for rewrite in (
+    rewrites: tuple[Rewrite, ...] = (
         remove_dead_code,
         inline_producers,
         remove_dead_code,
@@ -39,5 +39,6 @@ def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan
         split_long_rows,
         *late,
         partial(plan_memory, donated=donated),
-    ):
+    )
+    for rewrite in rewrites:
         yield (plan := rewrite(plan))

@@ -58,7 +58,7 @@ def _obstacle(call: Call) -> str | None:
         (body,) = [x.capture for x in leaves(call.args) if isinstance(x, Program)]
         if body is not None and (body.written or body.addressed):
             return f"the body of {call.op} depends on where its inputs lie"
-        return body and body.obstacle
+        return None if body is None else body.obstacle
     if getattr(target, "__module__", None) == control.__name__:
         return f"{call.op} decides on the CPU what to run"
     if not is_operator(target):

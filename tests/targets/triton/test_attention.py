@@ -38,11 +38,18 @@ def inputs(where, query, key, value_width=None, dtype=torch.float32, trains=True
     return [torch.randn(s, dtype=dtype, device=where, requires_grad=trains) for s in shapes]
 
 
+def binary_of(part, gpu, monkeypatch):
+    monkeypatch.setattr(device, "describe", lambda where: device.Gpu(*gpu))
+    tensors = [dataclasses.replace(x, device=torch.device("cuda:0")) for x in part.tensors]
+    generated = attention.compile_attention(dataclasses.replace(part, tensors=tuple(tensors)))
+    return generated.kernel.variants[0].binary
+
+
 def causal(batch, head, row, column):
     return row >= column
 
 
-def test_masks_biases_and_grouped_heads_forward_and_backward(where):
+def test_masks_biases_and_grouped_heads_forward_and_backward(where, described, monkeypatch):
     slopes, document = torch.rand(4, device=where), torch.arange(70, device=where) // 64
 
     def mask_mod(batch, head, row, column):
@@ -62,6 +69,7 @@ def test_masks_biases_and_grouped_heads_forward_and_backward(where):
     args = inputs(where, (2, 4, 70, 16), (1, 2, 53, 16), value_width=24)
     stats = assert_matches_eager(attend, *args, options=TRITON, **CLOSE)
     assert stats.library_ops["higher_order.flex_attention_backward"] == 2
+    assert spilled_bytes(binary_of(described[-1], (80, 108), monkeypatch)) == 0
 
 
 def test_no_mask_transposed_inputs_and_changing_sizes(where):
@@ -132,9 +140,6 @@ def test_bfloat16_values_and_binaries(where, described, monkeypatch):
         (query, (90, 132)),
         (key, (90, 132)),
     ):
-        monkeypatch.setattr(device, "describe", lambda _, gpu=gpu: device.Gpu(*gpu))
-        tensors = [dataclasses.replace(x, device=torch.device("cuda:0")) for x in part.tensors]
-        generated = attention.compile_attention(dataclasses.replace(part, tensors=tuple(tensors)))
-        binary = generated.kernel.variants[0].binary
+        binary = binary_of(part, gpu, monkeypatch)
         assert ("HGMMA" if gpu[0] == 90 else "HMMA") in cuobjdump(binary, "-sass")
         assert spilled_bytes(binary) == 0, (part.part, gpu)

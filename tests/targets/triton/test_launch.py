@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -211,3 +212,14 @@ def test_memory_is_allocated_on_the_device_that_is_named(monkeypatch):
         assert allocate(1) == "current"
         other = allocate(0)
     assert (other.device, other.stride()) == (torch.device("cuda:0"), (1, 2))
+
+
+def test_tuning_has_real_memory_inside_a_fake_mode(monkeypatch):
+    given = []
+    monkeypatch.setattr(
+        autotune, "time_launch", lambda launch, args, where: given.append(args) or 1
+    )
+    rival, request = SimpleNamespace(load=lambda: None), BY_NAME["tail"].request()
+    with FakeTensorMode():
+        autotune.fastest(request, [rival])
+    assert type(given[0][0]) is torch.Tensor

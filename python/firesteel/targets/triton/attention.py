@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._core.index import minimum
+from ..._core.index import maximum, minimum
 from ...errors import CompileError
 from ...ir.attention import GRADIENT, POSITIONS, SCORE, Attention
 from ...ir.kernel import Index, Kernel
@@ -51,7 +51,7 @@ def compile_attention(attention: Attention) -> Generated:
 def _tile_choices(attention: Attention) -> list[_Tiles]:
     """From the likely fastest to the smallest."""
     query, key, value = attention.tensors[:3]
-    widest = max(query.sizes[3], value.sizes[3])
+    widest = maximum(query.sizes[3], value.sizes[3])
     assert isinstance(widest, int)
     if query.dtype is torch.float32 or widest > 128:
         choices = [_Tiles(32, 32, 8 if widest > 64 else 4, 2)]
