@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import distributed, pytree
+    from . import distributed, lazy, pytree
     from .backend import reset, stats
     from .explain import explain
     from .extensions import register_lowering, register_pass
@@ -14,6 +14,7 @@ __all__ = [
     "compile",
     "distributed",
     "explain",
+    "lazy",
     "pytree",
     "register_lowering",
     "register_pass",
@@ -22,7 +23,7 @@ __all__ = [
 ]
 
 # Where each name lives. Importing on first use keeps `import firesteel` free.
-_SUBMODULES = {"distributed", "explain", "pytree"}
+_SUBMODULES = {"distributed", "explain", "lazy", "pytree"}
 _HOMES = {
     "compile": "regions",
     "register_lowering": "extensions",

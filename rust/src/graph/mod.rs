@@ -11,3 +11,5 @@ mod runs;
 mod seq_nr;
 mod seq_nr_python;
 mod table;
+mod trace;
+mod trace_python;

@@ -9,6 +9,7 @@ use super::table::Table;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyTable>()?;
+    module.add_class::<super::trace_python::Wiring>()?;
     module.add_function(wrap_pyfunction!(super::python_nodes::read_nodes, module)?)?;
     super::edits::register(module)?;
     super::seq_nr_python::register(module)

@@ -1,0 +1,118 @@
+"""What a tensor subclass needs from the dispatcher."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp import meta_table
+from torch._library.custom_ops import _maybe_get_opdef
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule as GraphModuleWithoutCode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "GraphModuleWithoutCode", "OpOverload", "ShapeEnv"]
+
+make_wrapper = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+set_conj = torch._C._set_conj
+set_neg = torch._C._set_neg
+
+DEPENDS_ON_DATA = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+)
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_LAZY_BITS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs it as a sequence of other ops."""
+    name, has_kernel = op.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    is_known = torch._C._dispatch_has_kernel(name)
+    return is_known and has_kernel(name, _COMPOSITE) and not has_kernel(name, DispatchKey.CPU)
+
+
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    # `op.decompose` prefers the Python rewrites that tracing uses, which are not eager's.
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def has_shape_rule(op: OpOverload) -> bool:
+    if definition := _maybe_get_opdef(op):
+        return definition._abstract_fn is not None
+    name = op.name()
+    return op in meta_table or (
+        torch._C._dispatch_has_kernel(name)
+        and torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "Meta")
+    )
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> frozenset[str]:
+    """With the running statistics that batch norm updates and does not declare."""
+    facts = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    return frozenset(a.name for a in op._schema.arguments if facts.is_mutable(a.name))
+
+
+def take_metadata(wrapper: torch.Tensor, source: torch.Tensor) -> None:
+    """Change a wrapper's sizes, strides and dtype. It stays the same tensor to autograd."""
+    with no_dispatch():
+        torch._C.TensorBase.data.__set__(wrapper, source)  # type: ignore[attr-defined]
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+@contextmanager
+def resolving_bits() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, kernels would otherwise ignore that a tensor is conjugated."""
+    with ExitStack() as stack:
+        for key in _LAZY_BITS:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+@contextmanager
+def pristine_state() -> Iterator[None]:
+    """As in a new thread under `no_grad`: no mode, no autocast and no dispatch under way."""
+    with ExitStack() as stack:
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        while torch._C._len_torch_function_stack():
+            mode = torch._C._pop_torch_function_stack()
+            stack.callback(torch._C._push_on_torch_function_stack, mode)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(*_first_keys()))
+        yield
+
+
+@functools.cache
+def _first_keys() -> tuple[Any, Any]:
+    def read() -> tuple[Any, Any]:
+        included = torch._C._dispatch_tls_local_include_set()
+        return included, torch._C._dispatch_tls_local_exclude_set()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(read).result()
+
+
+@contextmanager
+def quiet_fake_errors() -> Iterator[None]:
+    """Fake tensors log each error that they raise."""
+    log = logging.getLogger(fake_tensor.__name__)
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before

@@ -1,0 +1,100 @@
+"""Making tensors and modules lazy, and plain again."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .._compat.dispatch import mark_as_parameter
+from .._compat.examples import storage_of
+from .layout import layout_of
+from .memory import Alias, copied, data_of, owning, real
+from .shapes import can_be_lazy
+from .tensor import LazyTensor, wrap
+from .trace import Cell
+
+_Convertible = TypeVar("_Convertible", bound=torch.Tensor | nn.Module)
+
+
+def to_lazy(value: _Convertible) -> _Convertible:
+    """A lazy copy of a tensor, or the same module with its parameters and buffers made lazy.
+
+    A leaf gives a new leaf. Gradients flow back through the copy of any other tensor.
+    """
+    if isinstance(value, nn.Module):
+        return _convert(value, False, lazy_copies)
+    _require_tensor(value, "to_lazy")
+    if type(value) is LazyTensor:
+        return value
+    result: Any = lazy_copies([value])[0] if value.is_leaf else _ToLazy.apply(value)  # type: ignore[list-item]
+    return result
+
+
+def materialize(value: _Convertible) -> _Convertible:
+    """A plain, detached copy of a lazy tensor, or the same module with plain tensors again."""
+    if isinstance(value, nn.Module):
+        return _convert(value, True, _plain_copies)
+    _require_tensor(value, "materialize")
+    return real(value._alias).clone() if type(value) is LazyTensor else value  # type: ignore[return-value]
+
+
+def _require_tensor(value: Any, function: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{function} takes a tensor or a module, not a {type(value).__name__}.")
+
+
+class _ToLazy(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return lazy_copies([tensor.detach()])[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return materialize(gradient)
+
+
+def lazy_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Leaves that share memory with each other as the given tensors do."""
+    for tensor in tensors:
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or not can_be_lazy(tensor):
+            kind = f"{tensor.layout} {type(tensor).__name__} of {tensor.dtype} on {tensor.device}"
+            raise TypeError(f"Only a plain strided tensor with values can be lazy, not a {kind}.")
+    sharers = Counter(map(storage_of, tensors))
+    cells: dict[int | None, Cell] = {}
+
+    def alias_of(tensor: torch.Tensor) -> Alias:
+        storage, layout = storage_of(tensor), layout_of(tensor)
+        if sharers[storage] == 1:
+            return copied(tensor, keep_gaps=True)
+        if storage not in cells:
+            cells[storage] = owning(layout.over(tensor.untyped_storage().clone())).cell
+        return Alias(cells[storage], layout)
+
+    return [wrap(alias_of(tensor)).requires_grad_(tensor.requires_grad) for tensor in tensors]
+
+
+def _plain_copies(tensors: Sequence[Any]) -> list[torch.Tensor]:
+    cells = dict.fromkeys(tensor._alias.cell for tensor in tensors)
+    storages = {cell: data_of(cell).untyped_storage().clone() for cell in cells}
+    return [
+        x._alias.layout.over(storages[x._alias.cell]).requires_grad_(x.requires_grad)
+        for x in tensors
+    ]
+
+
+def _convert(module: Any, lazy_now: bool, copy: Callable[[Any], list[torch.Tensor]]) -> Any:
+    """Each tensor stays the same object, so ties hold and an optimizer keeps its parameters."""
+    tensors = {id(x): x for x in (*module.parameters(), *module.buffers())}.values()
+    chosen = [x for x in tensors if (type(x) is LazyTensor) == lazy_now]
+    for old, new in zip(chosen, copy(chosen)):
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad) if lazy_now else new
+            mark_as_parameter(new)
+        vars(new).update({name: x for name, x in vars(old).items() if name != "_alias"})
+        gradient = old.grad if old.is_leaf else None
+        torch.utils.swap_tensors(old, new)
+        if gradient is not None:
+            old.grad = materialize(gradient) if lazy_now else to_lazy(gradient)
+    return module

@@ -1,0 +1,95 @@
+"""Running a call eagerly on the values of its lazy operands."""
+
+from typing import Any
+
+import torch
+
+from .._compat import dispatch
+from .._compat.examples import storage_of
+from .._compat.operators import operator_name, schema_of
+from ..pytree import tree_leaves, tree_map
+from .layout import layout_of
+from .memory import Alias, copied, data_of, owning, real
+from .shapes import can_be_lazy
+from .state import counts, lock
+from .tensor import LazyTensor, rebind, wrap, wrap_view
+
+
+def rehearse(op: dispatch.OpOverload, args: Any, kwargs: Any) -> None:
+    """Raises what eager raises for tensors of these shapes, and runs nothing that is pending."""
+
+    def stand_in(value: Any) -> Any:
+        if type(value) is LazyTensor:
+            return value._alias.layout.zeros()
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        args, kwargs = tree_map(stand_in, (args, kwargs))
+        op(*args, **kwargs)
+
+
+def fall_back(op: dispatch.OpOverload, args: Any, kwargs: Any, reason: str) -> Any:
+    written = _written(op, args, kwargs)
+    given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    with lock:
+        counts.fallbacks[operator_name(op)] += 1
+        counts.fallback_reasons[operator_name(op)] = reason
+        # Pending reads, and other storages, may share the old contents.
+        for cell in dict.fromkeys(tensor._alias.cell for tensor in written):
+            cell.contents = data_of(cell).clone()
+        reals = {id(x): real(x._alias) for x in given if type(x) is LazyTensor}
+    args, kwargs = tree_map(lambda value: reals.get(id(value), value), (args, kwargs))
+    with dispatch.resolving_bits():
+        returned = op(*args, **kwargs)
+    return _Adopter(given, reals, written).adopt_all(returned)
+
+
+def _written(op: dispatch.OpOverload, args: Any, kwargs: Any) -> list[LazyTensor]:
+    named = dict(zip((argument.name for argument in schema_of(op).arguments), args)) | kwargs
+    values = [named.get(name) for name in dispatch.written_arguments(op)]
+    return [x for x in tree_leaves(values) if type(x) is LazyTensor]
+
+
+class _Adopter:
+    """Makes an eager call's results lazy, sharing memory as they do."""
+
+    def __init__(
+        self, given: list[torch.Tensor], reals: dict[int, torch.Tensor], written: list[LazyTensor]
+    ) -> None:
+        lazy = [x for x in given if type(x) is LazyTensor]
+        self._owners = {storage_of(data_of(x._alias.cell)): x for x in lazy}
+        self._plain = {storage_of(x) for x in given if type(x) is not LazyTensor}
+        self._written = {id(reals[id(x)]): x for x in written}
+        for tensor in written:
+            self._follow(tensor, reals[id(tensor)])
+
+    def _follow(self, tensor: LazyTensor, now: torch.Tensor) -> None:
+        """The op may have resized the tensor, or pointed it at another storage."""
+        owner, layout = self._owners.get(storage_of(now)), layout_of(now)
+        if owner is None:
+            rebind(tensor, copied(now, keep_gaps=True))
+            return
+        cell = owner._alias.cell
+        if layout.end * layout.dtype.itemsize > cell.layout.end * cell.layout.dtype.itemsize:
+            grown = owning(now).cell
+            if grown.layout.dtype is not cell.layout.dtype:
+                size = now.untyped_storage().nbytes() // cell.layout.dtype.itemsize
+                grown.layout = cell.layout.restrided((size,), (1,), 0)
+            cell.layout, cell.contents = grown.layout, grown.layout.over(now.untyped_storage())
+        rebind(tensor, Alias(cell, layout))
+
+    def adopt_all(self, returned: Any) -> Any:
+        return tree_map(self._adopt, returned)
+
+    def _adopt(self, value: Any) -> Any:
+        if id(value) in self._written:
+            return self._written[id(value)]
+        if type(value) is not torch.Tensor or not can_be_lazy(value):
+            return value
+        storage = storage_of(value)
+        if (owner := self._owners.get(storage)) is not None:
+            return wrap_view(Alias(owner._alias.cell, layout_of(value)), owner)
+        if storage in self._plain:
+            return value
+        self._owners[storage] = made = wrap(owning(value))
+        return made

@@ -1,0 +1,223 @@
+"""Recording a call of an op that has a generated node, or of its in-place and `out=` variants."""
+
+import math
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._compat.dispatch import OpOverload
+from . import scalars
+from .errors import Rejected, Unrecordable
+from .layout import Layout, scalar_layout
+from .memory import Alias, copied, read, whole_of, write
+from .nodes import Number, OpNode, Scalar, node_type, primitive, substitute
+from .run import current_trace
+from .shapes import can_be_lazy, infer
+from .state import lock
+from .tensor import LazyTensor, rebind, wrap, wrap_view
+from .trace import Cell, Trace
+
+# Past this many distinct calls of one op, its nodes are forgotten and inferred again.
+_MAX_KNOWN_CALLS = 4096
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_HASHABLE = (str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Recorder:
+    """Records one op. It remembers the node of each distinct call."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self.op = op
+        self._type = node_type(op)
+        self._number_names = scalars.NAMES if op in scalars.FORMULAS else frozenset()
+        # None for a call whose numbers cannot be operands.
+        self._nodes: dict[Any, OpNode | None] = {}
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        with lock:
+            trace = current_trace()
+            node, sources = self.find(trace, args, kwargs)
+            row = push(trace, node, sources)
+            results = node.results
+            base = args[0] if results.are_views else None
+            if results.container is None:
+                return _result(trace, row, node.layout, base)
+            return results.container(
+                value if item is None else _result(trace, trace.push(item, (row,)), value, base)
+                for value, item in zip(results.values, node.items)
+            )
+
+    def find(self, trace: Trace, args: Args, kwargs: Kwargs) -> tuple[OpNode, list[Any]]:
+        """The call's node, and the alias or number of each operand."""
+        names, values = self._type.positional_names, args
+        if kwargs:
+            names, values = (*names[: len(args)], *kwargs), (*args, *kwargs.values())
+        for number_names in (self._number_names, frozenset[str]()):
+            sources: list[Any] = []
+            key = (_key(trace, names, values, number_names, sources), names, trace.default_dtype)
+            try:
+                node = self._nodes[key]
+            except KeyError:
+                node = self._learn(key, names, values, len(args), number_names, sources)
+            if node is not None and (node.scalar is None or _all_fit(sources, node)):
+                return node, sources
+        raise AssertionError("a call with constant numbers always has a node")
+
+    def _learn(
+        self,
+        key: Any,
+        names: tuple[str, ...],
+        values: Args,
+        positional: int,
+        number_names: frozenset[str],
+        sources: list[Any],
+    ) -> OpNode | None:
+        def split(given: Any) -> tuple[Args, Kwargs]:
+            return tuple(given[:positional]), dict(zip(names[positional:], given[positional:]))
+
+        layouts = [source.layout for source in sources if type(source) is Alias]
+        numbers = [source for source in sources if type(source) is not Alias]
+        remaining = iter(layouts)
+        values = substitute(values, lambda x: next(remaining) if torch.is_tensor(x) else x)
+        results = infer(self.op, *split(values))
+        if results.are_views and results.values[0].dtype is not layouts[0].dtype:
+            raise Unrecordable("it reinterprets memory")
+        node = None
+        if not numbers:
+            node = self._type(*split(values), results)
+        elif dtype := scalars.compute_type(
+            self.op, layouts[0].dtype, results.values[0].dtype, numbers
+        ):
+            scalar: Any = primitive(Scalar, scalar_layout(dtype, results.values[0].device))
+            given = [
+                Number(type(x), scalar) if name in number_names and type(x) in (int, float) else x
+                for name, x in zip(names, values)
+            ]
+            node = self._type(*split(given), results)
+        if node is not None:
+            node.origin = _users_line()
+        if len(self._nodes) >= _MAX_KNOWN_CALLS:
+            self._nodes.clear()
+        self._nodes[key] = node
+        return node
+
+    def in_place(self, args: Args, kwargs: Kwargs) -> Any:
+        target = writable(args[0])
+        with lock:
+            trace = current_trace()
+            node, sources = self.find(trace, args, kwargs)
+            result, wanted = node.layout, target.layout
+            if result is not wanted and not (
+                result.shape == wanted.shape and torch.can_cast(result.dtype, wanted.dtype)
+            ):
+                raise Rejected("its result does not fit the tensor that it updates")
+            write(target, trace, push(trace, node, sources), result)
+        return args[0]
+
+    def in_place_view(self, args: Args, kwargs: Kwargs) -> Any:
+        if type(args[0]) is not LazyTensor:
+            raise Unrecordable("it writes to a plain tensor")
+        rebind(args[0], self(args, kwargs)._alias)
+        return args[0]
+
+    def into(self, out_names: list[str], args: Args, kwargs: Kwargs) -> Any:
+        outs = [kwargs[name] for name in out_names]
+        targets = [writable(out) for out in outs]
+        kwargs = {name: value for name, value in kwargs.items() if name not in out_names}
+        with lock:
+            trace = current_trace()
+            node, sources = self.find(trace, args, kwargs)
+            layouts = node.results.values
+            wanted = [(target.layout.shape, target.layout.dtype) for target in targets]
+            if wanted != [x and (x.shape, x.dtype) for x in layouts] or node.results.are_views:
+                raise Unrecordable("its `out` has another shape or dtype than its result")
+            row = push(trace, node, sources)
+            rows = [trace.push(item, (row,)) for item in node.items if item] or [row]
+            for target, row, layout in zip(targets, rows, layouts):
+                write(target, trace, row, layout)
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _key(trace: Trace, names: Any, values: Any, number_names: Any, sources: list[Any]) -> Args:
+    """What tells this call from others of its op. Its operands are added to `sources`."""
+    key: list[Any] = []
+    for name, value in zip(names, values):
+        kind = type(value)
+        if kind is LazyTensor and not value._alias.is_reinterpreted:
+            sources.append(value._alias)
+            key.append(value._alias.layout)
+        elif (kind is float or kind is int) and name in number_names:
+            sources.append(value)
+            key.append(kind)
+        elif kind is int or value is None or kind in _HASHABLE:
+            key.append(value)
+        elif kind is list or kind is tuple:
+            key.append(_key(trace, [""] * len(value), value, (), sources))
+        elif kind is bool or kind is float or kind is complex:
+            # `==` would confuse True with 1 and 0.0 with -0.0, and never match a NaN.
+            key.append((kind, repr(value)))
+        elif isinstance(value, torch.Tensor):
+            sources.append(readable(value, trace))
+            key.append(sources[-1].layout)
+        else:
+            raise Unrecordable(f"it takes a {kind.__name__}")
+    return tuple(key)
+
+
+def _all_fit(sources: list[Any], node: Any) -> bool:
+    """Eager decides for each op what becomes of a number that its type cannot hold."""
+    limit = scalars.LIMITS[node.scalar.layout.dtype]
+    return not any(type(x) is not Alias and limit < abs(x) < math.inf for x in sources)
+
+
+def readable(tensor: torch.Tensor, trace: Trace) -> Alias:
+    """A plain tensor is copied, since it may change before the trace runs."""
+    if type(tensor) is LazyTensor:
+        if tensor._alias.is_reinterpreted:
+            raise Unrecordable("an operand reinterprets memory")
+        return tensor._alias
+    if type(tensor) not in _PLAIN_TYPES or not can_be_lazy(tensor):
+        raise Unrecordable("an operand is not a strided tensor")
+    trace.held_bytes += tensor.nbytes
+    return copied(tensor, keep_gaps=False)
+
+
+def writable(tensor: Any) -> Alias:
+    if type(tensor) is not LazyTensor:
+        raise Unrecordable("it writes to a plain tensor")
+    if tensor._alias.is_reinterpreted:
+        raise Unrecordable("an operand reinterprets memory")
+    if tensor._alias.layout.overlaps:
+        raise Rejected("it writes to elements that share memory")
+    return tensor._alias
+
+
+def push(trace: Trace, node: Any, sources: list[Any]) -> int:
+    operands = [
+        read(source, trace) if type(source) is Alias else trace.push_input(node.scalar, source)
+        for source in sources
+    ]
+    return trace.push(node, operands)
+
+
+def _result(trace: Trace, row: int, layout: Layout, base: Any) -> LazyTensor:
+    if base is None:
+        cell = Cell(layout)
+        trace.assign(cell, row)
+        return wrap(Alias(cell, layout))
+    cell = base._alias.cell
+    return wrap_view(Alias(cell, layout, whole_of(cell, trace), row), base)
+
+
+def _users_line() -> str:
+    for frame, line in traceback.walk_stack(None):
+        code = frame.f_code
+        if not code.co_filename.startswith(_LIBRARIES):
+            return "".join(traceback.format_list([(code.co_filename, line, code.co_name, None)]))
+    return ""

@@ -1,0 +1,94 @@
+"""The tensor subclass, and the methods of it that never reach the dispatcher."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from .._compat import dispatch
+from .memory import Alias, copied, data_of, real
+from .trace import Cell
+
+
+class LazyTensor(torch.Tensor):
+    """Has sizes, strides, a dtype and a device, and gets its values when they are read."""
+
+    _alias: Alias
+    __torch_function__ = dispatch.no_torch_function
+    # Set by the module that routes calls, which imports this one.
+    __torch_dispatch__: ClassVar[Callable[..., Any]]  # type: ignore[assignment]
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return f"lazy({_like(self)!r})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def tolist(self) -> Any:
+        return real(self._alias).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy."""
+        return _like(self).numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return _like(self).__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain tensor, so that a checkpoint loads without firesteel."""
+        plain = _like(self)
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LazyTensor":
+        if not self.is_leaf:
+            raise RuntimeError("Only a leaf of the autograd graph can be deep-copied.")
+        cell = self._alias.cell
+        if id(cell) not in memo:
+            memo[id(cell)] = Cell(cell.layout, data_of(cell))
+        made = wrap(Alias(memo[id(cell)], self._alias.layout)).requires_grad_(self.requires_grad)
+        made.grad = copy.deepcopy(self.grad, memo)
+        for name in vars(self).keys() - {"_alias"}:
+            setattr(made, name, copy.deepcopy(vars(self)[name], memo))
+        return made
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, tensor: torch.Tensor) -> None:
+        is_lazy = isinstance(tensor, LazyTensor)
+        rebind(self, tensor._alias if is_lazy else copied(tensor, keep_gaps=True))  # type: ignore[attr-defined]
+
+
+def _like(tensor: LazyTensor) -> torch.Tensor:
+    return real(tensor._alias).clone().requires_grad_(tensor.requires_grad)
+
+
+def wrap(alias: Alias) -> LazyTensor:
+    at = alias.layout
+    tensor = dispatch.make_wrapper(
+        LazyTensor, at.shape, at.strides, at.offset, None, at.dtype, torch.strided, at.device
+    )
+    tensor._alias = alias
+    if alias.is_reinterpreted:
+        at.with_bits(tensor)
+    return tensor
+
+
+def wrap_view(alias: Alias, base: torch.Tensor) -> LazyTensor:
+    """Whatever the mode, a view is an inference tensor just if its base is."""
+    is_inference = base.is_inference()
+    if is_inference == torch.is_inference_mode_enabled():
+        return wrap(alias)
+    with torch.inference_mode(is_inference):
+        return wrap(alias)
+
+
+def rebind(tensor: LazyTensor, alias: Alias) -> None:
+    if alias.layout is not tensor._alias.layout:
+        dispatch.take_metadata(tensor, wrap_view(alias, tensor))
+    tensor._alias = alias

@@ -1,0 +1,77 @@
+"""A thread's pending work, and the storages that wait for it."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core.graph import Wiring
+from .layout import Layout
+from .nodes import Data, Node, primitive
+
+
+class Pending(NamedTuple):
+    trace: "Trace"
+    row: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    message: str
+
+
+class Cell:
+    """A storage. A write gives it new contents, and never changes the old ones."""
+
+    __slots__ = ("__weakref__", "contents", "layout")
+
+    def __init__(self, layout: Layout, contents: torch.Tensor | None = None) -> None:
+        # Always dense.
+        self.layout = layout
+        # A tensor, `Pending` or `Failed`.
+        self.contents: Any = contents
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.wiring = Wiring()
+        self.nodes: list[Node] = []
+        # The tensor or number of each `Data` and `Scalar` row.
+        self.inputs: dict[int, Any] = {}
+        # Weak, so that a result that nobody holds is not computed.
+        self.cells: list[weakref.ref[Cell]] = []
+        # The size of the copies and random numbers that only the trace keeps alive.
+        self.held_bytes = 0
+        self.default_dtype = torch.get_default_dtype()
+        self.has_run = False
+        self._entered: dict[int, Pending] = {}
+
+    def push(self, node: Node, operands: Any) -> int:
+        self.nodes.append(node)
+        return self.wiring.push(node.label, operands)
+
+    def push_input(self, node: Node, value: Any) -> int:
+        row = self.push(node, ())
+        self.inputs[row] = value
+        return row
+
+    def enter(self, data: torch.Tensor, layout: Layout) -> Pending:
+        entered = self._entered.get(id(data))
+        if entered is None:
+            row = self.push_input(primitive(Data, layout), data)
+            entered = self._entered[id(data)] = Pending(self, row)
+        return entered
+
+    def assign(self, cell: Cell, row: int) -> None:
+        cell.contents = Pending(self, row)
+        self.cells.append(weakref.ref(cell))
+
+    def waiting(self) -> list[Cell]:
+        cells = dict.fromkeys(cell for ref in self.cells if (cell := ref()) is not None)
+        return [c for c in cells if type(c.contents) is Pending and c.contents.trace is self]
+
+    def close(self) -> None:
+        """Views remember the trace that they were made in, so it must hold nothing."""
+        self.has_run = True
+        del self.wiring, self.nodes, self.inputs, self.cells, self._entered
