@@ -59,33 +59,46 @@ class Places:
     def __init__(self, sites: Sequence[Node]) -> None:
         self._traces = [node.meta.get("stack_trace") for node in sites]
         self._modules = [node.meta.get("nn_module_stack") for node in sites]
+        self._targets = [node.target for node in sites]
         self._scopes = Scopes()
         self._places: dict[str, Place] = {}
 
     def current(self) -> "Place":
         scope = self._scopes.current()
         if scope.path not in self._places or self._places[scope.path].scope != scope:
-            self._places[scope.path] = Place(self._traces, self._modules, scope)
+            self._places[scope.path] = Place(self._traces, self._modules, self._targets, scope)
         return self._places[scope.path]
 
 
 class Place:
     """One instance of a block within one module's call, as the watcher of its programs."""
 
-    def __init__(self, traces: Sequence[str | None], modules: Sequence[Any], scope: Scope) -> None:
+    def __init__(
+        self,
+        traces: Sequence[str | None],
+        modules: Sequence[Any],
+        targets: Sequence[Any],
+        scope: Scope,
+    ) -> None:
         self._traces = traces
         self._modules = modules
+        self._targets = targets
         self.scope = scope
         self._origins: dict[int, Origin] = {}
         self._labels: dict[tuple[str, Step], str] = {}
 
     def origins(self, program: Program, step: Step) -> dict[str, "Origin"]:
         """Of each node of the step that has one. A sum of gradients has none."""
+        return {name: self._origin(n) for name, n in self._numbers(program, step).items()}
+
+    def targets(self, program: Program, step: Step) -> list[Any]:
+        """What the user's code called to cause the step."""
+        return [self._targets[n] for n in self._numbers(program, step).values()]
+
+    def _numbers(self, program: Program, step: Step) -> dict[str, int]:
         numbers = {name: program.nodes[name][1] for name in step.nodes if name in program.nodes}
         known = range(len(self._traces))
-        return {
-            name: self._origin(n) for name, n in numbers.items() if n is not None and n in known
-        }
+        return {name: n for name, n in numbers.items() if n is not None and n in known}
 
     @functools.cached_property
     def module(self) -> str:

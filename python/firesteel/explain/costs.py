@@ -17,7 +17,7 @@ from ..runtime import Program
 
 @dataclass(frozen=True, slots=True)
 class StepCosts:
-    kind: str  # "kernel", "library", "fallback" or "collective".
+    kind: str  # "kernel", "library", "fallback", "collective" or "wait".
     flops: dict[str, int]  # By node.
     bytes_read: int
     bytes_written: int
@@ -47,10 +47,8 @@ def costs_of(program: Program, gm: GraphModule, plan: Plan, code: dict[str, str]
             kind, (read, written) = "kernel", _kernel_traffic(plan, planned)
         else:
             assert isinstance(planned, Call)
-            is_c10d = "c10d" in planned.op or planned.op.startswith("_dtensor.")
-            waits = "wait_tensor" in planned.op
-            kind = "collective" if is_c10d and not waits else planned.kind
-            read, written = (0, 0) if waits else _call_traffic(plan, planned)
+            kind = planned.kind
+            read, written = (0, 0) if kind == "wait" else _call_traffic(plan, planned)
         text = code.get(step.name, "")
         steps[step.position] = StepCosts(kind, flops, read, written, held[step.position], text)
     allocates = tuple(isinstance(x, View) and plan.storage(x.buffer) in owned for x in plan.outputs)

@@ -4,7 +4,9 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
+from .._compat.operators import operator_name, operator_path
 from ..blocks import Instance, difference
+from ..blocks.calls import call_name
 from ..blocks.places import main_module
 from ..graph.provenance import module_path
 from .recording import Event, Recording
@@ -12,6 +14,7 @@ from .report import Block, Collective, Cost, GraphBreak, Line, ModuleCost, Momen
 
 # A block is compared with this many of those that are used most.
 _USUAL_BLOCKS = 8
+_REDISTRIBUTIONS = ("full_tensor", "prim_redistribute", "redistribute")
 
 
 def gather(
@@ -51,8 +54,10 @@ def gather(
                 affected.append(event.place.module)
         report.memory.append(Moment(event.memory, module, is_backward))
         if costs.kind == "collective":
-            found = Collective(step.name, costs.bytes_read, module, is_backward, seconds)
+            asked = any(map(_communicates, event.place.targets(program, step)))
+            found = Collective(step.name, costs.bytes_read, module, is_backward, seconds, asked)
             report.collectives.append(found)
+        if costs.kind not in lists:
             continue
         ops = [program.nodes.get(node, (node,))[0] for node in step.nodes]
         key = (costs.code or step.name, is_backward, *ops)
@@ -72,6 +77,12 @@ def gather(
     for listed in lists.values():
         listed.sort(key=lambda work: -work.cost.seconds)
     return report
+
+
+def _communicates(target: object) -> bool:
+    """Whether communicating is what this call of the user's is for."""
+    name = operator_name(target) if operator_path(target) else call_name(target)
+    return name.startswith(("_c10d", "c10d", "_dtensor.")) or name in _REDISTRIBUTIONS
 
 
 def _best_times(runs: list[list[Event]]) -> list[float]:

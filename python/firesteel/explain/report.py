@@ -75,6 +75,16 @@ class Collective(NamedTuple):
     module: str
     is_backward: bool
     seconds: float
+    # False if DTensor added it to make placements fit.
+    is_asked_for: bool
+
+
+class Sharding(NamedTuple):
+    parameters: list[str]
+    shape: tuple[int, ...]
+    placements: str
+    # By rank: the shape of its shard, and where that starts.
+    shards: dict[int, tuple[tuple[int, ...], tuple[int, ...]]]
 
 
 class Moment(NamedTuple):
@@ -99,6 +109,7 @@ class Report:
     # On a GPU: why a block cannot run as a CUDA graph, and the modules that this affects.
     uncaptured: dict[str, list[str]] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
+    shardings: list[Sharding] = field(default_factory=list)
     # At each launch.
     memory: list[Moment] = field(default_factory=list)
 

@@ -79,10 +79,16 @@ def render(report: Report) -> str:
     table("Fallback ops", f"op{heads}", [(op.name, *_work(op)) for op in report.fallback_ops])
     if report.collectives:
         rows = [
-            (op, say.direction(is_backward), len(found), say.size(size), say.paths(found))
-            for (op, size, is_backward), found in say.collectives(report.collectives).items()
+            (op, say.direction(is_backward), len(found), say.size(size), asked, say.paths(found))
+            for (op, size, is_backward, asked), found in say.collectives(report.collectives).items()
         ]
-        table("Collectives", "op|pass|calls>|each>|modules", rows)
+        table("Collectives", "op|pass|calls>|each>|asked for|modules", rows)
+    if report.shardings:
+        layouts = [
+            (say.paths(s.parameters), list(s.shape), s.placements, _first(say.shards(s)))
+            for s in report.shardings
+        ]
+        table("Sharded parameters", "parameters|shape|placements|shards", layouts)
 
     peak = report.peak
     where = f"{say.paths([peak.module])}, {say.direction(peak.is_backward)}"
@@ -96,6 +102,10 @@ def render(report: Report) -> str:
 def _plain(text: str) -> Text:
     """Neither rich's markup nor a terminal's escape codes take effect."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+
+
+def _first(items: list[str], most: int = 4) -> str:
+    return "; ".join(items[:most] + ["..."] * (len(items) > most))
 
 
 def _cost(cost: Cost) -> tuple[str, str, str]:

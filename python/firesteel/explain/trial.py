@@ -19,6 +19,7 @@ from ..session import Session
 from .gather import gather
 from .recording import Recording
 from .report import Report
+from .shards import shardings
 from .state import Snapshot
 
 _TIMED_RUNS = 3
@@ -61,7 +62,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             for _ in range(_TIMED_RUNS):
                 run()
         name = getattr(f, "__qualname__", type(f).__name__)
-        return gather(name, recording, {"dynamo": max(rest, 0), **seconds}, breaks)
+        report = gather(name, recording, {"dynamo": max(rest, 0), **seconds}, breaks)
+        report.shardings = shardings([*leading, *args, *kwargs.values()])
+        return report
     finally:
         backend.forget()
 

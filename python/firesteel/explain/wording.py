@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .report import Block, Collective, Line, ModuleCost, Moment
+from .report import Block, Collective, Line, ModuleCost, Moment, Sharding
 
 WHOLE = "(all)"
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^)]*')
@@ -110,12 +110,20 @@ def families(modules: Mapping[str, ModuleCost]) -> list[Family]:
     return found
 
 
-def collectives(calls: Iterable[Collective]) -> dict[tuple[str, int, bool], list[str]]:
-    """The module of each call, by op, size and direction."""
+def collectives(calls: Iterable[Collective]) -> dict[tuple[str, int, bool, str], list[str]]:
+    """The module of each call, by op, size, direction and whether it was asked for."""
     grouped = defaultdict(list)
     for call in calls:
-        grouped[call.op, call.bytes, call.is_backward].append(call.module)
+        asked = "yes" if call.is_asked_for else "no"
+        grouped[call.op, call.bytes, call.is_backward, asked].append(call.module)
     return grouped
+
+
+def shards(sharding: Sharding) -> list[str]:
+    return [
+        f"rank {rank}: {list(shape)} at {list(offset)}"
+        for rank, (shape, offset) in sharding.shards.items()
+    ]
 
 
 def peaks(memory: Sequence[Moment], most: int) -> list[Moment]:
