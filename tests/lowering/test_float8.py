@@ -12,7 +12,8 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 
 @pytest.fixture(params=["llvm", "triton", pytest.param("auto", marks=NEEDS_GPU)])
 def target(request, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    if request.param == "triton":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param, "cuda" if request.param == "auto" else "cpu"
 
 

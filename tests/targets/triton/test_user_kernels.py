@@ -17,19 +17,23 @@ from triton.runtime.interpreter import InterpretedFunction  # isort: skip
 
 
 class Interpreted(triton.JITFunction):
-    """Dynamo sees an ordinary kernel, whose launches run on the CPU."""
+    """Dynamo sees an ordinary kernel, whose launches on CPU tensors are interpreted."""
 
     def run(self, *args, **kwargs):
+        if torch.is_tensor(args[0]) and args[0].is_cuda:
+            return super().run(*args, **kwargs)
         return InterpretedFunction(self.fn).run(*args, **kwargs)
 
 
 @pytest.fixture(autouse=True)
-def as_if_on_a_gpu(monkeypatch):
+def as_if_on_a_gpu(monkeypatch, request):
     """Dynamo looks for kernels only if there is a GPU, and asks which it is to find the writes."""
+    monkeypatch.delenv("TRITON_INTERPRET")
+    if request.node.get_closest_marker("gpu"):
+        return
     gpu = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
     monkeypatch.setattr(triton.runtime.driver, "_active", gpu)
     monkeypatch.setattr(torch.utils._triton, "has_triton", lambda **_: True)
-    monkeypatch.delenv("TRITON_INTERPRET")
 
 
 @pytest.fixture
@@ -152,3 +156,16 @@ def test_nothing_of_it_is_stored(function, programs):
         assert assert_matches_eager(function, torch.randn(4)).cache_hits == 0
     with pytest.raises(pickle.PicklingError):
         pickle.dumps(programs[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_on_a_gpu(mode):
+    def both(x, y):
+        total = scaled(x.sin())
+        tuned[lambda meta: (triton.cdiv(y.numel(), meta["BLOCK"]),)](total, y, y.numel())
+        return total + 1
+
+    calls = [torch.randn(2, 100, device="cuda").unbind() for _ in range(3)]
+    assert_all_match_eager(both, calls, options={"mode": mode})
