@@ -50,19 +50,29 @@ def llama(depth):
 def record(args):
     model, tokens = llama(8)
     model, tokens = lazy.to_lazy(model), lazy.to_lazy(tokens)
-    costs = []
-    for _ in range(args.steps):
-        lazy.metrics(reset=True)
-        start = args.clock()
+
+    def step():
         model(input_ids=tokens, use_cache=False).logits.sum().backward()
-        seconds = args.clock() - start
-        costs.append(seconds / lazy.metrics().recorded.total())
-        # With no result held, this runs nothing.
         model.zero_grad()
-        lazy.sync()
-    print(
-        f"{statistics.median(costs[1:]) * 1e6:.1f} µs an op, with the model's Python and autograd"
-    )
+
+    def forward():
+        with torch.no_grad():
+            model(input_ids=tokens, use_cache=False)
+
+    def ops_alone():
+        x = weight = model.model.layers[0].self_attn.q_proj.weight.detach()
+        for _ in range(200):
+            x = (x @ weight.t() * 0.5 + x).view(4, -1).softmax(-1).view_as(x).add_(1)
+
+    for work in (ops_alone, forward, step):
+        costs = []
+        for _ in range(args.steps):
+            lazy.metrics(reset=True)
+            start = args.clock()
+            work()
+            costs.append((args.clock() - start) / lazy.metrics().recorded.total())
+            lazy.sync()  # With no result held, this runs nothing.
+        print(f"{work.__name__}: {statistics.median(costs[1:]) * 1e6:.1f} µs an op")
 
 
 def first(args):

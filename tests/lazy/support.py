@@ -15,7 +15,9 @@ def through_lazy(function, *args):
     given = {id(x): x for x in tree_leaves(args) if torch.is_tensor(x) and can_be_lazy(x)}
     # With a second sharer, a copy keeps the whole storage and its own place in it.
     twins = dict(zip(given, lazy_copies([*given.values()] * 2)))
-    returned = function(*tree_map(lambda x: twins.get(id(x), x), args))
+    others = {id(x): x for x in tree_leaves(args) if torch.is_tensor(x) and id(x) not in given}
+    plain_twins = {key: x.detach().requires_grad_(x.requires_grad) for key, x in others.items()}
+    returned = function(*tree_map(lambda x: (twins | plain_twins).get(id(x), x), args))
     lazy.sync()
     storages = {}
     for key, twin in twins.items():
@@ -34,6 +36,7 @@ def through_lazy(function, *args):
     outputs = [x for x in tree_leaves(returned) if torch.is_tensor(x) and x.requires_grad]
     if not outputs:
         return results
+    given, twins = given | others, twins | plain_twins
     keys = [key for key in given if given[key].requires_grad]
     pairs = zip(tree_leaves(returned), tree_leaves(results))
     values = [value for x, value in pairs if torch.is_tensor(x) and x.requires_grad]

@@ -28,7 +28,8 @@ def scale_shape(x, by):
 
 @pytest.fixture
 def manifest(tmp_path, monkeypatch):
-    monkeypatch.setattr(routing, "router", routing.Router())
+    monkeypatch.setattr(routing.router, "entries", dict(routing.router.entries))
+    monkeypatch.setattr(routing.router, "_routes", {})
 
     def write(text):
         path = tmp_path / "ops.yaml"
@@ -144,5 +145,5 @@ def test_the_listing_is_sorted_and_repeatable(manifest):
     assert "0x" not in "".join(lines)
     added = "aten.add.Tensor operands(self: Tensor, other: Tensor) attributes(alpha: number = 1)"
     assert f"{added} -> (Tensor)" in lines
-    routing.router = routing.Router()
+    routing.router.entries = dict(reversed(routing.router.entries.items()))
     assert lazy.describe_nodes().splitlines() == lines

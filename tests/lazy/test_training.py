@@ -104,3 +104,11 @@ def test_repeated_layers_share_a_block_and_the_disk_cache_serves_it():
     firesteel.reset()
     assert_close(lazy.materialize(model(x)), want)
     assert (firesteel.stats().cache_hits, firesteel.stats().cache_misses) == (cold.cache_misses, 0)
+
+
+def test_a_recurrent_module_and_its_gradients_can_be_made_lazy():
+    model, x = nn.RNN(2, 2, bias=False), torch.randn(1, 2)
+    model(x)[0].sum().backward()
+    want = 2 * model.weight_ih_l0.grad
+    to_lazy(model)(x)[0].sum().backward()
+    assert_close(materialize(model).weight_ih_l0.grad, want)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -67,6 +67,11 @@ def take_metadata(wrapper: torch.Tensor, source: torch.Tensor) -> None:
     """Change a wrapper's sizes, strides and dtype. It stays the same tensor to autograd."""
     with no_dispatch():
         torch._C.TensorBase.data.__set__(wrapper, source)  # type: ignore[attr-defined]
+
+
+def apply_to_tensors(module: torch.nn.Module, function: Callable[[Any], torch.Tensor]) -> None:
+    """As `Module.to` does. Recurrent modules take it as the cue to find their weights again."""
+    module._apply(function)
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

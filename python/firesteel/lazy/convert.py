@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._compat.dispatch import mark_as_parameter
+from .._compat.dispatch import apply_to_tensors, mark_as_parameter
 from .._compat.examples import storage_of
 from .layout import layout_of
 from .memory import Alias, copied, data_of, owning, real
@@ -88,7 +88,11 @@ def _convert(module: Any, lazy_now: bool, copy: Callable[[Any], list[torch.Tenso
     """Each tensor stays the same object, so ties hold and an optimizer keeps its parameters."""
     tensors = {id(x): x for x in (*module.parameters(), *module.buffers())}.values()
     chosen = [x for x in tensors if (type(x) is LazyTensor) == lazy_now]
-    for old, new in zip(chosen, copy(chosen)):
+    copies = dict(zip(map(id, chosen), copy(chosen)))
+
+    def swap(old: torch.Tensor) -> torch.Tensor:
+        if (new := copies.pop(id(old), None)) is None:
+            return old
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad) if lazy_now else new
             mark_as_parameter(new)
@@ -97,4 +101,7 @@ def _convert(module: Any, lazy_now: bool, copy: Callable[[Any], list[torch.Tenso
         torch.utils.swap_tensors(old, new)
         if gradient is not None:
             old.grad = materialize(gradient) if lazy_now else to_lazy(gradient)
+        return old
+
+    apply_to_tensors(module, swap)
     return module

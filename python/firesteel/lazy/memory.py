@@ -36,8 +36,11 @@ def whole_of(cell: Cell, trace: Trace) -> Pending:
 
 
 def read(alias: Alias, trace: Trace) -> int:
-    whole = whole_of(alias.cell, trace)
-    if alias.layout is alias.cell.layout:
+    cell = alias.cell
+    whole = cell.contents
+    if type(whole) is not Pending or whole.trace is not trace:
+        whole = whole_of(cell, trace)
+    if alias.layout is cell.layout:
         return whole.row
     if alias.basis is not whole:
         alias.basis, alias.row = whole, trace.push(primitive(Window, alias.layout), (whole.row,))

@@ -1,5 +1,6 @@
 """Recording a call of an op that has a generated node, or of its in-place and `out=` variants."""
 
+import itertools
 import math
 import traceback
 from pathlib import Path
@@ -23,6 +24,8 @@ from .trace import Cell, Trace
 _MAX_KNOWN_CALLS = 4096
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HASHABLE = (str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_NAMELESS = itertools.repeat("")
+_NO_NAMES = frozenset[str]()
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 Args = tuple[Any, ...]
@@ -35,7 +38,7 @@ class Recorder:
     def __init__(self, op: OpOverload) -> None:
         self.op = op
         self._type = node_type(op)
-        self._number_names = scalars.NAMES if op in scalars.FORMULAS else frozenset()
+        self._number_names = scalars.NAMES if op in scalars.FORMULAS else _NO_NAMES
         # None for a call whose numbers cannot be operands.
         self._nodes: dict[Any, OpNode | None] = {}
 
@@ -58,7 +61,7 @@ class Recorder:
         names, values = self._type.positional_names, args
         if kwargs:
             names, values = (*names[: len(args)], *kwargs), (*args, *kwargs.values())
-        for number_names in (self._number_names, frozenset[str]()):
+        for number_names in (self._number_names, _NO_NAMES):
             sources: list[Any] = []
             key = (_key(trace, names, values, number_names, sources), names, trace.default_dtype)
             try:
@@ -158,7 +161,8 @@ def _key(trace: Trace, names: Any, values: Any, number_names: Any, sources: list
         elif kind is int or value is None or kind in _HASHABLE:
             key.append(value)
         elif kind is list or kind is tuple:
-            key.append(_key(trace, [""] * len(value), value, (), sources))
+            are_sizes = not value or type(value[0]) is int
+            key.append(tuple(value) if are_sizes else _key(trace, _NAMELESS, value, (), sources))
         elif kind is bool or kind is float or kind is complex:
             # `==` would confuse True with 1 and 0.0 with -0.0, and never match a NaN.
             key.append((kind, repr(value)))
@@ -199,10 +203,10 @@ def writable(tensor: Any) -> Alias:
 
 
 def push(trace: Trace, node: Any, sources: list[Any]) -> int:
-    operands = [
-        read(source, trace) if type(source) is Alias else trace.push_input(node.scalar, source)
-        for source in sources
-    ]
+    operands = []
+    for source in sources:
+        is_tensor = type(source) is Alias
+        operands.append(read(source, trace) if is_tensor else trace.push_input(node.scalar, source))
     return trace.push(node, operands)
 
 

@@ -114,9 +114,7 @@ def _by_hand(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 
 router = Router()
-LazyTensor.__torch_dispatch__ = classmethod(  # type: ignore[assignment]
-    lambda cls, op, types, args=(), kwargs=None: router.route(op, types, args, kwargs)
-)
+LazyTensor.__torch_dispatch__ = router.route
 
 
 def load_manifest(path: str | os.PathLike[str]) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,7 +11,8 @@ from .layout import Layout
 from .nodes import Data, Node, primitive
 
 
-class Pending(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Pending:
     trace: "Trace"
     row: int
 
