@@ -27,6 +27,7 @@ def parse(argv):
     add("--source", nargs="+", choices=tuple(ENTRIES), default=tuple(ENTRIES))
     add("--dtype", nargs="+", choices=DTYPES, help="by default all, and float32 for Triton")
     add("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    add("--front-end", choices=("dynamo", "lazy"), default="dynamo", help="lazy runs only ops")
     add("--target", choices=("llvm", "triton"), default="llvm")
     add("--samples", type=int, default=4, help="of each entry; 0 for all (default: 4)")
     add("--seed", type=int, default=0, help="picks the samples and their values")
@@ -35,7 +36,10 @@ def parse(argv):
     add("--resume", action="store_true", help="run only what has not passed in the results")
     add("--report", action="store_true", help="run nothing, and sum up the results")
     add("--timeout", type=int, default=300, help="seconds for one case")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.front_end == "lazy":
+        args.source, args.shapes, args.target = ["op"], ["lazy"], "llvm"
+    return args
 
 
 def _shard(text):

@@ -3,7 +3,6 @@
 import functools
 import time
 import warnings
-from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +10,7 @@ import torch
 import firesteel
 from tests.conformance.cases import calls_of, traceable_random_ops
 from tests.conformance.compare import call_each, differences, observe, without_gradients
+from tests.lazy.support import through_lazy
 
 # Calls compiled as one function. That spreads Dynamo's and AOTAutograd's fixed costs.
 _BATCH = 6
@@ -36,34 +36,33 @@ class Verdict:
 
 
 def judge(case, limit, seed=0):
-    verdict, start, fallbacks = Verdict(str(case)), time.process_time(), Counter()
+    verdict, start = Verdict(str(case)), time.process_time()
     with warnings.catch_warnings(action="ignore"), traceable_random_ops():
         calls = _those_eager_runs(calls_of(case, limit, seed))
         positions = list(calls)
-        waiting = [positions[at : at + _BATCH] for at in range(0, len(positions), _BATCH)]
-        while waiting:
-            batch = waiting.pop(0)
-            ours = _problems(case, [calls[at] for at in batch], "firesteel")
-            if not ours:
-                verdict.passed += len(batch)
-                fallbacks.update(firesteel.stats().fallback_ops)
-            elif len(batch) > 1:
-                waiting += [[position] for position in batch]
-                verdict.failures[str(batch)] = f"only when compiled together: {_text(ours)}"
-            else:
-                _blame(verdict, case, batch[0], calls[batch[0]], ours)
-    verdict.fallbacks, verdict.seconds = sorted(fallbacks), round(time.process_time() - start, 2)
+        for first in range(0, len(positions), _BATCH):
+            _decide(verdict, case, {at: calls[at] for at in positions[first : first + _BATCH]})
+    verdict.seconds = round(time.process_time() - start, 2)
     return verdict
 
 
-def _blame(verdict, case, position, call, ours):
-    theirs = _problems(case, [call], "aot_eager")
-    shared = "error" in theirs or ours.keys() <= theirs.keys()
-    # Its batch's failure is now explained.
-    for batch in [key for key in verdict.failures if str(position) in key[1:-1].split(", ")]:
-        if batch.startswith("["):
-            del verdict.failures[batch]
-    (verdict.torch_failures if shared else verdict.failures)[str(position)] = _text(ours)
+def _decide(verdict, case, batch):
+    """Whether it passes. A batch that fails is tried call by call."""
+    calls = list(batch.values())
+    ours = _problems(case, calls, "firesteel")
+    if not ours:
+        verdict.passed += len(batch)
+        verdict.fallbacks = sorted({*verdict.fallbacks, *firesteel.stats().fallback_ops})
+        if case.shapes == "lazy":
+            verdict.fallbacks = sorted({*verdict.fallbacks, *firesteel.lazy.metrics().fallbacks})
+        return True
+    alone = [_decide(verdict, case, {at: call}) for at, call in batch.items() if len(batch) > 1]
+    if all(alone):
+        theirs = _problems(case, calls, "aot_eager")
+        shared = "error" in theirs or ours.keys() <= theirs.keys()
+        failures = verdict.torch_failures if shared else verdict.failures
+        failures[" with ".join(map(str, batch))] = _text(ours)
+    return False
 
 
 def _those_eager_runs(calls):
@@ -91,6 +90,9 @@ def _problems(case, calls, backend):
         dynamic=case.shapes == "dynamic",
         options=options,
     )
+    if (case.shapes, backend) == ("lazy", "firesteel"):
+        firesteel.lazy.metrics(reset=True)
+        compiled = functools.partial(through_lazy, call_each)
     try:
         with torch.compiler.config.patch(force_disable_caches=True):
             got = observe(compiled, calls)

@@ -13,6 +13,7 @@ _TORCHS_REWRITES = frozenset(
     {
         *("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
         *("rot90", "block_diag", "mvlgamma", "affine_grid_generator", "_euclidean_dist"),
+        "_chunk_cat",
     }
 )
 

@@ -21,6 +21,6 @@ def require_fit(op: Op, number: Any, dtype: torch.dtype) -> None:
         if isinstance(number, Expr) and dtype is not torch.int64:
             # A negative integer wraps into an unsigned type.
             require_ordered(op, (limits.min or -limits.max, number, limits.max))
-    elif dtype.is_floating_point:
-        if isinstance(number, int | float) and torch.finfo(dtype).max < abs(number) < math.inf:
-            raise Decline
+    is_finite = isinstance(number, int | float) and math.isfinite(number)
+    if dtype.is_floating_point and is_finite and abs(number) > torch.finfo(dtype).max:
+        raise Decline

@@ -43,11 +43,6 @@ def to_degrees(x: Value) -> Value:
     return x * (180 / math.pi)
 
 
-@elementwise("angle")
-def angle(x: Value) -> Value:
-    return where(isnan(x), x, where(x < 0, x.like(math.pi), 0))
-
-
 @elementwise("sinc")
 def sinc(x: Value) -> Value:
     return where(x == 0, 1, sin(x * math.pi) / (x * math.pi))

@@ -1,0 +1,101 @@
+"""The sweep notices what it claims to."""
+
+import json
+import os
+import time
+
+import pytest
+import torch
+
+import firesteel
+from tests.conformance import __main__ as command
+from tests.conformance import exceptions
+from tests.conformance.cases import Case
+from tests.conformance.compare import differences
+from tests.conformance.judge import Verdict, judge
+from tests.conformance.report import complaint
+from tests.conformance.workers import survive
+
+SINE = Case("op", "sin", "float32")
+
+
+@pytest.mark.parametrize(
+    ("op", "wrong", "where"),
+    [("sin", lambda x: x.sin() + 1e-3, "result"), ("cos", lambda x: -x.cos(), "gradient")],
+)
+def test_a_wrong_lowering_is_our_failure(op, wrong, where):
+    with firesteel.register_lowering(getattr(torch.ops.aten, op).default, wrong):
+        verdict = judge(SINE, limit=1)
+    assert f"values: {where} 0" in complaint(verdict)
+
+
+def test_what_dynamo_cannot_trace_is_not_our_failure():
+    assert judge(Case("op", "equal", "float32"), limit=1).outcome == "torch fails"
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda x: x.double(), "type"),
+        (lambda x: x[:1].clone(), "shape"),
+        (lambda x: x.t().contiguous().t(), "strides"),
+        (lambda x: x, "aliasing"),
+        (lambda x: x * 1.001, "values"),
+    ],
+)
+def test_each_kind_of_difference_is_seen(change, kind):
+    x = torch.ones(2, 3)
+    want = {"result 0": x.clone(), "input 0": x}
+    assert kind in differences({"result 0": change(x), "input 0": x}, want, lambda: {})
+
+
+def test_being_nearer_to_float64_than_eager_is_no_failure():
+    def run(value):
+        return {"result 0": torch.tensor([value])}
+
+    assert not differences(run(1.0), run(1.001), lambda: run(1.0))
+    assert differences(run(1.01), run(1.001), lambda: run(1.0))
+
+
+def test_an_exception_that_passes_is_a_failure(monkeypatch):
+    monkeypatch.setitem(
+        exceptions.EXCEPTIONS, "op/sin/*", exceptions.Excuse(0, ("values",), "a reason")
+    )
+    assert complaint(Verdict(str(SINE), failures={"0": "values"})) is None
+    assert "strides" in complaint(Verdict(str(SINE), failures={"0": "values", "1": "strides"}))
+    assert "a reason" in complaint(Verdict(str(SINE), passed=1))
+
+
+def test_a_crash_or_a_hang_costs_one_job():
+    def work(job):
+        if job == "crash":
+            os._exit(3)
+        time.sleep(60 if job == "hang" else 0)
+        return job.upper()
+
+    assert list(survive(work, ["a", "crash", "b"], timeout=60)) == [
+        ("a", "A", None),
+        ("crash", None, "crashed with status 3"),
+        ("b", "B", None),
+    ]
+    assert list(survive(work, ["hang"], timeout=0.1)) == [("hang", None, "no answer in 0.1 s")]
+
+
+def test_shards_divide_the_cases():
+    shards = [command.selected(command.parse(["--shard", f"{k}/3"])) for k in (1, 2, 3)]
+    assert sorted(case for shard in shards for case in shard) == sorted(
+        command.selected(command.parse([]))
+    )
+
+
+def test_resuming_runs_only_what_has_not_passed(tmp_path, monkeypatch):
+    results, swept = tmp_path / "results.jsonl", []
+    lines = [
+        {"case": "op/sin/float32/static/llvm", "passed": 1},
+        {"case": "op/cos/float32/static/llvm", "failures": {"0": "values"}},
+    ]
+    results.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    monkeypatch.setattr(command, "sweep", lambda cases, args: swept.extend(cases))
+    options = ["--dtype", "float32", "--shapes", "static", "--results", str(results), "--resume"]
+    assert command.main(["sin", "cos", "tan", *options]) == 1
+    assert {case.entry for case in swept} == {"cos", "tan"}

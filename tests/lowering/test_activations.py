@@ -1,0 +1,43 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.lowering.elements import assert_each_matches_eager, floats
+from tests.support import assert_matches_eager, compiled
+
+ACTIVATIONS = [
+    *(F.relu, F.relu6, F.hardtanh, F.leaky_relu, F.hardsigmoid, F.hardswish),
+    *(F.softshrink, F.elu, F.selu, F.softplus, F.logsigmoid, F.mish),
+    *(F.silu, torch.sigmoid, torch.tanh, torch.logit),
+    lambda x: F.threshold(x, 1, 7),
+    lambda x: F.celu(x, 0.5),
+    lambda x: F.softplus(x, 2, 5),
+    lambda x: torch.logit(x, 0.2),
+    lambda x: F.gelu(x, approximate="tanh"),
+    # In place, their gradients are taken from their results.
+    lambda x: F.elu_(x * 1, 2.0),
+    lambda x: F.leaky_relu_(x * 1, 0.2),
+]
+
+
+def test_values_and_gradients_at_kinks_infinities_and_nan():
+    assert_each_matches_eager(ACTIVATIONS, floats().requires_grad_())
+
+
+def test_hardshrink():
+    """torch rewrites it while tracing, in a way that changes the gradient at NaN."""
+    assert_each_matches_eager([F.hardshrink], floats(special=False).requires_grad_())
+
+
+def test_gates_and_learned_slopes():
+    def gates(x, slope):
+        return F.glu(x, 1), F.glu(x.t(), -1), F.prelu(x, slope), F.gelu(x)
+
+    x, slope = torch.randn(4, 6, requires_grad=True), torch.randn(6, requires_grad=True)
+    assert_matches_eager(gates, x, slope, dynamic=True)
+
+
+def test_a_negative_slope_in_place_has_no_gradient():
+    f = compiled(lambda x: F.leaky_relu_(x * 1, -0.5))
+    with pytest.raises(RuntimeError, match="negative slope"):
+        f(torch.randn(3, requires_grad=True)).sum().backward()

@@ -1,0 +1,69 @@
+import itertools
+
+import pytest
+import torch
+
+from tests.lowering.elements import ORDINARY, SPECIAL, pairs
+from tests.support import assert_matches_eager, compiled
+
+DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int64, torch.bfloat16, torch.float32)
+
+
+def test_promotion_between_tensors_and_numbers():
+    def mix(rows):
+        wide = torch.tensor(2.5, dtype=torch.float64)
+        results = [a + b for a, b in itertools.combinations(rows, 2)]
+        return results + [r for x in rows for r in (x * 3, x + 1.5, x * wide, x < 1.5)]
+
+    assert_matches_eager(mix, [torch.tensor([0, 1, 100]).to(dtype) for dtype in DTYPES])
+
+
+def test_nan_and_infinity():
+    def ops(a, b):
+        extremes = torch.maximum(a, b), torch.minimum(a, b), a.clamp(b, -b), a.clamp(3, 1)
+        return *extremes, a.sub(b, alpha=2), a.sign(), a.heaviside(b), a.logical_xor(b), a >= b
+
+    assert_matches_eager(ops, *pairs(SPECIAL + ORDINARY, torch.float32))
+
+
+def test_a_number_in_the_place_of_a_tensor_wraps():
+    x = torch.tensor([-100, 44, 100], dtype=torch.int8)
+    assert_matches_eager(lambda x: (x + 300, x * 300, x < 300, x == 300, x & 300), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        (torch.int8, lambda x: x.add(x, alpha=300)),
+        (torch.int8, lambda x: x.masked_fill(x > 0, 300)),
+        (torch.uint8, lambda x: torch.full_like(x, -1.0)),
+        (torch.float16, lambda x: x.clamp(max=1e10)),
+        (torch.float16, lambda x: x.masked_fill(x > 0, -1e9)),
+        (torch.float32, lambda x: x.clone().fill_(1e300)),
+        (torch.int32, lambda x: torch.nn.functional.pad(x, (1, 1), value=1e10)),
+    ],
+)
+def test_a_factor_a_limit_or_a_fill_that_overflows_raises(dtype, function):
+    for run in (function, compiled(function)):
+        with pytest.raises(RuntimeError, match="overflow"):
+            run(torch.ones(3, dtype=dtype))
+
+
+def test_a_size_that_overflows_raises_when_it_does():
+    f = compiled(lambda x: torch.full((2,), x.shape[0], dtype=torch.int8), dynamic=True)
+    assert f(torch.ones(127)).tolist() == [127, 127]
+    with pytest.raises(RuntimeError):
+        f(torch.ones(128))
+
+
+def test_where_lets_a_narrow_float_overflow():
+    x = torch.tensor([-1, 1], dtype=torch.float16)
+    assert_matches_eager(lambda x: torch.where(x > 0, x, -1e9), x)
+
+
+def test_the_gradient_of_sgn_has_no_memory_to_read():
+    x = torch.randn(100, requires_grad=True)
+    compiled(lambda x: x.sin() * 2)(x).sgn().sum().backward()
+    assert not x.grad.any()
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert compiled(lambda x: x + 1)(zeros).tolist() == [1] * 100

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from tests.lowering.elements import ORDINARY, SPECIAL, pairs
+from tests.support import assert_matches_eager, assert_raises_like_eager
+
+
+def divisions(a, b):
+    return a // b, a.div(b, rounding_mode="trunc"), a % b, a.fmod(b), a / b
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_integer_signs(dtype):
+    assert_matches_eager(divisions, *pairs([-127, -7, -2, -1, 1, 2, 7, 127], dtype))
+
+
+def test_floats_divide_as_in_python():
+    assert_matches_eager(divisions, *pairs(SPECIAL + ORDINARY, torch.float64))
+
+
+def test_an_integer_zero_divisor_raises():
+    x = torch.tensor([4, 2])
+    assert_raises_like_eager(lambda a, b: a % b, (x, x), (x, x - 2))
+
+
+def test_integer_powers_and_oversized_shifts():
+    def ops(a, b):
+        return a**b, a**5, 2 ** b.abs(), a << b, a >> b
+
+    assert_matches_eager(ops, *pairs([-3, -1, 0, 1, 2, 7, 31, 32, 70], torch.int32))
+
+
+def test_float_powers():
+    def powers(a, b):
+        return a**b, *[a**exponent for exponent in (0, 2, 3, 0.5, -0.5, -1, -2, 1.7)]
+
+    assert_matches_eager(powers, *pairs(SPECIAL + ORDINARY, torch.float32))
