@@ -21,6 +21,8 @@ from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
+from .sharded import gradients_reaching_async_inputs, placements_in
+
 __all__ = ["flatten_graph_inputs"]
 
 _CONFIG = {
@@ -111,6 +113,11 @@ class Record:
         """Whether it was traced for inputs that overlap in a certain way and are written to."""
         return any(wrapper.needs_post_compile for wrapper in self._result.dispatch_wrappers)
 
+    def gradient_placements(self) -> tuple[Any, ...]:
+        """Of the gradient of each input; None for what is no DTensor. Empty without subclasses."""
+        recipes = getattr(self._result.maybe_subclass_meta, "grad_input_metas", None) or ()
+        return tuple(map(placements_in, recipes))
+
     def written_inputs(self) -> list[int]:
         own = self._result.sanitized_aot_config.num_params_buffers
         infos = self._result.runtime_metadata.input_info[own:]
@@ -129,7 +136,8 @@ def trace(
     parameters = [i for i, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)]
     # A lazy module writes its Python source only if it is run, which few of these graphs are.
     lazy_modules = _use_lazy_graph_module(True)
-    with _capturing(module, parameters, results), config.patch(_CONFIG), lazy_modules:
+    waited = gradients_reaching_async_inputs(example_inputs)
+    with waited, _capturing(module, parameters, results), config.patch(_CONFIG), lazy_modules:
         call = aot_autograd.aot_module_simplified(
             module,
             example_inputs,

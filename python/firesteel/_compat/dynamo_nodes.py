@@ -129,6 +129,8 @@ def defining_parts(value: Any) -> tuple[Any, ...] | None:
     match kind.__name__:
         case "FakeScriptObject":
             return (value.real_obj,)
+        case "TorchInGraphFunctionVariable":  # The closure around `from_local` may hold one.
+            return (value.value,)
         case "Shard" | "Replicate" | "Partial" | "_StridedShard":
             return (repr(value),)
         case "DeviceMesh":

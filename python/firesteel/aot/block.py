@@ -33,6 +33,8 @@ class CompiledBlock:
     guards: Guards | SameSymbols | None
     # Whether it is for inference, and `call` takes the program's own inputs and only runs that.
     only_launches: bool = False
+    # Of the gradient of each input, if DTensors are trained.
+    gradient_placements: tuple[Any, ...] = ()
 
     def admits(self, example_inputs: Sequence[Any]) -> bool:
         with tracing_context(example_inputs):
@@ -158,7 +160,9 @@ def _assemble(
     programs = tuple(graph.program for graph in record.graphs)
     direct = record.graphs[0].run if is_bare else None
     only_launches = record.only_launches() and not autograd_would_record
-    return CompiledBlock(call, direct, programs, guards, only_launches)
+    return CompiledBlock(
+        call, direct, programs, guards, only_launches, record.gradient_placements()
+    )
 
 
 def _writes_to_shared_memory(record: Record, example_inputs: Sequence[Any]) -> bool:

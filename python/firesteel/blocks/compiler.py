@@ -12,6 +12,7 @@ from .. import aot
 from ..options import Options
 from ..runtime.watching import FindWatcher
 from ..session import Session
+from . import dtensors
 from .boundary import Boundaries
 from .describe import LOCAL
 from .extract import piece_examples, piece_module
@@ -73,6 +74,9 @@ def _compile(
         boundaries = Boundaries(flat, limits, example_inputs)
         pieces = cut(gm, flat, limits, boundaries) if options.reuse_blocks else []
         table = _BlockTable(options, session)
+        if options.reuse_blocks and not pieces and (crossing := dtensors.able_to_cross(flat)):
+            pieces = cut(gm, flat, find_limits(flat, example_inputs, crossing), boundaries)
+        blocks = _compile_pieces(flat, pieces, example_inputs, table)
         observer = session.observer
         always = observer is not None or options.check_kernels
 
@@ -80,8 +84,7 @@ def _compile(
             find = Places(sites_of(flat, piece)).current
             return find if observer is None else lambda: observer.watcher(find())
 
-        if pieces:
-            blocks = _compile_pieces(flat, pieces, example_inputs, table)
+        if pieces and dtensors.gradients_fit(flat, pieces, blocks):
             run = link(gm, flat, pieces, blocks, [*map(watcher, pieces)], always)
             if options.uses_cuda_graphs and not always:
                 run = replayed_whole(run, flat, pieces, blocks)

@@ -9,9 +9,11 @@ from torch.fx import GraphModule, Node
 
 from .._compat import graph_symbols as symbols
 from .._compat.runtime import is_profiling
+from .._compat.sharded import is_dtensor
 from ..aot import CompiledBlock
 from ..runtime.watching import FindWatcher, call_watched
 from .boundary import is_size
+from .dtensors import with_contiguous_shard
 from .flat import FlatGraph
 from .plan import Piece
 
@@ -131,6 +133,9 @@ class _Source:
     def check_strides(self, value: int) -> None:
         """Its readers were compiled for eager's strides, which a view of a result may lack."""
         name, strides = self.value(value), self._sizes(self._flat.examples[value].stride())
+        if is_dtensor(self._flat.examples[value]):
+            self.lines.append(f"{name} = {self.constant(with_contiguous_shard)}({name})")
+            return
         self.lines.append(
             f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})"
         )

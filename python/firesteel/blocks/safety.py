@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +32,10 @@ class Limits:
     reshaped_inputs: set[int] = field(default_factory=set)
 
 
-def find_limits(flat: FlatGraph, example_inputs: Sequence[Any]) -> Limits:
+def find_limits(
+    flat: FlatGraph, example_inputs: Sequence[Any], crossing: Container[int] = ()
+) -> Limits:
+    """`crossing` are values that may pass between pieces though they are not plain tensors."""
     order = flat.order
     limits = Limits(
         may_cut=order.modes[0][1] == order.modes[-1][1]
@@ -44,7 +47,7 @@ def find_limits(flat: FlatGraph, example_inputs: Sequence[Any]) -> Limits:
             if isinstance(value, torch.Tensor)
         )
     )
-    _limit_values(flat, limits)
+    _limit_values(flat, limits, crossing)
     _limit_state_changes(flat, limits)
     _limit_writes(flat, limits, example_inputs)
     return limits
@@ -57,18 +60,20 @@ def _can_be_handed_on(example: Any) -> bool:
     return not (unknown or nodes.is_backward_state(example))
 
 
-def _limit_values(flat: FlatGraph, limits: Limits) -> None:
+def _limit_values(flat: FlatGraph, limits: Limits, crossing: Container[int]) -> None:
     """Only a plain tensor, of a size that follows from the inputs, passes between pieces."""
     order, first = flat.order, len(flat.order.leaves)
     plain, has_storage = nodes.PlainExample, nodes.has_storage
     for value, example in enumerate(order.row_examples, first):
-        if type(example) is not plain:
+        if type(example) is not plain and value not in crossing:
             limits.pinned.append(value)
             # A gradient may pass through it, to the tensors that are taken out of it.
             limits.differentiable.append(value)
             continue
         if example.requires_grad:
             limits.differentiable.append(value)
+        if value in crossing:
+            continue
         if not has_storage(example) or example.is_conj() or example.is_neg():
             limits.pinned.append(value)
     if order.has_data_dependent_sizes:

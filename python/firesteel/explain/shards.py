@@ -1,23 +1,21 @@
 """Where the pieces of a model's sharded parameters lie."""
 
 import itertools
-import sys
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import nn
 
+from .._compat.sharded import is_dtensor
 from .report import Sharding
 
 
 def shardings(candidates: Iterable[Any]) -> list[Sharding]:
     """Of the DTensor parameters of those that are modules. Equal layouts are listed once."""
-    # Importing DTensor is slow, and there is none unless the user has.
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     found: dict[Hashable, Sharding] = {}
     for module in candidates:
         for name, parameter in module.named_parameters() if isinstance(module, nn.Module) else ():
-            if isinstance(parameter, dtensor):
+            if is_dtensor(parameter):
                 key = parameter.shape, parameter.placements, parameter.device_mesh
                 if key not in found:
                     found[key] = _sharding(*key)
