@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import firesteel
 from firesteel._core.graph import Wiring
+from firesteel.errors import CompileError
 from firesteel.lazy import force_fallback, materialize, metrics, run, sync, to_lazy
 from tests.lazy.support import through_lazy
 from tests.programs import random_program
@@ -40,14 +41,14 @@ def runnable_program(random):
     return program
 
 
-@few(20)
+@few(50)
 @given(st.randoms(use_true_random=True))
 def test_random_programs(random):
     program = runnable_program(random)
     assert_like_eager(program.function(), *program.args)
 
 
-@few(25)
+@few(100)
 @given(st.randoms(use_true_random=True))
 def test_random_programs_with_every_op_forced_to_fall_back(random):
     program = runnable_program(random)
@@ -305,3 +306,23 @@ def test_the_hash_follows_labels_wiring_and_results():
     assert same not in [digest(*other) for other in others]
     with pytest.raises(ValueError, match="no such row"):
         digest([(1, [0])], [0])
+
+
+def test_a_failure_to_compile_names_the_op_and_the_line(monkeypatch):
+    def broken(op, x):
+        raise ValueError("no way")
+
+    monkeypatch.setattr("firesteel.lowering.driver.find_lowering", lambda node: broken)
+    y = -to_lazy(torch.ones(11))
+    with pytest.raises(CompileError, match=r"(?s)aten\.neg.*test_tensors\.py"):
+        sync()
+    assert y.tolist() == [-1] * 11
+
+
+def test_a_trace_that_holds_too_much_is_run(monkeypatch):
+    monkeypatch.setattr(run, "MAX_HELD_BYTES", 1000)
+    total = to_lazy(torch.zeros(100))
+    for _ in range(6):
+        total = total + to_lazy(torch.ones(100))
+    assert metrics().executions == 2
+    assert total.tolist() == [6] * 100

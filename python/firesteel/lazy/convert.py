@@ -11,6 +11,7 @@ from .._compat.dispatch import apply_to_tensors, mark_as_parameter
 from .._compat.examples import storage_of
 from .layout import layout_of
 from .memory import Alias, copied, data_of, owning, real
+from .run import hold
 from .shapes import can_be_lazy
 from .tensor import LazyTensor, wrap
 from .trace import Cell
@@ -28,7 +29,8 @@ def to_lazy(value: _Convertible) -> _Convertible:
     _require_tensor(value, "to_lazy")
     if type(value) is LazyTensor:
         return value
-    result: Any = lazy_copies([value])[0] if value.is_leaf else _ToLazy.apply(value)  # type: ignore[list-item]
+    result: Any = lazy_copies([value])[0] if value.is_leaf else _ToLazy.apply(value)
+    hold(result)
     return result
 
 
@@ -37,7 +39,9 @@ def materialize(value: _Convertible) -> _Convertible:
     if isinstance(value, nn.Module):
         return _convert(value, True, _plain_copies)
     _require_tensor(value, "materialize")
-    return real(value._alias).clone() if type(value) is LazyTensor else value  # type: ignore[return-value]
+    tensor: Any = value
+    result: Any = real(tensor._alias).clone() if isinstance(tensor, LazyTensor) else value
+    return result
 
 
 def _require_tensor(value: Any, function: str) -> None:
@@ -51,7 +55,7 @@ class _ToLazy(torch.autograd.Function):
         return lazy_copies([tensor.detach()])[0]
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
         return materialize(gradient)
 
 

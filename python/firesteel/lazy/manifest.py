@@ -132,7 +132,7 @@ class _Reader:
         if parts is None:
             self._complain(node, f"{_text(node)!r} is not of the form namespace::op.overload")
             return None
-        packet = getattr(getattr(torch.ops, parts[1] or "aten", None), parts[2], None)
+        packet: Any = getattr(getattr(torch.ops, parts[1] or "aten", None), parts[2], None)
         op = getattr(packet, parts[3] or "default", None)
         if isinstance(op, OpOverload):
             return op

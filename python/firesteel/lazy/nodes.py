@@ -122,7 +122,7 @@ class OpNode(Node):
     @classmethod
     def describe(cls) -> str:
         schema = schema_of(cls.op)
-        types = {argument.name: argument.real_type for argument in schema.arguments}  # type: ignore[attr-defined]
+        types = {argument.name: argument.real_type for argument in schema.arguments}
 
         def listed(names: tuple[str, ...]) -> str:
             defaults = {name: f" = {value!r}" for name, value in cls.defaults.items()}

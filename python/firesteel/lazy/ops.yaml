@@ -116,6 +116,9 @@ handwritten:
   - {op: native_dropout, function: dropout}
   - function: draw_like
     op: [bernoulli.p, rand_like, randn_like, randint_like, randint_like.low_dtype]
+  - function: draw_like
+    optional: true
+    op: [rand_like.generator, randn_like.generator, randint_like.generator]
   - function: draw_into
     op: [
       bernoulli_.float, cauchy_, exponential_, geometric_, log_normal_, normal_, random_,

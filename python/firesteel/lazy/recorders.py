@@ -10,7 +10,7 @@ from .._compat.operators import schema_of
 from .errors import Rejected, Unrecordable
 from .memory import Alias, owning, read, real, write
 from .record import readable, writable
-from .run import current_trace
+from .run import current_trace, hold
 from .state import lock
 from .tensor import LazyTensor, rebind, wrap, wrap_view
 
@@ -121,8 +121,7 @@ def dropout(op: OpOverload, x: LazyTensor, p: float, train: bool | None) -> Any:
 
 
 def _held(drawn: torch.Tensor) -> LazyTensor:
-    with lock:
-        current_trace().held_bytes += drawn.nbytes
+    hold(drawn)
     return wrap(owning(drawn))
 
 

@@ -114,7 +114,7 @@ def _by_hand(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 
 router = Router()
-LazyTensor.__torch_dispatch__ = router.route
+LazyTensor.__torch_dispatch__ = router.route  # type: ignore[assignment]
 
 
 def load_manifest(path: str | os.PathLike[str]) -> None:
@@ -134,7 +134,9 @@ def force_fallback(*ops: OpOverload | str) -> Iterator[None]:
     """In this thread, run these ops eagerly, or all of them if none is given."""
     names = frozenset(op if isinstance(op, str) else operator_name(op) for op in ops)
     for name in names:
-        found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), torch.ops)  # type: ignore[arg-type]
+        found: Any = torch.ops
+        for part in name.split("."):
+            found = getattr(found, part, None)
         if not isinstance(found, OpOverload):
             raise ValueError(f"{name!r} is not an overload of an op, such as 'aten.add.Tensor'.")
     before = thread.forced

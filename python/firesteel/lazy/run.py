@@ -38,6 +38,12 @@ def current_trace() -> Trace:
     return trace
 
 
+def hold(tensor: torch.Tensor) -> None:
+    """Count a new tensor that this thread's trace may come to keep alive."""
+    with lock:
+        current_trace().held_bytes += tensor.nbytes
+
+
 def sync() -> None:
     """Compile and run what this thread has recorded, and start a new trace."""
     if thread.trace is not None:

@@ -1,8 +1,7 @@
 """The tensor subclass, and the methods of it that never reach the dispatcher."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -16,8 +15,7 @@ class LazyTensor(torch.Tensor):
 
     _alias: Alias
     __torch_function__ = dispatch.no_torch_function
-    # Set by the module that routes calls, which imports this one.
-    __torch_dispatch__: ClassVar[Callable[..., Any]]  # type: ignore[assignment]
+    # `__torch_dispatch__` is set by the module that routes calls, which imports this one.
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"lazy({_like(self)!r})"
@@ -32,7 +30,7 @@ class LazyTensor(torch.Tensor):
         """A copy."""
         return _like(self).numpy(force=force)
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return _like(self).__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -42,7 +40,7 @@ class LazyTensor(torch.Tensor):
             plain = torch.nn.Parameter(plain, self.requires_grad)
         return plain.__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "LazyTensor":
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError("Only a leaf of the autograd graph can be deep-copied.")
         cell = self._alias.cell
