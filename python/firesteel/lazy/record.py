@@ -38,6 +38,7 @@ class Recorder:
     def __init__(self, op: OpOverload) -> None:
         self.op = op
         self._type = node_type(op)
+        self._positional_names = self._type.positional_names
         self._number_names = scalars.NAMES if op in scalars.FORMULAS else _NO_NAMES
         # None for a call whose numbers cannot be operands.
         self._nodes: dict[Any, OpNode | None] = {}
@@ -58,12 +59,13 @@ class Recorder:
 
     def find(self, trace: Trace, args: Args, kwargs: Kwargs) -> tuple[OpNode, list[Any]]:
         """The call's node, and the alias or number of each operand."""
-        names, values = self._type.positional_names, args
+        names, values, keywords = self._positional_names, args, None
         if kwargs:
-            names, values = (*names[: len(args)], *kwargs), (*args, *kwargs.values())
+            names = keywords = (*names[: len(args)], *kwargs)
+            values = (*args, *kwargs.values())
         for number_names in (self._number_names, _NO_NAMES):
             sources: list[Any] = []
-            key = (_key(trace, names, values, number_names, sources), names, trace.default_dtype)
+            key = (_key(trace, names, values, number_names, sources), keywords, trace.default_dtype)
             try:
                 node = self._nodes[key]
             except KeyError:
@@ -152,9 +154,9 @@ def _key(trace: Trace, names: Any, values: Any, number_names: Any, sources: list
     key: list[Any] = []
     for name, value in zip(names, values):
         kind = type(value)
-        if kind is LazyTensor and not value._alias.is_reinterpreted:
-            sources.append(value._alias)
-            key.append(value._alias.layout)
+        if kind is LazyTensor and not (alias := value._alias).is_reinterpreted:
+            sources.append(alias)
+            key.append(alias.layout)
         elif (kind is float or kind is int) and name in number_names:
             sources.append(value)
             key.append(kind)
@@ -177,7 +179,10 @@ def _key(trace: Trace, names: Any, values: Any, number_names: Any, sources: list
 def _all_fit(sources: list[Any], node: Any) -> bool:
     """Eager decides for each op what becomes of a number that its type cannot hold."""
     limit = scalars.LIMITS[node.scalar.layout.dtype]
-    return not any(type(x) is not Alias and limit < abs(x) < math.inf for x in sources)
+    for source in sources:
+        if type(source) is not Alias and limit < abs(source) < math.inf:
+            return False
+    return True
 
 
 def readable(tensor: torch.Tensor, trace: Trace) -> Alias:

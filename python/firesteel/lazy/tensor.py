@@ -68,9 +68,7 @@ def _like(tensor: LazyTensor) -> torch.Tensor:
 
 def wrap(alias: Alias) -> LazyTensor:
     at = alias.layout
-    tensor = dispatch.make_wrapper(
-        LazyTensor, at.shape, at.strides, at.offset, None, at.dtype, torch.strided, at.device
-    )
+    tensor = dispatch.make_wrapper(LazyTensor, *at.wrapper_arguments)
     tensor._alias = alias
     if alias.is_reinterpreted:
         at.with_bits(tensor)
