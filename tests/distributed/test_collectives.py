@@ -183,7 +183,7 @@ def test_random_programs(started, seed):
             if move in ("reduce", "gather"):
                 pending.append((reduced if move == "reduce" else gathered)(x, f"{number}"))
             elif move == "wait" and pending:
-                values.append(wait(pending.pop(i % len(pending)))[-4:] / 4)
+                values.append(wait(pending.pop(0 if i % 2 else -1))[-4:] / 4)
             elif move == "matmul":
                 values.append(x @ y.tanh())
             elif move == "add":
