@@ -13,10 +13,12 @@ from .report import Sharding
 def shardings(candidates: Iterable[Any]) -> list[Sharding]:
     """Of the DTensor parameters of those that are modules. Equal layouts are listed once."""
     found: dict[Hashable, Sharding] = {}
+    parameter: Any
     for module in candidates:
         for name, parameter in module.named_parameters() if isinstance(module, nn.Module) else ():
-            if is_dtensor(parameter):
-                key = parameter.shape, parameter.placements, parameter.device_mesh
+            x: Any = parameter
+            if is_dtensor(x):
+                key = x.shape, x.placements, x.device_mesh
                 if key not in found:
                     found[key] = _sharding(*key)
                 found[key].parameters.append(name)
