@@ -59,7 +59,7 @@ def has_shape_rule(op: OpOverload) -> bool:
 @functools.cache
 def written_arguments(op: OpOverload) -> frozenset[str]:
     """With the running statistics that batch norm updates and does not declare."""
-    facts = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    facts = torch._C._SchemaInfo(op._schema)
     return frozenset(a.name for a in op._schema.arguments if facts.is_mutable(a.name))
 
 
@@ -75,7 +75,7 @@ def apply_to_tensors(module: torch.nn.Module, function: Callable[[Any], torch.Te
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 @contextmanager

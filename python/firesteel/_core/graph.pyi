@@ -62,6 +62,7 @@ class Table:
         later rows read and `results` those that the graph returns, both counted from `start`.
         Pieces with equal labels and equal `wiring` are the same function of their inputs.
         """
+
 @final
 class EditTracker:
     def __new__(cls) -> EditTracker: ...

@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -25,7 +26,7 @@ _POOLING_GRADIENTS = (
 def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
     """A ReLU's result becomes its mask, and a pool's indices take a narrow type."""
     output = forward.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     held = [*forward.graph.find_nodes(op="placeholder"), *output.all_input_nodes]
     holders = Counter(storage_of(node.meta.get("val")) for node in held)
     received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
@@ -95,4 +96,4 @@ def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
 def _reads_only_the_sign(user: Node, argument: Node) -> bool:
     is_relu = user.target is aten.threshold_backward.default and user.args[2] == 0
     only_second = [at for at, arg in enumerate(user.args) if arg is argument] == [1]
-    return only_second and (is_relu or user.target in _POOLING_GRADIENTS)
+    return only_second and bool(is_relu or user.target in _POOLING_GRADIENTS)

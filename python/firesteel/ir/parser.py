@@ -1,7 +1,6 @@
 """Reading kernels and plans in the syntax that `text` describes. Mistakes are `SyntaxError`s."""
 
 import ast
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -86,7 +85,9 @@ def _torch_name(node: ast.expr) -> Any:
     """A dtype, a layout, a memory format or an operator."""
     root, *path = ast.unparse(node).split(".")
     if root == "torch" and len(path) == 4 and path[0] == "ops":
-        found = functools.reduce(lambda at, name: getattr(at, name, None), path, torch)
+        found: Any = torch
+        for name in path:
+            found = getattr(found, name, None)
         if hasattr(found, "overloadpacket"):
             return found
     elif root == "torch" and len(path) == 1:

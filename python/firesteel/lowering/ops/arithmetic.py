@@ -93,12 +93,8 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     elementwise(f"{_name}.Tensor", f"{_name}.Scalar", promotion="common")(getattr(operator, _name))
 
-for _name, _function in {
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-}.items():
+for _name, _operator in {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}.items():
+    _function = getattr(operator, _operator)
     elementwise(f"bitwise_{_name}", promotion="bits")(_function)
     elementwise(f"logical_{_name}", promotion="truth")(_function)
 
