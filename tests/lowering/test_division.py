@@ -35,3 +35,10 @@ def test_float_powers():
         return a**b, *[a**exponent for exponent in (0, 2, 3, 0.5, -0.5, -1, -2, 1.7)]
 
     assert_matches_eager(powers, *pairs(SPECIAL + ORDINARY, torch.float32))
+
+
+def test_triton_broadcasts_a_comparison_of_single_numbers(monkeypatch):
+    """The gradient of a power combines one with a comparison of every element."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    base, exponent = torch.rand(5, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    assert_matches_eager(lambda a, b: a**b, base, exponent, options={"target": "triton"})

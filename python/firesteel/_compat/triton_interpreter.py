@@ -89,6 +89,7 @@ def _mended(failed: set[str]) -> Iterator[None]:
             create_assert=record,
             create_dot=_dot,
             create_fma=_fused_multiply_add,
+            create_splat=functools.partial(_splat, builder.create_splat),
             get_all_ones_value=_all_ones,
             cast_impl=functools.partial(_cast, builder.cast_impl),
         ),
@@ -107,6 +108,13 @@ def _cast(otherwise: Callable[..., Any], source: Any, kind: Any) -> Any:
         wide = (source.data.astype(np.uint32) << 16).view(np.float32)
         return interpreter.TensorHandle(wide, tl.float32)
     return otherwise(source, kind)
+
+
+def _splat(otherwise: Callable[..., Any], kind: Any, value: Any) -> Any:
+    """A comparison's result is labelled with its operands' type, and would be converted to it."""
+    if value.data.dtype == np.bool_:
+        value = interpreter.TensorHandle(value.data, tl.int1)
+    return otherwise(kind, value)
 
 
 def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
