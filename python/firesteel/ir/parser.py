@@ -91,7 +91,7 @@ def _torch_name(node: ast.expr) -> Any:
         if hasattr(found, "overloadpacket"):
             return found
     elif root == "torch" and len(path) == 1:
-        found = vars(torch).get(path[0])  # type: ignore[assignment]
+        found = vars(torch).get(path[0])
         if isinstance(found, torch.dtype | torch.layout | torch.memory_format):
             return found
     raise _expected("a dtype, a layout, a memory format or an operator's overload", node)
