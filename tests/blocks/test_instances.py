@@ -16,6 +16,7 @@ from tests.blocks.layers import inputs, layer, stack
 def instances(monkeypatch):
     class Block:
         direct = None
+        gradient_placements = ()
 
         def __init__(self, gm, *_):
             self.call = self.gm = gm
