@@ -19,7 +19,8 @@ def test_gradients_come_from_a_mask_and_narrow_indices(dynamic):
 @pytest.mark.parametrize(("side", "indices"), [(9, torch.int16), (200, torch.int32)])
 def test_what_is_saved(side, indices):
     x, w = torch.randn(1, 1, side, side), torch.randn(2, 1, 1, 1, requires_grad=True)
-    saved = compiled(stem)(x, w).grad_fn.saved_tensors
+    result = compiled(stem)(x, w)
+    saved = result.grad_fn.saved_tensors
     assert [t.dtype for t in saved if t.shape[1] == 2] in (
         [torch.bool, indices],
         [indices, torch.bool],
