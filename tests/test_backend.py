@@ -1,3 +1,4 @@
+import gc
 import inspect
 import time
 
@@ -104,3 +105,13 @@ def test_another_torch_is_refused_by_name(version):
         patch.setattr(torch, "__version__", version)
         backend(graph, [torch.ones(2, 3)])
     assert f"torch 2.11 to 2.16, and this is torch {version}" in str(raised.value)
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        firesteel.compile(torch.nn.Linear(2, 2))(torch.ones(2))
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._compat import redistribution
+from ._compat.collector import collection_postponed
 from ._compat.runtime import is_unallocated_zeros
 from ._compat.versions import check_torch_version
 from .counters import Stats
@@ -33,7 +34,7 @@ class Backend:
         parsed = Options.parse(mode, options)
         recorder = self.session.recorder
         # A guard judges what runs. Tracing backward is not a run of it.
-        with recorder.phase("other"), redistribution.listening(None):
+        with recorder.phase("other"), collection_postponed(), redistribution.listening(None):
             with recorder.phase("import"):
                 from . import blocks
             compiled = blocks.compile_graph(gm, example_inputs, parsed, self.session)

@@ -19,6 +19,8 @@ from torch._dynamo.backends.registry import lookup_backend as lookup_backend
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
+from .collector import collection_postponed
+
 # A Dynamo VariableTracker: what stands for a Python value during a trace.
 Variable = Any
 
@@ -117,6 +119,7 @@ def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
             changes[limit] = max(getattr(config, limit), handler.recompiles)
     translator = symbolic_convert.InstructionTranslatorBase
     stack = ExitStack()
+    stack.enter_context(collection_postponed())
     stack.enter_context(config.patch(changes))
     stack.enter_context(wrapping(UnspecializedNNModuleVariable, "call_function", module_call))
     stack.enter_context(wrapping(CheckpointHigherOrderVariable, "call_function", checkpoint_call))

@@ -1,6 +1,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
+__all__ = ["EditTracker", "Table", "Wiring", "copy_forward_origins", "read_nodes", "seq_nr_owners"]
+
 def seq_nr_owners(seq_nrs: Sequence[int | None], backward: bytes) -> list[int | None]: ...
 def copy_forward_origins(nodes: Iterable[Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]: ...
 def read_nodes(

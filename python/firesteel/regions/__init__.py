@@ -7,6 +7,8 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from .._compat.collector import collection_postponed
+
 __all__ = ["compile"]
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -29,9 +31,10 @@ def compile(model: Any = None, **options: Any) -> Any:
     options = {"backend": "firesteel", **options}
     if not isinstance(model, nn.Module) or _rewrites_itself(model):
         return torch.compile(model, **options)
-    from .model import compile_model
+    with collection_postponed():
+        from .model import compile_model
 
-    return compile_model(model, options)
+        return compile_model(model, options)
 
 
 def _rewrites_itself(model: nn.Module) -> bool:
