@@ -113,3 +113,12 @@ def test_training_matches_eager(model_and_run):
     # The gradient of attention's key bias is zero but for rounding, so it has no scale of its own.
     largest = max(gradient.abs().max().item() for gradient in eager_gradients.values())
     assert_near(gradients, eager_gradients, 1e-3, floor=1e-3 * largest)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_gives_eagers_tokens(cache):
+    model, prompt = pretrained_language(transformers.AutoModelForCausalLM, "distilbert/distilgpt2")
+    settings = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": cache}
+    want = model.generate(prompt, disable_compile=True, **settings)
+    assert torch.equal(firesteel.compile(model).generate(prompt, **settings), want)
+    assert firesteel.stats().kernels > 0
