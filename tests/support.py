@@ -88,3 +88,15 @@ def _facts(value, everything):
             and other.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
         ]
     return facts
+
+
+def recorded_results(monkeypatch, owner, name):
+    """A list that gathers what the function returns from now on."""
+    results, function = [], getattr(owner, name)
+
+    def recording(*args):
+        results.append(function(*args))
+        return results[-1]
+
+    monkeypatch.setattr(owner, name, recording)
+    return results

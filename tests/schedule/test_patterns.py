@@ -8,16 +8,12 @@ from firesteel import pipeline
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Allocate
 from firesteel.schedule.size import LARGEST_KERNEL, size_of
-from tests.support import assert_matches_eager
+from tests.support import assert_matches_eager, recorded_results
 
 
 @pytest.fixture
 def plans(monkeypatch):
-    found, schedule = [], pipeline.schedule
-    monkeypatch.setattr(
-        pipeline, "schedule", lambda *args: found.append(schedule(*args)) or found[-1]
-    )
-    return found
+    return recorded_results(monkeypatch, pipeline, "schedule")
 
 
 def kernels(plan):

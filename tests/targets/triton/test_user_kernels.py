@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from firesteel import pipeline
-from tests.support import assert_all_match_eager, assert_matches_eager
+from tests.support import assert_all_match_eager, assert_matches_eager, recorded_results
 from tests.targets.triton.support import triton
 
 import triton.language as tl  # isort: skip
@@ -38,11 +38,7 @@ def as_if_on_a_gpu(monkeypatch, request):
 
 @pytest.fixture
 def programs(monkeypatch):
-    made, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(
-        pipeline, "compile_graph", lambda *args: made.append(compile_graph(*args)) or made[-1]
-    )
-    return made
+    return recorded_results(monkeypatch, pipeline, "compile_graph")
 
 
 @Interpreted
