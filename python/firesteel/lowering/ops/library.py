@@ -1,4 +1,4 @@
-"""Matmul, convolution and attention, which call ATen's tuned kernels."""
+"""Matmul and attention, which call ATen's tuned kernels."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def matmul(op: Op, *args: Any, **kwargs: Any) -> Any:
     *("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     *("_flash_attention_forward", "_flash_attention_backward"),
     *("_efficient_attention_forward", "_efficient_attention_backward"),
-    *("convolution", "_convolution", "convolution_backward"),
+    "_convolution",
     *(
         f"{kernel}{direction}"
         for kernel in (
