@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import distributed, lazy, pytree
     from .backend import reset, stats
-    from .explain import explain
     from .extensions import register_lowering, register_pass
     from .regions import compile
+    from .reporting import explain
 
 __all__ = [
     "compile",
@@ -23,9 +23,10 @@ __all__ = [
 ]
 
 # Where each name lives. Importing on first use keeps `import firesteel` free.
-_SUBMODULES = {"distributed", "explain", "lazy", "pytree"}
+_SUBMODULES = {"distributed", "lazy", "pytree"}
 _HOMES = {
     "compile": "regions",
+    "explain": "reporting",
     "register_lowering": "extensions",
     "register_pass": "extensions",
     "reset": "backend",

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from firesteel.runtime.watching import KernelMismatch
 from firesteel.targets import llvm
-from tests.explain.models import Layer, Stack, line_of
+from tests.reporting.models import Layer, Stack, line_of
 from tests.support import assert_matches_eager, assert_raises_like_eager, compiled
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import firesteel
-from tests.explain.models import Layer, Stack, line_of
+from tests.reporting.models import Layer, Stack, line_of
 
 with_torch = functools.partial(torch.compile, backend="firesteel")
 

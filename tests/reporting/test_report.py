@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.explain.report import Block, Cost, ModuleCost, Moment, Report
-from tests.explain.models import Layer, Stack, line_of
+from firesteel.reporting.report import Block, Cost, ModuleCost, Moment, Report
+from tests.reporting.models import Layer, Stack, line_of
 
 
 class Page(HTMLParser):
