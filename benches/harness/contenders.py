@@ -8,7 +8,9 @@ TITLES = {
     "aot_eager": "`aot_eager`",
     "inductor": "Inductor",
     "inductor-layers": "Inductor per layer",
+    "inductor-frozen": "Inductor, frozen",
     "firesteel": "firesteel",
+    "firesteel-frozen": "firesteel, frozen",
     "firesteel-no-reuse": "firesteel, no reuse",
     "firesteel.compile": "`firesteel.compile`",
 }
@@ -26,6 +28,14 @@ def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., Any]:
             return model
         case "inductor-layers":
             return _per_layer(model)
+        case "inductor-frozen":
+            from torch._inductor import config
+
+            # Dynamo reads this setting too, before it would see `options`.
+            config.freezing = True
+            return torch.compile(model)
+        case "firesteel-frozen":
+            return torch.compile(model, backend="firesteel", options={"freeze": True})
         case "firesteel-no-reuse":
             return torch.compile(model, backend="firesteel", options={"reuse_blocks": False})
         case "firesteel.compile":

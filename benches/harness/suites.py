@@ -16,6 +16,7 @@ MODELS = tuple(dict.fromkeys(PRETRAINED + SPEED))
 
 MAIN = ("inductor", "firesteel")
 EVERY = ("aot_eager", "inductor", "inductor-layers", "firesteel", "firesteel.compile")
+FROZEN = ("inductor-frozen", "firesteel-frozen")
 
 
 class Need(NamedTuple):
@@ -46,6 +47,7 @@ def needs(suite: str, models: Sequence[str] | None) -> Iterator[Need]:
         case "speed":
             yield from _cross(models or SPEED, EVERY, ["cold", RUN])
             yield from _cross(models or SPEED, MAIN, ["warm"])
+            yield from _cross(models or SPEED, FROZEN, ["cold", RUN], modes=["inference"])
         case "quick":
             yield from _cross(models or QUICK, MAIN, ["cold", RUN], modes=["inference"])
 

@@ -101,6 +101,17 @@ def speed(results: Results, models: Sequence[str] = ()) -> str:
         ),
         *means,
         _by_case(
+            "With frozen weights.",
+            rows,
+            *map(_run_column, suites.FROZEN),
+            _speed("beside Inductor", *suites.FROZEN),
+            *(
+                (f"{title}, first call", cell)
+                for title, cell in _compile_columns("cold", _FIRST_CALL, *suites.FROZEN)
+            ),
+        ),
+        _mean("Speed beside Inductor, frozen", (_speed_of(case, *suites.FROZEN) for case in rows)),
+        _by_case(
             "The whole first call.",
             rows,
             *_compile_columns("cold", _FIRST_CALL, *suites.EVERY),
