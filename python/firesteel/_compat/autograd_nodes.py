@@ -23,9 +23,5 @@ def nodes_since(first: int, values: Iterable[Any]) -> set[Any]:
     return found
 
 
-def version_of(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
 def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))

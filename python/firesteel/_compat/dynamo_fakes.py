@@ -5,15 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
-from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-__all__ = ["free_symbols", "free_unbacked_symbols"]
+from .examples import example_of
 
 Size = int | torch.SymInt
-
-
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def expression_of(size: Size) -> Any:
@@ -26,14 +21,6 @@ def expression_of(size: Size) -> Any:
 
 def hint_of(size: Size) -> Any:
     return size if isinstance(size, int) else size.node.hint
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def known_contents(fake: Any) -> str | None:

@@ -63,11 +63,6 @@ SELF_CONTAINED_OPS = frozenset(
 SUBGRAPH_SETTINGS = ("_checkpoint_context_fn", "nested_region_config")
 
 
-def example_of(node: Node) -> Any:
-    meta = node.meta
-    return meta["example_value"] if "example_value" in meta else meta.get("val")
-
-
 def is_dynamo_input(node: Node) -> bool:
     """Then AOTAutograd can turn the real input into a fake one with Dynamo's symbols."""
     return "grapharg" in node.meta
@@ -83,11 +78,6 @@ def is_parameter(example: Any) -> bool:
 
 def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides
-
-
-def was_updated(example: torch.Tensor) -> bool:
-    """Whether tracing wrote to this fake tensor or to a view of it."""
-    return not example.is_inference() and example._version > 0
 
 
 def written_parameters(op: Any) -> Iterator[tuple[int, str]]:
@@ -147,11 +137,6 @@ def module_without_code(attributes: dict[str, Any], graph: Graph) -> GraphModule
     for name, value in attributes.items():
         setattr(root, name, value)
     return _LazyGraphModule(root, graph)
-
-
-def plain_storage(example: torch.Tensor) -> int:
-    """As `examples.storage_of`, without its checks."""
-    return example.untyped_storage()._cdata
 
 
 def has_other_size(example: torch.Tensor, given: torch.Tensor) -> bool:

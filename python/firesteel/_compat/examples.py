@@ -4,20 +4,32 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.fx import Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Any size over 1 keeps strides in their order.
 _UNKNOWN_SIZE = 2
 
 
+def example_of(node: Node) -> Any:
+    """Its result, in a graph of Dynamo's or of ATen ops."""
+    meta = node.meta
+    return meta["example_value"] if "example_value" in meta else meta.get("val")
+
+
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """A tensor and, if it is a wrapper subclass, the tensors inside it."""
     found = [tensor]
     for outer in found:
-        if is_traceable_wrapper_subclass(outer):
-            inner = (getattr(outer, name) for name in outer.__tensor_flatten__()[0])
-            found.extend(x for x in inner if isinstance(x, torch.Tensor))
+        found.extend(x for x in inner_values(outer) or () if isinstance(x, torch.Tensor))
     return found
+
+
+def inner_values(tensor: Any) -> list[Any] | None:
+    """What a wrapper subclass holds. None for any other tensor."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
 def storage_of(value: Any) -> int | None:
@@ -26,7 +38,17 @@ def storage_of(value: Any) -> int | None:
         return None
     if is_traceable_wrapper_subclass(value) or not torch._C._has_storage(value):
         return None
-    return value.untyped_storage()._cdata
+    return plain_storage(value)
+
+
+def plain_storage(tensor: torch.Tensor) -> int:
+    """As `storage_of`, without its checks."""
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it, or a view of it, was written to. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def example_size(size: Any) -> int:

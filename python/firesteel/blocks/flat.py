@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from .._compat import dynamo_nodes as nodes
-from .._compat.examples import plain_tensors, storage_of
+from .._compat.examples import example_of, plain_storage, plain_tensors, storage_of, version_of
 from .._core.graph import Table, read_nodes
 from .calls import Call, Effect, study
 from .describe import Describer, constant_text
@@ -70,10 +70,10 @@ class FlatGraph:
                 yield row, Effect.WRITES, inside & storages_of(_examples(node.all_input_nodes))
             elif call.effect is Effect.UNKNOWN:
                 tensors = _tensors(_examples(node.all_input_nodes))
-                yield row, Effect.WRITES_METADATA, storages_of(filter(nodes.was_updated, tensors))
+                yield row, Effect.WRITES_METADATA, storages_of(x for x in tensors if version_of(x))
             elif call.written:
                 written = [(node.kwargs if type(p) is str else node.args)[p] for p in call.written]  # type: ignore[index]
-                yield row, call.effect, storages_of(map_arg(written, nodes.example_of))
+                yield row, call.effect, storages_of(map_arg(written, example_of))
 
 
 def flatten(gm: GraphModule, order: Order) -> FlatGraph:
@@ -150,7 +150,7 @@ def _subgraph(gm: GraphModule) -> Subgraph:
 
 
 def _examples(operands: Iterable[Node]) -> list[Any]:
-    return [nodes.example_of(operand) for operand in operands]
+    return [example_of(operand) for operand in operands]
 
 
 def _tensors(examples: Iterable[Any]) -> list[torch.Tensor]:
@@ -168,7 +168,7 @@ def _tensors(examples: Iterable[Any]) -> list[torch.Tensor]:
 
 def storages_in(example: Any) -> Iterable[int]:
     if type(example) is nodes.PlainExample and nodes.has_storage(example):
-        return (nodes.plain_storage(example),)
+        return (plain_storage(example),)
     return storages_of([example])
 
 

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from .._compat import dynamo_nodes as nodes
 from .._compat import graph_symbols as symbols
+from .._compat.examples import example_of
 from .calls import call_name
 from .describe import is_torch_function
 
@@ -73,13 +74,13 @@ def literal_order(gm: GraphModule) -> Order:
     order = Order()
     for node in gm.graph.nodes:
         if node.op in ("placeholder", "get_attr"):
-            order.add_leaf(node, nodes.example_of(node))
+            order.add_leaf(node, example_of(node))
             order.input_count += node.op == "placeholder"
         elif node.op != "output":
             if node.meta.get("custom"):
                 order.notes[len(order.rows)] = node.meta["custom"]
             order.rows.append(node)
-            order.row_examples.append(nodes.example_of(node))
+            order.row_examples.append(example_of(node))
     return order
 
 
@@ -123,7 +124,7 @@ class _Arranger:
             add_example(example)
 
     def _add_input(self, node: Node) -> None:
-        example = nodes.example_of(node)
+        example = example_of(node)
         position = self.order.add_leaf(node, example)
         if isinstance(example, torch.SymInt):
             self._sizes.setdefault(symbols.expression_of(example), position)
@@ -146,7 +147,7 @@ class _Arranger:
     def _add_waiting(self, reader: Node) -> None:
         order = self.order
         for node in dict.fromkeys(self._waiting.pop(reader)):
-            example = nodes.example_of(node)
+            example = example_of(node)
             # A guard may have fixed a float's value, and the compiled code may then hold it.
             if isinstance(example, torch.SymFloat) and symbols.expression_of(example).is_number:
                 order.notes[len(order.rows)] = example
@@ -158,7 +159,7 @@ class _Arranger:
         if len(node.users) != 1 or not all(map(self._is_size, node.all_input_nodes)):
             return False
         (reader,) = node.users
-        if type(nodes.example_of(reader)) is not nodes.PlainExample:
+        if type(example_of(reader)) is not nodes.PlainExample:
             return False
         self._waiting.setdefault(reader, []).append(node)
         return True
@@ -229,7 +230,7 @@ class _Arranger:
         return node in self._scalars or self._is_size(node)
 
     def _is_size(self, node: Node) -> bool:
-        is_integer = isinstance(nodes.example_of(node), (int, tuple, torch.SymInt))
+        is_integer = isinstance(example_of(node), (int, tuple, torch.SymInt))
         return is_integer and node in self.order.leaf_numbers
 
 

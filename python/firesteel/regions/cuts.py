@@ -8,16 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._compat.dynamo_fakes import (
-    example_of,
-    free_unbacked_symbols,
-    hint_of,
-    storage_of,
-    version_of,
-)
+from .._compat.dynamo_fakes import hint_of
 from .._compat.dynamo_modes import CHECKS, MODE_SWITCHES
 from .._compat.dynamo_trace import Trace
+from .._compat.examples import example_of, storage_of, version_of
 from .layout import Layout, current_modes
 from .template import Template
 from .tracer import Stamp, call_layer

@@ -6,14 +6,8 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo_fakes import (
-    Size,
-    expression_of,
-    hint_of,
-    known_contents,
-    make_fake,
-    storage_of,
-)
+from .._compat.dynamo_fakes import Size, expression_of, hint_of, known_contents, make_fake
+from .._compat.examples import storage_of
 
 Example = torch.Tensor | torch.SymInt
 
@@ -74,7 +68,7 @@ def unify(traced: Sequence[Layout], given: Sequence[Layout]) -> bool:
 
 def sharing_of(examples: Sequence[Any]) -> tuple[int, ...]:
     """For each tensor, the first one with the same storage."""
-    first: dict[int, int] = {}
+    first: dict[int | None, int] = {}
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
     return tuple(first.setdefault(storage_of(tensor), i) for i, tensor in enumerate(tensors))
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._compat import graph_symbols as symbols
-from .._compat.dynamo_fakes import backend_input, example_of, expression_of, free_symbols
+from .._compat.dynamo_fakes import backend_input, expression_of
 from .._compat.dynamo_modes import MODE_SWITCHES, Switchboard
+from .._compat.examples import example_of
 from ..blocks.link import with_strides
 from .cuts import Cuts, cut, inputs_of
 from .template import Template, add_input

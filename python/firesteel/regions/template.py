@@ -7,19 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from .._compat.dynamo_calls import ModuleCall
 from .._compat.dynamo_effects import pending_effects
-from .._compat.dynamo_fakes import (
-    example_of,
-    free_symbols,
-    free_unbacked_symbols,
-    known_contents,
-    storage_of,
-    version_of,
-)
+from .._compat.dynamo_fakes import known_contents
 from .._compat.dynamo_guards import Reads
 from .._compat.dynamo_trace import RESTARTS, Trace
+from .._compat.examples import example_of, storage_of, version_of
 from . import kv_cache
 from .layout import Layout, current_modes, sharing_of
 from .likeness import Likeness, likeness_to
@@ -199,7 +194,7 @@ def _check_graph(
     results: list[fx.Node],
     sources: list[fx.Node],
 ) -> None:
-    if any("unbacked_bindings" in node.meta and node.meta["unbacked_bindings"] for node in body):
+    if any(node.meta.get("unbacked_bindings") for node in body):
         raise CannotShare("a size or a number in it depends on a tensor's contents")
     for node in sources:
         example = example_of(node)

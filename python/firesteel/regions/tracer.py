@@ -17,9 +17,9 @@ from torch import fx, nn
 
 from .._compat.dynamo_calls import ModuleCall, Variable, has_global_hooks, has_hooks
 from .._compat.dynamo_effects import Effects, pending_effects
-from .._compat.dynamo_fakes import example_of, storage_of
 from .._compat.dynamo_guards import Checks
 from .._compat.dynamo_trace import GraphBreak, Trace, restart
+from .._compat.examples import example_of, storage_of
 from . import kv_cache
 from .layout import Layout, current_modes, sharing_of, unify
 from .plan import Plan
@@ -53,7 +53,7 @@ class Stamp:
     frame: Frame
     modes: Hashable
     # The storages of the tensors that this layer passes for itself.
-    storages: frozenset[int]
+    storages: frozenset[int | None]
     # This call's results and the values made since the last call, as they were at this point.
     earlier: dict[fx.Node, Layout]
 

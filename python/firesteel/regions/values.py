@@ -9,6 +9,7 @@ import torch
 
 from .._compat.dynamo_calls import Variable
 from .._compat.dynamo_trace import Trace
+from .._compat.examples import example_of
 from . import kv_cache
 
 
@@ -241,7 +242,7 @@ class Values:
             self.trace.call(setattr, ref, write.key, value)
 
     def examples(self) -> list[torch.Tensor | torch.SymInt]:
-        return [self.trace.node(leaf).meta["example_value"] for leaf in self.leaves]
+        return [example_of(self.trace.node(leaf)) for leaf in self.leaves]
 
 
 @dataclass(frozen=True, slots=True)

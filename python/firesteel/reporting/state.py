@@ -9,9 +9,9 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType, Simp
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .._compat.autograd_nodes import set_version, version_of
+from .._compat.autograd_nodes import set_version
+from .._compat.examples import inner_values, version_of
 
 _ABSENT = object()
 _LIBRARIES = sys.stdlib_module_names | {"firesteel"}
@@ -115,8 +115,8 @@ class Snapshot:
         grad = tensor.grad if has_grad else None
         parts: list[object] = []
         alias = copy = None
-        if is_traceable_wrapper_subclass(tensor):
-            parts += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        if (inner := inner_values(tensor)) is not None:
+            parts += inner
         elif tensor.layout is not torch.strided or tensor.is_nested:
             copy = tensor.detach().clone()
         elif not tensor.is_meta:
@@ -126,7 +126,7 @@ class Snapshot:
         def undo() -> None:
             if alias is not None and _placement(tensor) != _placement(alias):
                 tensor.data = alias
-            if version is not None and version_of(tensor) != version:
+            if version_of(tensor) != version:
                 if copy is not None:
                     tensor.copy_(copy)
                 # A backward that is still to come checks this number.
