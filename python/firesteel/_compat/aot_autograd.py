@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
@@ -237,8 +238,7 @@ def _capturing(module: Any, parameters: list[int], results: list[Any]) -> Iterat
             # that torch has built. It runs the original graph for ours.
             (TracingContext.get(), "fakify_first_call", False),
         ):
-            stack.callback(setattr, owner, name, vars(owner)[name])
-            setattr(owner, name, value)
+            stack.enter_context(patch.object(owner, name, value))
         yield
 
 

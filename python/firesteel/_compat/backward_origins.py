@@ -1,18 +1,14 @@
 """The step in which AOTAutograd ties backward nodes to forward ones."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
 
 from torch._functorch._aot_autograd import graph_capture
 from torch.fx import GraphModule
 
 
-@contextmanager
-def matching_with(match: Callable[[GraphModule], None]) -> Iterator[None]:
+def matching_with(match: Callable[[GraphModule], None]) -> AbstractContextManager[Any]:
     """Have `match` do that step. Dynamo's lock keeps other threads from compiling meanwhile."""
-    own = graph_capture.copy_fwd_metadata_to_bw_nodes
-    graph_capture.copy_fwd_metadata_to_bw_nodes = match  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        graph_capture.copy_fwd_metadata_to_bw_nodes = own
+    return patch.object(graph_capture, "copy_fwd_metadata_to_bw_nodes", match)

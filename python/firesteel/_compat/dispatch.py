@@ -4,8 +4,9 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
@@ -112,12 +113,6 @@ def _first_keys() -> tuple[Any, Any]:
         return pool.submit(read).result()
 
 
-@contextmanager
-def quiet_fake_errors() -> Iterator[None]:
+def quiet_fake_errors() -> AbstractContextManager[Any]:
     """Fake tensors log each error that they raise."""
-    log = logging.getLogger(fake_tensor.__name__)
-    before, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = before
+    return patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True)

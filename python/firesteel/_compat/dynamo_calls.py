@@ -7,10 +7,11 @@ Dynamo compiles one frame at a time, whichever thread asks.
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -69,18 +70,10 @@ def _backend_in(compiler: object) -> object:
     return getattr(getattr(compiler, "_torchdynamo_orig_backend", None), "compiler_fn", None)
 
 
-@contextmanager
-def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Have a function or method call `wrapper`, with the original as its first argument."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-    try:
-        yield
-    finally:
-        if was_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
@@ -128,7 +121,7 @@ def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
     logs = (symbolic_convert.trace_call_log, symbolic_convert.trace_source_log)
     if not any(log.isEnabledFor(logging.DEBUG) for log in logs):
         # For the sake of these logs, Dynamo tokenizes each source file that it passes through.
-        stack.enter_context(wrapping(symbolic_convert, "get_funcname", lambda *_: None))
+        stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda *_: None))
     return stack
 
 
