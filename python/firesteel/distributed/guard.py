@@ -1,20 +1,13 @@
 """Making DTensor's implicit redistributions an error or a warning."""
 
-import os
 import sys
 import traceback
 import warnings
 from contextlib import AbstractContextManager
 from typing import Literal
 
-import torch
-
 from .._compat.redistribution import Redistribution, listening
-
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+from ..frames import is_users_file
 
 
 def explicit_redistribution(
@@ -44,4 +37,4 @@ def explicit_redistribution(
 
 def _levels_to_user() -> int:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((i for i, file in enumerate(files, 1) if not file.startswith(_LIBRARIES)), 1)
+    return next((i for i, file in enumerate(files, 1) if is_users_file(file)), 1)

@@ -2,23 +2,16 @@
 
 import copy
 import itertools
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
 from .._core.graph import copy_forward_origins
+from ..frames import is_users_file
 
 _FRAME = re.compile(r' {0,2}File "(.*)", line (\d+), in (.*)')
-# Frames that are not the user's: torch's, firesteel's, and code that FX generated.
-_LIBRARY_FILES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<eval_with_key>",
-)
 # What is left of Dynamo's `L['self']._modules['layers'][0]` once its punctuation is dropped.
 _PATH_SYNTAX = re.compile(r"^(?:getattr\()*[LG](?=\[)|\._modules(?=\[)")
 _PATH_PART = re.compile(r"'([^']*)'|([^.,'\[\]() ]+)")
@@ -77,7 +70,7 @@ def _user_frame(stack_trace: str) -> tuple[str, int, str, str]:
         if header := _FRAME.match(text):
             source = below.strip() if below.startswith("    ") else ""
             frame = header[1], int(header[2]), header[3], source
-            if not frame[0].startswith(_LIBRARY_FILES):
+            if is_users_file(frame[0]):
                 return frame
             innermost = innermost or frame
         below = text

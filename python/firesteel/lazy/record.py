@@ -3,12 +3,12 @@
 import itertools
 import math
 import traceback
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._compat.dispatch import OpOverload
+from ..frames import is_users_file
 from . import scalars
 from .errors import Rejected, Unrecordable
 from .layout import Layout, scalar_layout
@@ -26,7 +26,6 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HASHABLE = (str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NAMELESS = itertools.repeat("")
 _NO_NAMES = frozenset[str]()
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -227,6 +226,6 @@ def _result(trace: Trace, row: int, layout: Layout, base: Any) -> LazyTensor:
 def _users_line() -> str:
     for frame, line in traceback.walk_stack(None):
         code = frame.f_code
-        if not code.co_filename.startswith(_LIBRARIES):
+        if is_users_file(code.co_filename):
             return "".join(traceback.format_list([(code.co_filename, line, code.co_name, None)]))
     return ""
