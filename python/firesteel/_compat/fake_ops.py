@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["FakeTensorMode", "bind_fresh_sizes", "fake_mode_of", "faking"]
+__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode"]
 
 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:

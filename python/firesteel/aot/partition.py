@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from .._compat.examples import storage_of
 from .._compat.partition import inputs_written_afterwards, min_cut
 from ..graph.fake_update import FakeUpdater
-from .layouts import copy_with_strides
+from ..graph.strides import copy_with_strides
 from .saved import shrink_saved_tensors
 
 

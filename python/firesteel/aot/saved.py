@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._compat.examples import storage_of
 from ..graph.fake_update import FakeUpdater
-from .layouts import call_on
+from ..graph.strides import call_on
 
 aten = torch.ops.aten
 

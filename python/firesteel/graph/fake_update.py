@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from .._compat.fake_ops import FakeTensorMode, bind_fresh_sizes, fake_mode_of, faking
+from .._compat.fake_ops import (
+    FakeTensorMode,
+    RestartAnalysis,
+    bind_fresh_sizes,
+    fake_mode_of,
+    faking,
+)
 from .._compat.subgraph_calls import subgraph_calls
 from .._core.graph import EditTracker
 from ..errors import CompileError
@@ -174,7 +180,7 @@ class FakeUpdater:
                 value = self._call(node, args, kwargs)
                 bindings = bind_fresh_sizes(self._mode, value, self._own_bindings(node))
         except (RuntimeError, ValueError, TypeError, LookupError, AssertionError) as error:
-            if isinstance(error, (CompileError, torch._dynamo.exc.RestartAnalysis)):
+            if isinstance(error, (CompileError, RestartAnalysis)):
                 raise
             raise CompileError(
                 f"firesteel cannot work out the result of {node.target} (node {node.name}) in the "

@@ -16,10 +16,9 @@ from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     statically_known_true,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from .._compat.fake_ops import fake_mode_of, faking
+from .._compat.fake_ops import TorchDispatchMode, fake_mode_of, faking
 from .._compat.subgraph_calls import higher_order_name
 from ..pytree import tree_leaves
 

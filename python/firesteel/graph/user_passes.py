@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._compat.fake_ops import RestartAnalysis
 from ..errors import CompileError
 from ..pytree import tree_leaves
 from .analysis import Analysis
-from .metadata import same_sizes, same_type
-
-aten = torch.ops.aten
+from .metadata import same_type
+from .strides import copy_in_order, dense_order, same_strides
 
 
 def run_user_passes(
@@ -38,7 +37,7 @@ def run_user_passes(
                 raise CompileError(f"it left the node {waiting[0].name} without metadata")
             _keep_outputs(gm, promised)
             analysis.update()
-        except torch._dynamo.exc.RestartAnalysis:
+        except RestartAnalysis:
             raise
         except Exception as error:
             reason = error if isinstance(error, CompileError) else repr(error)
@@ -60,24 +59,24 @@ def _outputs(gm: GraphModule) -> list[Any]:
 
 def _keep_outputs(gm: GraphModule, promised: list[Any]) -> None:
     """The caller, the next block and the backward graph are compiled for the old outputs."""
-    outputs = _outputs(gm)
+    output, outputs = gm.graph.output_node(), _outputs(gm)
     if len(outputs) != len(promised):
         raise CompileError(f"the graph had {len(promised)} outputs, and now has {len(outputs)}")
     for position, (node, old) in enumerate(zip(outputs, promised)):
         if not isinstance(old, torch.Tensor):
             continue
-        new = node.meta.get("val") if isinstance(node, Node) else node
+        new: Any = node.meta.get("val") if isinstance(node, Node) else node
         if not same_type(old, new):
             raise CompileError(f"output {position} was {_show(old)}, and is now {_show(new)}")
-        if old.layout == torch.strided and not same_sizes(_steps(old), _steps(new)):
-            order = _dense_order(old)
+        if old.layout == torch.strided and not same_strides(old, new):
+            order = dense_order(old)
             if order is None:
                 raise CompileError(
                     f"output {position} was a view with strides {old.stride()}, "
-                    f"and now has {new.stride()}"  # type: ignore[union-attr]
+                    f"and now has {new.stride()}"
                 )
-            outputs[position] = _copy_in_order(node, order)
-    output = gm.graph.output_node()
+            with gm.graph.inserting_before(output):
+                outputs[position] = copy_in_order(node, order)
     nodes = (x for x in outputs if isinstance(x, Node))
     output.args = map_arg(output.args, lambda _: next(nodes))
 
@@ -86,38 +85,3 @@ def _show(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} on {value.device}"
-
-
-def _long_dims(tensor: torch.Tensor) -> list[int]:
-    """The dims whose strides matter."""
-    if statically_known_true(tensor.numel() == 0):
-        return []
-    return [dim for dim, size in enumerate(tensor.shape) if not statically_known_true(size == 1)]
-
-
-def _steps(tensor: Any) -> list[Any]:
-    return [tensor.stride(dim) for dim in _long_dims(tensor)]
-
-
-def _dense_order(tensor: torch.Tensor) -> list[int] | None:
-    """All dims, outermost first, if the elements certainly fill a range once."""
-    left, step = _long_dims(tensor), 1
-    order: list[int] = []
-    while left:
-        dim = next((d for d in left if statically_known_true(tensor.stride(d) == step)), None)
-        if dim is None:
-            return None
-        left.remove(dim)
-        order.insert(0, dim)
-        step *= tensor.shape[dim]
-    return [dim for dim in range(tensor.dim()) if dim not in order] + order
-
-
-def _copy_in_order(node: Node, order: list[int]) -> Node:
-    graph = node.graph
-    with graph.inserting_before(graph.output_node()):
-        node = graph.call_function(aten.permute.default, (node, order))
-        contiguous: dict[str, Any] = {"memory_format": torch.contiguous_format}
-        node = graph.call_function(aten.clone.default, (node,), contiguous)
-        back = [order.index(dim) for dim in range(len(order))]
-        return graph.call_function(aten.permute.default, (node, back))
