@@ -100,9 +100,9 @@ class Trace:
     def call_method(self, variable: Variable, name: str, *args: Any) -> Variable:
         return variable.call_method(self.tx, name, [self.wrap(arg) for arg in args], {})
 
-    def wrap_guarded(self, value: object) -> Variable:
+    def wrap_guarded(self, name: str, value: object) -> Variable:
         """A variable for an object that is kept, and guarded, as long as the compiled frame."""
-        source = GlobalSource(self.output.install_global_by_id("__firesteel_layer", value))
+        source = GlobalSource(self.output.install_global_by_id(name, value))
         return VariableBuilder(self.tx, source)(value)
 
     def add_node(self, target: Callable[..., Any], *args: Any) -> fx.Node:

@@ -6,15 +6,15 @@ under `firesteel.compile`, that frame is a layer's, and the graph serves every l
 
 import inspect
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._compat.module_calls import MODULE_CALL, uncompiled
 
-# How `firesteel.compile` names the function that calls a layer's code, and the layer in its trace.
-_LAYER_CALL = ("firesteel.regions.pieces", "run_layer")
-_TRACED_LAYER = "__firesteel_layer"
+# The global under which `firesteel.compile` traces one layer for all like it.
+TRACED_LAYER = "__firesteel_layer"
 
 
 class Scope(NamedTuple):
@@ -28,7 +28,7 @@ class Scope(NamedTuple):
         for path in (traced, rest):
             if module is not None and _holds(module, path):
                 return ".".join(filter(None, (self.path, path)))
-        return traced.replace(variable, "layer") if variable.startswith(_TRACED_LAYER) else traced
+        return traced.replace(variable, "layer") if variable.startswith(TRACED_LAYER) else traced
 
 
 class Scopes:
@@ -49,13 +49,18 @@ class Scopes:
         return Scope(self._paths[key], weakref.ref(innermost))
 
 
+def call_for_layer(layer: nn.Module, compiled: Callable[..., Any], *args: Any) -> Any:
+    """Run code that stands for a call of `layer`. This frame is what tells a watcher so."""
+    return compiled(*args)
+
+
 def _modules_being_called() -> list[nn.Module]:
     """Reading a frame's locals keeps them alive, so only frames that hold no temporary are read."""
     modules = []
     frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
-        if code is MODULE_CALL or (frame.f_globals.get("__name__"), code.co_name) == _LAYER_CALL:
+        if code is MODULE_CALL or code is call_for_layer.__code__:
             modules.append(uncompiled(frame.f_locals[code.co_varnames[0]]))
         frame = frame.f_back
     return modules

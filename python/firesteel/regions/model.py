@@ -69,10 +69,15 @@ class _Forward:
         instance._compiled.forward = forward
 
 
+def original_of(model: Any) -> Any:
+    """What was given to `compile_model`, if this is its result."""
+    is_compiled = isinstance(vars(type(model)).get("forward"), _Forward)
+    return model._compiled.model if is_compiled else model
+
+
 def compile_model(model: nn.Module, options: dict[str, Any]) -> nn.Module:
     """Make an instance of a subclass that has the very same `__dict__` as the model."""
-    if isinstance(vars(type(model)).get("forward"), _Forward):
-        model = model._compiled.model  # type: ignore[assignment, union-attr]
+    model = original_of(model)
     compiled: nn.Module = object.__new__(_subclass_of(type(model)))
     object.__setattr__(compiled, "__dict__", vars(model))
     object.__setattr__(compiled, "_compiled", _Compiled(model, options))

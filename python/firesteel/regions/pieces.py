@@ -13,6 +13,7 @@ from .._compat.dynamo_fakes import backend_input, expression_of
 from .._compat.dynamo_modes import MODE_SWITCHES, Switchboard
 from .._compat.examples import example_of
 from ..blocks.link import with_strides
+from ..blocks.scope import call_for_layer
 from .cuts import Cuts, cut, inputs_of
 from .template import Template, add_input
 from .tracer import call_layer
@@ -116,7 +117,7 @@ class _Linker:
             tensors_of = template.likeness.tensors_of
 
             def run_layer(layer: torch.nn.Module, *args: Any) -> Sequence[Any]:
-                return compiled(*tensors_of(layer), *args)
+                return call_for_layer(layer, compiled, *tensors_of(layer), *args)
 
             self._layers[template] = run_layer
         given: list[Any] = [*call.args, *sizes]

@@ -15,6 +15,7 @@ from .._compat.dynamo_fakes import known_contents
 from .._compat.dynamo_guards import Reads
 from .._compat.dynamo_trace import RESTARTS, Trace
 from .._compat.examples import example_of, storage_of, version_of
+from ..blocks.scope import TRACED_LAYER
 from . import kv_cache
 from .layout import Layout, current_modes, sharing_of
 from .likeness import Likeness, likeness_to
@@ -78,7 +79,7 @@ class _Recording:
         versions = {node: _version(node) for node in trace.graph.nodes}
         own = given.copy(marked)
         reads = Reads(trace.tx)
-        module = trace.wrap_guarded(stand_in.module)
+        module = trace.wrap_guarded(TRACED_LAYER, stand_in.module)
         result = own.take(self._trace_call(call, module, own, form), result=True)
         writes = own.find_writes()
         if set(given.new_slots) - {write.ref for write in writes}:

@@ -16,9 +16,8 @@ def shardings(candidates: Iterable[Any]) -> list[Sharding]:
     parameter: Any
     for module in candidates:
         for name, parameter in module.named_parameters() if isinstance(module, nn.Module) else ():
-            x: Any = parameter
-            if is_dtensor(x):
-                key = x.shape, x.placements, x.device_mesh
+            if is_dtensor(parameter):
+                key = parameter.shape, parameter.placements, parameter.device_mesh
                 if key not in found:
                     found[key] = _sharding(*key)
                 found[key].parameters.append(name)

@@ -14,7 +14,7 @@ from .._compat.autograd_nodes import next_node_number, nodes_since
 from .._compat.module_calls import uncompiled
 from ..backend import Backend
 from ..pytree import tree_leaves
-from ..regions.model import _Compiled
+from ..regions.model import original_of
 from ..session import Session
 from .gather import gather
 from .recording import Recording
@@ -32,7 +32,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(f):
         raise TypeError(f"firesteel.explain takes a module or a function, not {type(f).__name__}.")
-    f = _original(uncompiled(f))
+    f = original_of(uncompiled(f))
     snapshot, recording = Snapshot(f, args, kwargs), Recording()
     backend = _Backend(recording, snapshot)
     entry, leading = _entry(f)
@@ -83,12 +83,6 @@ class _Backend(Backend):
     def forget(self) -> None:
         """Dynamo keeps every backend that it has been given."""
         self.session, self._snapshot = Session(), Snapshot()
-
-
-def _original(f: Any) -> Any:
-    """The model, for what `firesteel.compile` has made of one."""
-    state = getattr(f, "_compiled", None)
-    return state.model if isinstance(state, _Compiled) else f
 
 
 def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
