@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ._compat import redistribution
-from ._compat.collector import collection_postponed
 from ._compat.runtime import is_unallocated_zeros
 from ._compat.versions import check_torch_version
+from .collector import collection_postponed
 from .counters import Stats
 from .options import Options
 from .session import Session

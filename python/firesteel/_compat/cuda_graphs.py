@@ -1,10 +1,11 @@
 """torch's CUDA graphs, as far as replaying a launcher needs them."""
 
-import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+
+from ..collector import collection_postponed
 
 _Result = TypeVar("_Result")
 
@@ -35,22 +36,21 @@ class Capturer:
         `torch.cuda.graph` does the same, but also empties the allocator's cache each time.
         """
         graph = torch.cuda.CUDAGraph()
-        collects = gc.isenabled()
-        gc.disable()  # Destroying another graph meanwhile would spoil the capture.
         # Beginning a capture resets the generator's state on the GPU, which replays also use.
         torch.cuda.synchronize(self._device)
-        try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                # In the default mode, a data loader's thread that pins memory would be an error.
-                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-                try:
-                    result = work()
-                finally:
-                    graph.capture_end()
-                    self._first = self._first or graph
-        finally:
-            if collects:
-                gc.enable()
+        # A collection that destroyed another graph meanwhile would spoil the capture.
+        with (
+            collection_postponed(),
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._stream),
+        ):
+            # In the default mode, a data loader's thread that pins memory would be an error.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+                self._first = self._first or graph
         torch.cuda.synchronize(self._device)
         return graph.replay, result
 

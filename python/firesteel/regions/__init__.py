@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from .._compat.collector import collection_postponed
+from ..collector import collection_postponed
 
 __all__ = ["compile"]
 
