@@ -26,7 +26,7 @@ at one and the same index, and is never both loaded and scattered to.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class Kernel:
 
     @property
     def points(self) -> Index:
-        return math.prod([loop.extent for loop in self.loops])
+        return points_of(self.loops)
 
     def accesses(self, ops: frozenset[str] = ACCESSES) -> Iterator[Instr]:
         return (instr for instr in self.body if instr.op in ops)
@@ -91,6 +91,16 @@ class Signature(NamedTuple):
     buffers: dict[str, torch.dtype]
     symbols: tuple[Expr, ...]
     scalars: tuple[str, ...]
+
+
+def points_of(loops: Iterable[Expr]) -> Index:
+    return math.prod([loop.extent for loop in loops])
+
+
+def kernel_indices(kernel: Kernel) -> list[Index]:
+    """Every index in a kernel, the extents of its loops and binds too."""
+    binds = [instr.attr for instr in kernel.body if instr.op == "bind"]
+    return [loop.extent for loop in kernel.loops] + binds + kernel.indices()
 
 
 def const(number: Number, dtype: torch.dtype) -> Instr:

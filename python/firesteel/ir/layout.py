@@ -62,6 +62,24 @@ def _by_stride(a: tuple[Expr, Index], b: tuple[Expr, Index]) -> int:
     return -1 if proves_le(a[1], b[1]) else 1
 
 
+def row_major(sizes: Sequence[Index]) -> tuple[Index, ...]:
+    """The strides that leave no gaps, with the last dim innermost."""
+    strides: list[Index] = [1] * len(sizes)
+    for dim in range(len(sizes) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * sizes[dim]
+    return tuple(strides)
+
+
+def contiguous_strides(sizes: Sequence[Index]) -> tuple[Index, ...]:
+    """Those of a new tensor in torch, which takes an empty dim for one of size 1."""
+    return row_major([maximum(size, 1) for size in sizes])
+
+
+def place_among(loops: Sequence[Expr]) -> Index:
+    """How many of the loops' points come before this one."""
+    return dot(loops, row_major([loop.extent for loop in loops]))
+
+
 def is_dense(sizes: Sequence[Index], strides: Sequence[Index]) -> bool:
     """Whether the elements fill a range of addresses, each once."""
     left = [(size, step) for size, step in zip(sizes, strides) if size != 1]

@@ -11,9 +11,10 @@ import torch
 from .._core.index import Expr, maximum, minimum, symbol, var
 from .dtypes import compute_type
 from .kernel import Access, Failure, Index, Instr, Kernel, bound_var, const
+from .layout import row_major
 from .ops import OPS
 from .plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, Step, View
-from .printer import TYPE_NAMES, Opaque, contiguous_strides
+from .printer import TYPE_NAMES, Opaque
 
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
@@ -252,7 +253,7 @@ class _PlanReader:
                 layout
             ):
                 sizes = self.indices(layout[0])
-                strides = self.indices(layout[1]) if layout[1:] else contiguous_strides(sizes)
+                strides = self.indices(layout[1]) if layout[1:] else row_major(sizes)
                 device = torch.device(_string(words.pop("device")) if "device" in words else "cpu")
                 storage = _name(words.pop("storage")) if "storage" in words else name
                 source: Any = function

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .._core.index import Expr, dot, evaluate, symbols
-from .kernel import WRITES, Index, Kernel, signature
+from .kernel import WRITES, Index, Kernel, kernel_indices, signature
 
 
 class Buffer(NamedTuple):
@@ -168,6 +168,22 @@ def names_in(value: Any) -> set[str]:
         elif isinstance(leaf, Expr):
             names.update(symbol.name for symbol in symbols(leaf))
     return names
+
+
+def plan_indices(plan: Plan) -> Iterator[Index]:
+    for buffer in plan.buffers.values():
+        yield from buffer.sizes + buffer.strides
+    arguments = [plan.outputs]
+    for step in plan.steps:
+        if isinstance(step, Kernel):
+            yield from kernel_indices(step)
+        elif isinstance(step, Call):
+            arguments.append((step.args, step.kwargs))
+    for leaf in leaves(arguments):
+        if isinstance(leaf, View):
+            yield from (*leaf.sizes, *leaf.strides, leaf.offset)
+        elif isinstance(leaf, Expr):
+            yield leaf
 
 
 def reads(step: Step) -> set[str]:

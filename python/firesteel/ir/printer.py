@@ -2,15 +2,16 @@
 
 import json
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .._core.index import Expr, bounds, symbols
-from .kernel import EFFECTS, Index, Instr, Kernel, const_value
-from .plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, Step, View, leaves
+from .kernel import EFFECTS, Index, Instr, Kernel, const_value, kernel_indices
+from .layout import row_major
+from .plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, Step, View, plan_indices
 
 TYPE_NAMES = {
     torch.bool: "bool",
@@ -87,35 +88,6 @@ def type_name(dtype: torch.dtype) -> str:
     return TYPE_NAMES.get(dtype, str(dtype))
 
 
-def contiguous_strides(sizes: Sequence[Index]) -> tuple[Index, ...]:
-    strides: list[Index] = [1] * len(sizes)
-    for dim in range(len(sizes) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * sizes[dim]
-    return tuple(strides)
-
-
-def kernel_indices(kernel: Kernel) -> list[Index]:
-    """Every index in a kernel, the extents of its loops and binds too."""
-    binds = [instr.attr for instr in kernel.body if instr.op == "bind"]
-    return [loop.extent for loop in kernel.loops] + binds + kernel.indices()
-
-
-def plan_indices(plan: Plan) -> Iterator[Index]:
-    for buffer in plan.buffers.values():
-        yield from buffer.sizes + buffer.strides
-    arguments = [plan.outputs]
-    for step in plan.steps:
-        if isinstance(step, Kernel):
-            yield from kernel_indices(step)
-        elif isinstance(step, Call):
-            arguments.append((step.args, step.kwargs))
-    for leaf in leaves(arguments):
-        if isinstance(leaf, View):
-            yield from (*leaf.sizes, *leaf.strides, leaf.offset)
-        elif isinstance(leaf, Expr):
-            yield leaf
-
-
 def _call(function: str, *args: str, **keywords: str | None) -> str:
     named = [f"{name}={value}" for name, value in keywords.items() if value is not None]
     return f"{function}({', '.join([*args, *named])})"
@@ -169,7 +141,7 @@ def _kernel(kernel: Kernel) -> list[str]:
 
 def _buffer(buffer: Buffer) -> str:
     args = [type_name(buffer.dtype), _list(buffer.sizes)]
-    if buffer.strides != contiguous_strides(buffer.sizes):
+    if buffer.strides != row_major(buffer.sizes):
         args.append(_list(buffer.strides))
     device = None if str(buffer.device) == "cpu" else _quoted(str(buffer.device))
     storage = None if buffer.storage == buffer.name else buffer.storage

@@ -18,11 +18,12 @@ from .kernel import (
     const,
     const_value,
     index_of,
+    kernel_indices,
     signature,
 )
 from .ops import IDENTITIES, OPS
-from .plan import Allocate, Call, Plan, Release, Step, leaves, names_in, reads, writes
-from .printer import format_instr, format_step, kernel_indices, plan_indices
+from .plan import Allocate, Call, Plan, Release, Step, leaves, names_in, plan_indices, reads, writes
+from .printer import format_instr, format_step
 
 _SCATTER_COMBINES = ("add", "mul", "minimum", "maximum")
 

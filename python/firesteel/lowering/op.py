@@ -1,4 +1,4 @@
-"""One node as its lowering sees it, and the table that finds that lowering."""
+"""One node as its lowering sees it, and the decorator that files a lowering by name."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Node
 
-from .._core.index import maximum, symbol
+from .._core.index import symbol
 from ..ir.kernel import Index
+from ..ir.layout import contiguous_strides
 from ..ir.plan import Call, CallKind, Step, View, leaves
 from .calls import call_for
 from .draft import Decline, Draft, Scalar
@@ -73,10 +74,7 @@ class Op:
         return self._outputs[position]
 
     def temporary(self, sizes: Sequence[Index], dtype: torch.dtype) -> View:
-        strides: list[Index] = [1] * len(sizes)
-        for dim in range(len(sizes) - 1, 0, -1):
-            strides[dim - 1] = strides[dim] * maximum(sizes[dim], 1)
-        return self.draft.temporary(dtype, self.device, tuple(sizes), tuple(strides))
+        return self.draft.temporary(dtype, self.device, tuple(sizes), contiguous_strides(sizes))
 
     def loop(self, sizes: Sequence[Index] | None = None, inner: Collection[int] = ()) -> Loop:
         """Start a kernel, by default over the result. It ends when the next step starts."""

@@ -11,7 +11,8 @@ import torch
 
 from .._core.index import dot, evaluate, proves_le
 from ..ir.kernel import Failure, Index
-from ..ir.plan import Call, View, product
+from ..ir.layout import contiguous_strides, row_major
+from ..ir.plan import Call, View
 from ..runtime.checks import require_order
 from .draft import Decline
 from .op import Op
@@ -89,8 +90,19 @@ def unsqueezed(tensor: View, dim: int) -> View:
     return tensor.restrided(sizes, strides)
 
 
-def row_major(sizes: Sequence[Index]) -> list[Index]:
-    return [product(sizes[dim + 1 :]) for dim in range(len(sizes))]
+def has_strides(tensor: View, strides: Sequence[Index]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(tensor.sizes, tensor.strides, strides))
+
+
+def is_contiguous(tensor: View) -> bool:
+    return has_strides(tensor, contiguous_strides(tensor.sizes))
+
+
+def contiguous(op: Op, tensor: View) -> View:
+    """The tensor itself if it is contiguous, and else a copy that is."""
+    if is_contiguous(tensor):
+        return tensor
+    return op.copy(op.temporary(tensor.sizes, tensor.dtype), tensor)
 
 
 def ravel(coordinates: Sequence[Index], sizes: Sequence[Index]) -> Index:

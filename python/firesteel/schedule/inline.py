@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._core.index import variables
 from ..ir.body import Body, needed
-from ..ir.kernel import Index, Instr, Kernel, mask_of
+from ..ir.kernel import WRITES, Index, Instr, Kernel, mask_of
 from ..ir.layout import Layout, layout_of
 from ..ir.plan import Plan, Step, names_in, product, reads, writes
 from .masking import selected, under_mask
@@ -139,7 +139,7 @@ def _read_elsewhere_than_written(plan: Plan, kernel: Kernel) -> set[str]:
     return {
         storage
         for instr in kernel.body
-        if instr.op in ("store", "scatter")
+        if instr.op in WRITES
         and (storage := plan.storage(instr.attr.buffer)) in loads
         and (instr.op == "scatter" or loads[storage] != {instr.attr})
     }

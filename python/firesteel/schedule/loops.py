@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from .._core.index import Expr, evaluate, merge_dims, split_dims, substitute, var, variables
 from ..ir.body import Body, pruned
-from ..ir.kernel import EFFECTS, Index, Instr, Kernel, bound_var
-from ..ir.plan import Plan, product
+from ..ir.kernel import ACCESSES, EFFECTS, Index, Instr, Kernel, bound_var, points_of
+from ..ir.plan import Plan
 from ..ir.rows import dependencies
 
 Reshape = Callable[[Sequence[Expr], Sequence[Index]], tuple[list[Expr], dict[Expr, Index]]]
@@ -35,7 +35,7 @@ def step_sizes(plan: Plan, kernel: Kernel) -> dict[Expr, float]:
     for instr in kernel.accesses():
         index = instr.attr.index
         loops = variables(index)
-        size = plan.hint(product([loop.extent for loop in loops])) * instr.dtype.itemsize
+        size = plan.hint(points_of(loops)) * instr.dtype.itemsize
         weight = size * (1 if instr.op == "load" else 1.5)  # A scattered store costs more.
         origin = {**plan.hints, **{loop.name: 0 for loop in loops}}
         start = evaluate(index, origin)
@@ -56,7 +56,7 @@ def _simplified(kernel: Kernel) -> Kernel:
     def emit(instr: Instr) -> int:
         if positions and instr.op == "index":
             instr = instr._replace(attr=substitute(instr.attr, positions))
-        elif positions and instr.op in ("load", "store", "scatter"):
+        elif positions and instr.op in ACCESSES:
             access = instr.attr._replace(index=substitute(instr.attr.index, positions))
             instr = instr._replace(attr=access)
         elif instr.op == "where":

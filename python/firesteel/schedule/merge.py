@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from .._core.index import Expr, variables
 from ..ir.body import Body
-from ..ir.kernel import ACCESSES, Access, Index, Instr, Kernel, mask_of
+from ..ir.kernel import ACCESSES, Access, Index, Instr, Kernel, mask_of, points_of
 from ..ir.layout import layout_of
-from ..ir.plan import Plan, product
+from ..ir.plan import Plan
 from .masking import selected
 from .size import LARGEST_KERNEL, size_of
 
@@ -49,7 +49,7 @@ def _pairings(host: Kernel, guest: Kernel) -> Iterator[Pairing]:
     levels = [
         loops
         for loops in ((host.loops,) if guest.inner else dict.fromkeys((host.loops, host.outer)))
-        if product([loop.extent for loop in loops]) == guest.points
+        if points_of(loops) == guest.points
     ]
     if not levels:
         return
@@ -136,4 +136,4 @@ def _joined(
 
 
 def _reach(plan: Plan, index: Index) -> int:
-    return plan.hint(product([loop.extent for loop in variables(index)]))
+    return plan.hint(points_of(variables(index)))

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.index import Expr, dot, var, variables
+from .._core.index import Expr, var, variables
 from ..ir.body import Body, Emit, needed
-from ..ir.kernel import EFFECTS, Access, Index, Instr, Kernel, index_of, operands
-from ..ir.plan import Buffer, Plan, Step, product
+from ..ir.kernel import EFFECTS, Access, Index, Instr, Kernel, index_of, operands, points_of
+from ..ir.layout import place_among, row_major
+from ..ir.plan import Buffer, Plan, Step
 from ..ir.rows import split_rows
 from ..ir.value import lift
 from .dead_code import remove_dead_code
@@ -50,7 +51,7 @@ def _chunk_count(plan: Plan, kernel: Kernel) -> int:
         return 1
     appetite = _APPETITES[kernel.device.type]
     points = plan.hint(kernel.points)
-    tasks = plan.hint(product([loop.extent for loop in kernel.outer]))
+    tasks = plan.hint(points_of(kernel.outer))
     if points < 4 * appetite.smallest_task or not tasks:
         return 1
     row = points // tasks
@@ -136,10 +137,9 @@ class _Splitter:
     def _buffer(self, reduce: int, loops: tuple[Expr, ...]) -> Access:
         name, dtype = f"partial{len(self.buffers)}", self.kernel.body[reduce].dtype
         sizes = tuple([loop.extent for loop in loops])
-        strides = tuple([product(sizes[at + 1 :]) for at in range(len(sizes))])
         device = self.kernel.device
-        self.buffers[name] = Buffer(name, dtype, device, sizes, strides, "temporary", name)
-        return Access(name, dot(loops, strides))
+        self.buffers[name] = Buffer(name, dtype, device, sizes, row_major(sizes), "temporary", name)
+        return Access(name, place_among(loops))
 
 
 def _masking_rows(body: Body, inside: int, position: Index) -> Emit:

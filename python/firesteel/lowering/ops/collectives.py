@@ -13,6 +13,7 @@ from ...ir.plan import Call, Ref, View, reads, writes
 from ...runtime.collectives import wait
 from ..calls import buffer_name
 from ..op import Family, Op
+from ..shapes import contiguous, has_strides, is_contiguous
 
 lowers = Family()
 
@@ -34,7 +35,7 @@ def start(op: Op, operands: Any, *args: Any, **kwargs: Any) -> Any:
 @lowers(*_named("all_reduce", "broadcast"))
 def start_in_place(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Works on a copy, which the scheduler drops when nothing reads the operand again."""
-    if not isinstance(x, View) or not _is_contiguous(op, result := op.output()):
+    if not isinstance(x, View) or not is_contiguous(result := op.output()):
         return start(op, x, *args, **kwargs)
     op.copy(result, x)
     target = getattr(torch.ops._c10d_functional, f"{op.target.overloadpacket.__name__}_").default
@@ -62,7 +63,7 @@ def _waited(op: Op, x: Any, position: int | None) -> Any:
     tensors = tuple(map(Ref, [name, *_operands_behind(op, name)]))
     label = operator_name(op.target)
     op.emit(Call(wait, tensors, {}, None, "wait", label, frozenset({name}), False, _own(op)))
-    if isinstance(x, View) and not _has_strides(x, (traced := op.output(position)).strides):
+    if isinstance(x, View) and not has_strides(x, (traced := op.output(position)).strides):
         return op.copy(traced, x)
     return x
 
@@ -83,17 +84,7 @@ def _operands_behind(op: Op, result: str) -> list[str]:
 def _contiguous(op: Op, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_contiguous(op, item) for item in value]
-    if not isinstance(value, View) or _is_contiguous(op, value):
-        return value
-    return op.copy(op.temporary(value.sizes, value.dtype), value)
-
-
-def _is_contiguous(op: Op, x: View) -> bool:
-    return _has_strides(x, op.temporary(x.sizes, x.dtype).strides)
-
-
-def _has_strides(x: View, strides: Any) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(x.sizes, x.strides, strides))
+    return contiguous(op, value) if isinstance(value, View) else value
 
 
 def _own(op: Op) -> tuple[str]:

@@ -9,6 +9,7 @@ from ..._compat.operators import is_operator, schema_of
 from ...ir.plan import View, leaves
 from ..draft import Decline
 from ..op import Family, Op
+from ..shapes import contiguous
 
 lowers = Family()
 
@@ -18,26 +19,24 @@ def call_own_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if not is_operator(op.target) or torch.Tag.needs_contiguous_strides not in op.target.tags:
         return op.call("fallback", op.target, *args, **kwargs)
     parameters = schema_of(op.target).arguments
-    written = {p.name for p in parameters if p.alias_info and p.alias_info.is_write}
+    written = {parameter.name for parameter in _written_parameters(op.target)}
     copied_back: list[tuple[View, View]] = []
 
-    def contiguous(name: str, value: Any) -> Any:
+    def prepared(name: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [contiguous(name, item) for item in value]
+            return [prepared(name, item) for item in value]
         if not isinstance(value, View):
             return value
-        copy = op.temporary(value.sizes, value.dtype)
-        if all(n == 1 or a == b for n, a, b in zip(value.sizes, value.strides, copy.strides)):
-            return value
-        if name in written:
-            copied_back.append((value, copy))
-        return op.copy(copy, value)
+        given = contiguous(op, value)
+        if given is not value and name in written:
+            copied_back.append((value, given))
+        return given
 
     result = op.call(
         "fallback",
         op.target,
-        *[contiguous(parameter.name, arg) for parameter, arg in zip(parameters, args)],
-        **{name: contiguous(name, value) for name, value in kwargs.items()},
+        *[prepared(parameter.name, arg) for parameter, arg in zip(parameters, args)],
+        **{name: prepared(name, value) for name, value in kwargs.items()},
     )
     for original, copy in copied_back:
         op.copy(original, copy)

@@ -8,11 +8,12 @@ from torch.fx.node import map_arg
 
 from ..._core.index import maximum
 from ...ir.kernel import Index
+from ...ir.layout import row_major
 from ...ir.math import where
 from ...ir.plan import View
 from ..draft import Decline
 from ..op import Family, Op
-from ..shapes import ravel, row_major, unravel
+from ..shapes import ravel, unravel
 
 lowers = Family()
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._core.index import dot, stride
-from ...ir.kernel import EFFECTS, Access, Index, Kernel, operands
+from ..._core.index import stride
+from ...ir.kernel import EFFECTS, Access, Kernel, operands
 from ...ir.rows import Sweep
 from .strategy import Strategy, cost_of
 
@@ -19,20 +19,6 @@ class Kept(NamedTuple):
     sweep: int  # The one that computes it.
     output: Access | None  # Where in an output it waits; None for an array of its own.
     is_stored: bool = False  # The kernel's own store puts it there.
-
-
-def row_length(kernel: Kernel) -> Index:
-    length: Index = 1
-    for var in kernel.inner:
-        length *= var.extent
-    return length
-
-
-def place_in_row(kernel: Kernel) -> Index:
-    strides: list[Index] = [1]
-    for var in kernel.inner[:0:-1]:
-        strides.append(strides[-1] * var.extent)
-    return dot(kernel.inner, strides[::-1])
 
 
 def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:

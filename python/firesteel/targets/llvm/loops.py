@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..._core.index import Expr, proves_divisible
 from ...ir.kernel import Index
+from ...ir.plan import product
 from .indices import Lanes, is_at_least
 from .point import Point
 from .strategy import fitted
@@ -29,10 +30,7 @@ class Loop(NamedTuple):
 
 
 def steps_of(loops: Sequence[Loop]) -> Index:
-    steps: Index = 1
-    for loop in loops:
-        steps *= loop.steps
-    return steps
+    return product([loop.steps for loop in loops])
 
 
 def nest(point: Point, loops: Sequence[Loop], visit: Visit) -> None:

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from functools import partial, reduce
 
 from ..._core.index import Expr, stride
-from ...ir.kernel import EFFECTS, Instr, Kernel
+from ...ir.kernel import EFFECTS, Instr, Kernel, points_of
+from ...ir.layout import place_among
 from ...ir.rows import Rows, Sweep
 from .accumulate import Accumulator, Blocks, identity_of, needs_blocks
 from .indices import is_at_least, terms_of
-from .keep import kept_values, place_in_row, row_length
+from .keep import kept_values
 from .loops import Loop, nest, steps_of
 from .memory import Place, in_memory
 from .point import Point
@@ -72,7 +73,7 @@ class RowWriter:
         self.kept = kept_values(strategy, rows.sweeps)
         self.arrays = {
             at: point.frame.array(
-                point.indices.first(row_length(self.kernel)), self.kernel.body[at].dtype
+                point.indices.first(points_of(self.kernel.inner)), self.kernel.body[at].dtype
             )
             for at, kept in self.kept.items()
             if kept.output is None
@@ -128,7 +129,8 @@ class RowWriter:
     def _place(self, at: int, point: Point) -> Place:
         output, dtype = self.kept[at].output, self.kernel.body[at].dtype
         if output is None:
-            return Place(point.indices, self.arrays[at], dtype, place_in_row(self.kernel), None)
+            index = place_among(self.kernel.inner)
+            return Place(point.indices, self.arrays[at], dtype, index, None)
         return Place(point.indices, point.named[output.buffer], dtype, output.index, None)
 
     def _read_back(self, at: int, point: Point) -> Val:
