@@ -22,3 +22,5 @@ class Job:
     # Kernels compiled so far. Jobs that share the table compile equal kernels once.
     kernels: dict[Hashable, Any] = field(default_factory=dict)
     observer: Observer | None = None
+    # Positions of the inputs to treat as constants. The program may then have a prologue.
+    weights: frozenset[int] = frozenset()

@@ -14,6 +14,7 @@ class Options:
     mode: Mode = "default"
     target: Literal["auto", "llvm", "triton"] = "auto"
     reuse_blocks: bool = True
+    freeze: bool = False
     eager_random: bool = False
     check_kernels: bool = False
 

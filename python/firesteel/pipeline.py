@@ -28,12 +28,13 @@ def compile_graph(gm: GraphModule, job: Job) -> Program:
 
 def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
     def compile_subgraph(subgraph: GraphModule) -> Program:
-        return _compile(subgraph, dataclasses.replace(job, donated=frozenset()), trust_inputs=False)
+        inner = dataclasses.replace(job, donated=frozenset(), weights=frozenset())
+        return _compile(subgraph, inner, trust_inputs=False)
 
     dump = Dump(job.role)
     phase = job.recorder.phase
     with phase("passes"):
-        run_passes(gm, job, is_called)
+        prologue = run_passes(gm, job, is_called)
         dump.graph(gm)
     with phase("lowering"):
         plan = lower(gm, job.options, compile_subgraph)
@@ -47,6 +48,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         plan, call_texts = compile_calls(plan, job.kernels)
         kernel_texts |= late_texts | call_texts
         program = _described(write_program(plan, launches, trust_inputs), gm, job)
+        program = dataclasses.replace(program, prologue=prologue)
         if job.options.uses_cuda_graphs or job.observer is not None:
             program = dataclasses.replace(program, capture=study_capture(plan, gm, job.donated))
         dump.code(kernel_texts, program)

@@ -77,7 +77,7 @@ def key_of(monkeypatch):
     def key_of(fn, *args, dynamic=False):
         keys = []
 
-        def compile_block(gm, example_inputs, key, options, session):
+        def compile_block(gm, example_inputs, key, options, session, weights):
             keys.append(key)
             return aot.CompiledBlock(gm, None, (), None)
 

@@ -1,10 +1,11 @@
 """From a Dynamo graph to a callable: AOTAutograd around the pipeline, behind the disk cache.
 
-`compile_block(gm, example_inputs, key, options, session) -> CompiledBlock`
+`compile_block(gm, example_inputs, key, options, session, weights) -> CompiledBlock`
     `gm` is a Dynamo graph, whole or a piece cut out of one, that returns a tuple.
     `example_inputs` are Dynamo's real inputs or, for a piece, the fake tensors and SymInts in
     `meta["example_value"]`. `key` is a hash of the graph and of its inputs' metadata that is the
     same in every process, or None when there is none, and then the disk cache is not used.
+    `weights` are the positions of the inputs to freeze, and `key` has to cover them.
     It counts kernels, fallback and library ops, and cache hits and misses.
 
 `ambient_key(options, device_types) -> bytes`

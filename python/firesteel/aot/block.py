@@ -19,6 +19,7 @@ from ..runtime import Program
 from ..session import Session
 from . import entries
 from .guards import Guards, GuardWatch, SameSymbols
+from .ranks import SharedPrograms, is_sharded
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +51,13 @@ def compile_block(
     key: bytes | None,
     options: Options,
     session: Session,
+    weights: frozenset[int] = frozenset(),
 ) -> CompiledBlock:
     with tracing_context(example_inputs):
         if any(isinstance(x, (list, tuple, dict)) for x in example_inputs):
             block = _compile_with_nested_inputs(gm, example_inputs, options, session)
         else:
-            block = _find_or_compile(gm, example_inputs, key, options, session)
+            block = _find_or_compile(gm, example_inputs, key, options, session, weights)
     for program in block.programs:
         session.recorder.add(
             kernels=program.kernel_count,
@@ -71,25 +73,30 @@ def _find_or_compile(
     key: bytes | None,
     options: Options,
     session: Session,
+    weights: frozenset[int],
 ) -> CompiledBlock:
     recorder = session.recorder
     with recorder.phase("cache"), ExitStack() as held:
         # A hit would show an observer nothing, and checked kernels hold IR, which is not stored.
         is_watched = session.observer is not None or options.check_kernels
         disk_key = None if is_watched else entries.disk_key(gm, example_inputs, key, options)
-        block = None
+        block = shared = None
         if disk_key is not None:
             block = _find(disk_key, gm, example_inputs, session)
-            if block is None:
+            if block is None and is_sharded(gm, example_inputs):
+                salt = entries.disk_key(gm, example_inputs, b"program", options)
+                shared = None if salt is None else SharedPrograms(salt, held)
+            elif block is None:
                 held.enter_context(cache.open_store().turn(disk_key))
                 block = _find(disk_key, gm, example_inputs, session)
         if block is not None:
             log.debug("block %s is in the disk cache", disk_key and disk_key.hex())
             recorder.add(cache_hits=1)
             return block
-        block, record = _compile(gm, example_inputs, options, session)
+        block, record = _compile(gm, example_inputs, options, session, weights, shared)
         log.debug("compiled block %s", disk_key.hex() if disk_key else "without the disk cache")
-        recorder.add(cache_misses=1)
+        was_compiled = shared is None or shared.compiled_any
+        recorder.add(cache_hits=int(not was_compiled), cache_misses=int(was_compiled))
         if disk_key is not None and isinstance(block.guards, Guards):
             entries.store(disk_key, block.guards, record)
         return block
@@ -112,14 +119,19 @@ def _find(
 
 
 def _compile(
-    module: torch.nn.Module, example_inputs: Sequence[Any], options: Options, session: Session
+    module: torch.nn.Module,
+    example_inputs: Sequence[Any],
+    options: Options,
+    session: Session,
+    weights: frozenset[int] = frozenset(),
+    shared: SharedPrograms | None = None,
 ) -> tuple[CompiledBlock, Record]:
     # Only a miss pays for importing the compiler.
     with session.recorder.phase("import"):
         from .tracing import trace_and_compile
 
     watch = GuardWatch(example_inputs)
-    call, record = trace_and_compile(module, example_inputs, options, session)
+    call, record = trace_and_compile(module, example_inputs, options, session, weights, shared)
     _load(record, session)
     guards = None if _writes_to_shared_memory(record, example_inputs) else watch.finish()
     return _assemble(call, record, guards, example_inputs), record

@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import runtime
 from .._compat.aot_autograd import CompiledGraph, backward_keeps_graph
+from ..runtime.prologue import with_prologue
 
 
 class ProgramGraph(CompiledGraph):
@@ -21,6 +22,8 @@ class ProgramGraph(CompiledGraph):
 
     def load(self) -> None:
         self.run = runtime.load_replayed(self.program)
+        if self.program.prologue:
+            self.run = with_prologue(self.run, self.program.prologue)
 
     def __call__(self, args: Any) -> Sequence[Any]:
         if self.donated and backward_keeps_graph():

@@ -1,6 +1,7 @@
 """Compiling a block afresh: AOTAutograd splits it into ATen graphs, and the pipeline takes each."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -9,6 +10,7 @@ from torch.fx import GraphModule
 from .. import pipeline
 from .._compat import aot_autograd
 from .._compat.backward_origins import matching_with
+from .._compat.weights import traced_positions
 from ..graph.provenance import attribute_backward
 from ..job import Job
 from ..options import Options
@@ -16,10 +18,16 @@ from ..session import Session
 from . import layouts
 from .graphs import ProgramGraph
 from .partition import partition
+from .ranks import SharedPrograms
 
 
 def trace_and_compile(
-    module: torch.nn.Module, example_inputs: Sequence[Any], options: Options, session: Session
+    module: torch.nn.Module,
+    example_inputs: Sequence[Any],
+    options: Options,
+    session: Session,
+    weights: frozenset[int],
+    shared: SharedPrograms | None = None,
 ) -> tuple[Callable[..., Sequence[Any]], aot_autograd.Record]:
     promised = layouts.promised_outputs(module)
 
@@ -31,7 +39,11 @@ def trace_and_compile(
             places = aot_autograd.fresh_outputs().items()
             layouts.keep_promised_strides(graph, {at: promised[index] for index, at in places})
         job = Job(options, role, donated, session.recorder, session.kernels, session.observer)
+        if weights and role == "inference":
+            job = replace(job, weights=traced_positions(graph.graph, weights))
         with session.recorder.phase("other"):
+            if shared is not None:
+                return ProgramGraph(shared.program(graph, job, pipeline.compile_graph), donated)
             return ProgramGraph(pipeline.compile_graph(graph, job), donated)
 
     with session.recorder.phase("import"):

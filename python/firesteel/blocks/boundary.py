@@ -8,6 +8,7 @@ import torch
 
 from .._compat import dynamo_nodes as nodes
 from .._compat import graph_symbols as symbols
+from .._compat.weights import is_weight
 from .describe import Describer, local
 from .flat import FlatGraph, storages_in
 from .safety import Limits
@@ -25,12 +26,18 @@ class Boundary:
     values: list[int]
     # False if it has a symbol whose value no input of the graph gives.
     is_complete: bool
+    # The positions, among the sizes and then the values, of the weights that are frozen.
+    frozen: frozenset[int]
 
 
 class Boundaries:
     """Describes the values of one graph."""
 
-    def __init__(self, flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any], freeze: bool = False
+    ) -> None:
+        inputs = flat.order.leaves[: flat.order.input_count] if freeze else []
+        self.frozen = frozenset(at for at, node in enumerate(inputs) if is_weight(node))
         self._flat = flat
         self._limits = limits
         self._example_inputs = example_inputs
@@ -75,7 +82,9 @@ class Boundaries:
             symbol: sources[symbol].example for symbol in describe.symbols if symbol in sources
         }
         is_complete = len(sizes) == len(describe.symbols)
-        return Boundary(tuple(texts), sizes | compound, values, is_complete)
+        sizes |= compound
+        frozen = frozenset(at for at, x in enumerate(values, len(sizes)) if x in self.frozen)
+        return Boundary(tuple(texts), sizes, values, is_complete, frozen)
 
     def _text(self, value: int, describe: Describer) -> str:
         if value in self._static_texts:
@@ -97,7 +106,7 @@ class Boundaries:
             return local(self._flat.order.leaves[position])
         if not isinstance(given, torch.Tensor):
             return ""
-        text = ""
+        text = " frozen" if position in self.frozen else ""
         if type(given) not in _ORDINARY_TYPES and type(given) is not type(example):
             text += f" as {Describer()(type(given))}"
         if position in self._limits.updated_inputs and given.requires_grad:

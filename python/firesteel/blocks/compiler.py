@@ -71,7 +71,8 @@ def _compile(
     with session.recorder.phase("blocks"):
         flat = flatten(gm, arrange(gm))
         limits = find_limits(flat, example_inputs)
-        boundaries = Boundaries(flat, limits, example_inputs)
+        freeze = options.freeze and not torch.is_grad_enabled()
+        boundaries = Boundaries(flat, limits, example_inputs, freeze)
         pieces = cut(gm, flat, limits, boundaries) if options.reuse_blocks else []
         table = _BlockTable(options, session)
         if options.reuse_blocks and not pieces and (crossing := dtensors.able_to_cross(flat)):
@@ -90,7 +91,7 @@ def _compile(
                 run = replayed_whole(run, flat, pieces, blocks)
         else:
             pieces = [whole(flat, boundaries)]
-            blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, table)]
+            blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, boundaries.frozen, table)]
             run = link_whole(blocks[0], watcher(pieces[0]), always)
     session.recorder.add(blocks=len(blocks))
     return _Compiled(run, flat, pieces, blocks)
@@ -114,7 +115,8 @@ def _compile_pieces(
             block = admitted[use] = admitted.get(use) or table.find(text, examples)
             if block is None:
                 with numbered(sites_of(flat, piece)):
-                    block = table.compile(text, piece_module(flat, piece), examples)
+                    module = piece_module(flat, piece)
+                    block = table.compile(text, module, examples, piece.boundary.frozen)
             blocks.append(block)
     floats.finish()
     return blocks
@@ -125,6 +127,7 @@ def _compile_whole(
     flat: FlatGraph,
     piece: Piece,
     example_inputs: Sequence[Any],
+    frozen: frozenset[int],
     table: "_BlockTable",
 ) -> aot.CompiledBlock:
     """The graph goes on as it came: AOTAutograd guards some inputs by Dynamo's sources."""
@@ -137,7 +140,7 @@ def _compile_whole(
     if block is not None:
         return block
     with numbered(sites_of(flat, piece)):
-        return table.compile(text, gm, example_inputs, may_share)
+        return table.compile(text, gm, example_inputs, frozen, may_share)
 
 
 class _BlockTable:
@@ -156,12 +159,17 @@ class _BlockTable:
         return next((block for block in variants if block.admits(examples)), None)
 
     def compile(
-        self, text: str, gm: GraphModule, examples: Sequence[Any], may_share: bool = True
+        self,
+        text: str,
+        gm: GraphModule,
+        examples: Sequence[Any],
+        frozen: frozenset[int],
+        may_share: bool = True,
     ) -> aot.CompiledBlock:
         key = (
             None if LOCAL in text else hashlib.sha256(text.encode(errors="surrogatepass")).digest()
         )
-        block = aot.compile_block(gm, examples, key, self._options, self._session)
+        block = aot.compile_block(gm, examples, key, self._options, self._session, frozen)
         if may_share:
             self._home(text).setdefault((text, self._ambient), []).append(block)
         self._session.recorder.add(unique_blocks=1)

@@ -15,6 +15,7 @@ from .._compat.dynamo_fakes import known_contents
 from .._compat.dynamo_guards import Reads
 from .._compat.dynamo_trace import RESTARTS, Trace
 from .._compat.examples import example_of, storage_of, version_of
+from .._compat.weights import WEIGHT, is_weight
 from ..blocks.scope import TRACED_LAYER
 from . import kv_cache
 from .layout import Layout, current_modes, sharing_of
@@ -237,4 +238,5 @@ def add_input(graph: fx.Graph, like: fx.Node) -> fx.Node:
     node.meta = {
         key: like.meta[key] for key in ("example_value", "tensor_dict") if key in like.meta
     }
+    node.meta[WEIGHT] = is_weight(like)
     return node

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._compat.runtime import is_profiling, profiler_range
+from .prologue import Recipe
 from .replay import Capture, Replayer
 from .tensors import LAUNCHER_NAMES
 from .watching import Step, Stepper, current_watcher
@@ -44,6 +45,8 @@ class Program(Loadable):
     fallback_ops: Mapping[str, int] = field(default_factory=dict)
     library_ops: Mapping[str, int] = field(default_factory=dict)
     capture: Capture | None = None  # In the modes that use CUDA graphs, for a program on a GPU.
+    # With frozen weights: the recipes whose results it takes after its other inputs.
+    prologue: tuple[Recipe, ...] = ()
     # The rest is for watchers. It holds no source line: those belong to a block's instances.
     role: str = "inference"
     steps: tuple[Step, ...] = ()

@@ -1,0 +1,23 @@
+"""`freeze=True`: work that depends on weights alone leaves the graph, to be done once.
+
+The rewrites only arrange for more such work. None of them sees a weight's values, so the graph
+serves every instance of its block and may be stored on disk.
+"""
+
+from collections.abc import Collection
+
+from torch.fx import GraphModule
+
+from ...runtime.prologue import Recipe
+from .batch_norm import fold_batch_norms
+from .constants import Constants
+from .hoist import hoist_constants
+from .matmuls import arrange_matmul_weights
+
+
+def freeze(gm: GraphModule, weights: Collection[int]) -> tuple[Recipe, ...]:
+    """`weights` are positions of inputs. The graph gains an input for each result of a recipe."""
+    constants = Constants(gm.graph, weights)
+    fold_batch_norms(gm.graph, constants)
+    arrange_matmul_weights(gm.graph, constants)
+    return hoist_constants(gm, constants)

@@ -1,0 +1,28 @@
+"""What frozen weights are turned into."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def batch_norm(
+    weight: Tensor,
+    bias: Tensor | None,
+    dim: int,
+    gain: Tensor | None,
+    offset: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a layer that includes the norm. `dim` has the weight's outputs."""
+    scale = (1 if gain is None else gain) / (variance + eps).sqrt()
+    shift = (-mean if bias is None else bias - mean) * scale
+    along_outputs = [-1 if d == dim else 1 for d in range(weight.dim())]
+    return weight * scale.view(along_outputs), shift if offset is None else shift + offset
+
+
+def joined_columns(weights: Sequence[Tensor]) -> Tensor:
+    """Matrices side by side, with each column contiguous."""
+    return torch.cat([weight.t() for weight in weights]).contiguous().t()

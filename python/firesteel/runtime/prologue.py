@@ -1,0 +1,119 @@
+"""Computes what a frozen program needs of its weights, and keeps that until they change.
+
+It runs once, so it calls ATen's kernels and costs no time to compile.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .stamps import Stamp
+from .tensors import conform
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A value of a recipe. Its weights come first, and then the result of each instruction."""
+
+    number: int
+
+
+class Instruction(NamedTuple):
+    target: Any  # A function, or something that loads as one.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    layout: Layout | None  # Of a result that is one strided tensor.
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    weights: tuple[int, ...]  # Positions among the program's inputs.
+    layouts: tuple[Layout | None, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[Slot, ...]
+
+    def compute(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        values: list[Any] = list(weights)
+        with torch.no_grad():
+            for target, args, kwargs, layout in self.instructions:
+                function = target if callable(target) else target.load()
+                keywords = {name: _filled(x, values) for name, x in kwargs.items()}
+                value = function(*_filled(args, values), **keywords)
+                values.append(conform(value, *layout, "a frozen weight") if layout else value)
+        return [values[slot.number] for slot in self.results]
+
+
+def _filled(argument: Any, values: list[Any]) -> Any:
+    if isinstance(argument, tuple):
+        return [_filled(item, values) for item in argument]
+    return values[argument.number] if isinstance(argument, Slot) else argument
+
+
+class _Entry(NamedTuple):
+    results: list[Tensor]
+    stamps: list[Stamp]
+    # Each removes the entry when a weight's memory is freed.
+    watches: list["weakref.ref[torch.UntypedStorage]"]
+
+
+class _Memo:
+    """The results of one recipe, for each set of weights that is alive.
+
+    It needs no lock: threads that miss together compute equal results, and one of them is kept.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def results(self, weights: list[Tensor]) -> list[Tensor]:
+        key = tuple([(id(x.untyped_storage()), x.storage_offset()) for x in weights])
+        entry = self._entries.get(key)
+        if entry is not None and all(map(Stamp.holds_for, entry.stamps, weights)):
+            return entry.results
+        del entry
+        return self._renew(key, weights)
+
+    def _renew(self, key: Hashable, weights: list[Tensor]) -> list[Tensor]:
+        self._entries.pop(key, None)
+        if any(weight.is_inference() for weight in weights):
+            return self._recipe.compute(weights)
+        own = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (memo := own()) is not None:
+                memo._entries.pop(key, None)
+
+        # Stamped first, so that a write during the computation is seen by the next call.
+        stamps = [Stamp(weight) for weight in weights]
+        watches = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        entry = self._entries[key] = _Entry(self._recipe.compute(weights), stamps, watches)
+        return entry.results
+
+
+# Graphs for other sizes, such as those of a prompt and of decoding, share their frozen weights.
+_memos: "weakref.WeakValueDictionary[str, _Memo]" = weakref.WeakValueDictionary()
+
+
+def with_prologue(
+    run: Callable[[list[Any]], Sequence[Any]], recipes: Sequence[Recipe]
+) -> Callable[[list[Any]], Sequence[Any]]:
+    """`run` takes the results of the recipes after its own inputs."""
+    memos = [
+        (_memos.setdefault(repr((r.layouts, r.instructions, r.results)), _Memo(r)), r.weights)
+        for r in recipes
+    ]
+
+    def run_frozen(args: list[Any]) -> Sequence[Any]:
+        for memo, positions in memos:
+            args += memo.results([args[position] for position in positions])
+        return run(args)
+
+    run_frozen._boxed_call = True  # type: ignore[attr-defined]
+    return run_frozen
