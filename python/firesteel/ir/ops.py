@@ -48,7 +48,7 @@ def _unsigned_high_product(a: Tensor, b: Tensor) -> Tensor:
     return (((a.long() & 0xFFFFFFFF) * (b.long() & 0xFFFFFFFF)) >> 32).int()
 
 
-_UNARY_FUNCTIONS = (
+UNARY_FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
@@ -86,7 +86,7 @@ OPS: dict[str, Op] = {
     "trunc": Op(1, FLOATS, torch.trunc),
     "round": Op(1, FLOATS, torch.round),
     "copysign": Op(2, FLOATS, torch.copysign),
-    **{name: Op(1, FLOATS, getattr(torch, name), TRANSCENDENTAL) for name in _UNARY_FUNCTIONS},
+    **{name: Op(1, FLOATS, getattr(torch, name), TRANSCENDENTAL) for name in UNARY_FUNCTIONS},
     **{name: Op(2, FLOATS, getattr(torch, name), TRANSCENDENTAL) for name in _BINARY_FUNCTIONS},
 }
 

@@ -19,7 +19,7 @@ from ...ir.math import (
     sqrt,
     where,
 )
-from ...ir.ops import DIVISION, OPS
+from ...ir.ops import UNARY_FUNCTIONS
 from ...ir.value import Value
 from ..op import Family
 from ..pointwise import pointwise
@@ -28,9 +28,8 @@ lowers = Family()
 elementwise = functools.partial(pointwise, lowers)
 
 # Each of these is the ATen op of the same name.
-for _name, _row in OPS.items():
-    if _row.cost >= DIVISION and _name not in ("div", "quot", "rem", "mulhi", "pow"):
-        elementwise(_name)(functools.partial(apply, _name))
+for _name in (*UNARY_FUNCTIONS, "sqrt", "rsqrt", "atan2", "hypot", "nextafter", "logaddexp"):
+    elementwise(_name)(functools.partial(apply, _name))
 
 
 @elementwise("deg2rad")

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ...ir.ops import OPS
+from ...ir.ops import UNARY_FUNCTIONS
 from . import library
 from .writer import ELEMENTS, SIZES, Val, Writer, constant
 
@@ -102,7 +102,7 @@ def _negated(w: Writer, x: Val) -> Val:
 
 
 _FLOAT: dict[str, Spelling] = {
-    **{name: _library(name) for name, op in OPS.items() if op.accepts == OPS["exp"].accepts},
+    **{name: _library(name) for name in (*UNARY_FUNCTIONS, "pow", "atan2", "hypot", "nextafter")},
     **{name: _instruction(f"f{name}") for name in ("add", "sub", "mul", "div")},
     **{name: _intrinsic(name) for name in ("fma", "sqrt", "floor", "ceil", "trunc", "copysign")},
     "neg": lambda w, x: w.unary("fneg", x),
