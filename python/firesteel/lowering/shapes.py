@@ -24,7 +24,7 @@ def require_ordered(op: Op, numbers: Sequence[Index], error: str = "RuntimeError
     if any(proves_le(high + 1, low) for low, high in pairs):
         raise Decline  # ATen words the error.
     if not all(proves_le(low, high) for low, high in pairs):
-        failure = Failure(error, f"{op.node.target}: the sizes of its arguments do not fit")
+        failure = Failure(error, f"{op.target}: the sizes of its arguments do not fit")
         op.emit(Call(require_order, (tuple(numbers), *failure), {}, None, "glue", "", pure=False))
 
 

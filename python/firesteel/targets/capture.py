@@ -93,15 +93,11 @@ def _argument(call: Call, name: str) -> Any:
 def _addressed_inputs(gm: GraphModule) -> frozenset[int]:
     """Those whose storage an op may reach into, beyond the elements that they span."""
     reached = {
-        _storage(source.meta.get("val"))
+        storage_of(source.meta.get("val"))
         for node in gm.graph.nodes
         if node.op == "call_function"
         and any(part in operator_name(node.target) for part in ("as_strided", "resize", "set_"))
         for source in node.all_input_nodes
     } - {None}
     inputs = gm.graph.find_nodes(op="placeholder")
-    return frozenset(at for at, x in enumerate(inputs) if _storage(x.meta.get("val")) in reached)
-
-
-def _storage(example: Any) -> int | None:
-    return storage_of(example)
+    return frozenset(at for at, x in enumerate(inputs) if storage_of(x.meta.get("val")) in reached)

@@ -115,6 +115,5 @@ def weight_norm_backward(
     grad, inverse = loop.read(grad_output, value.dtype), 1 / loop.read(lengths, value.dtype)
     grad_gain = loop.sum(grad * value) * inverse
     across = grad - value * (grad_gain * inverse)
-    return loop.write(across * (loop.read(gain, value.dtype) * inverse), 0), loop.write(
-        grad_gain, 1
-    )
+    grad_direction = across * (loop.read(gain, value.dtype) * inverse)
+    return loop.write(grad_direction, 0), loop.write(grad_gain, 1)

@@ -15,12 +15,12 @@ def metadata(op: Op, tensor: View | Ref, *dim: int) -> Any:
         # What a call returned is asked at run time, since a check may be about the answer.
         if buffer.source != "result" or tensor != buffer.view():
             return op.draft.sizes.index(op.example)
-    return op.call("glue", op.node.target, tensor, *dim)
+    return op.call("glue", op.target, tensor, *dim)
 
 
 @lowers("_local_scalar_dense", "_assert_async")
 def value(op: Op, *args: Any, **kwargs: Any) -> Any:
-    return op.call("glue", op.node.target, *args, **kwargs)
+    return op.call("glue", op.target, *args, **kwargs)
 
 
 @lowers("_assert_tensor_metadata")

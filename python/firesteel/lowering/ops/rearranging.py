@@ -88,7 +88,7 @@ def view_copy(op: Op, x: View, *args: Any, **kwargs: Any) -> View | tuple[View, 
     """The view of the same name, taken of the example, says what to copy."""
     if op.node.meta.get("unbacked_bindings"):
         raise Decline
-    packet, overload = op.node.target.__name__.split(".")  # type: ignore[union-attr]
+    packet, overload = op.target.__name__.split(".")
     view = getattr(getattr(torch.ops.aten, packet.removesuffix("_copy")), overload)
     examples: Any = map_arg((op.node.args, op.node.kwargs), lambda source: source.meta["val"])
     given, named = examples
@@ -109,5 +109,5 @@ def view_copy(op: Op, x: View, *args: Any, **kwargs: Any) -> View | tuple[View, 
 def as_strided_copy(op: Op, x: View, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     if storage_offset is not None and op.draft.buffers[x.buffer].source != "temporary":
         # The offset counts from the start of a storage, and where `x` lies in its own can change.
-        return op.call("glue", op.node.target, x, size, stride, storage_offset)
+        return op.call("glue", op.target, x, size, stride, storage_offset)
     return view_copy(op, x)

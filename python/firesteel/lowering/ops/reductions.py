@@ -158,9 +158,8 @@ _extremes("min", "minimum")
 def both_extremes(op: Op, x: View, dim: Dims = None, keepdim: bool = False) -> tuple[View, View]:
     loop = _nonempty_rows(op, x, dim)
     value = _numeric(loop.read(x))
-    return loop.write(loop.reduce("minimum", value), 0), loop.write(
-        loop.reduce("maximum", value), 1
-    )
+    least, most = loop.reduce("minimum", value), loop.reduce("maximum", value)
+    return loop.write(least, 0), loop.write(most, 1)
 
 
 def moments(loop: Loop, value: Value, correction: Any = 0) -> tuple[Value, Value]:
@@ -179,7 +178,7 @@ def spread(
 ) -> View | tuple[View, View]:
     loop = rows_of(op, x, dims)
     center, variance = moments(loop, loop.read(x), 1 if correction is None else correction)
-    value = sqrt(variance) if "std" in str(op.node.target) else variance
+    value = sqrt(variance) if "std" in str(op.target) else variance
     if isinstance(op.example, torch.Tensor):
         return loop.write(value)
     return loop.write(value, 0), loop.write(center, 1)

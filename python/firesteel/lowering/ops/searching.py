@@ -3,15 +3,14 @@
 from typing import Any
 
 import torch
-from torch.fx.node import map_arg
 
-from ..._compat.operators import common_dtype
 from ..._core.index import bounds
 from ...ir.math import where
 from ...ir.plan import View
 from ..draft import Decline
 from ..indexing import OUT_OF_BOUNDS, coordinate
 from ..op import Family, Op
+from ..pointwise import compared_as
 from ..shapes import position_type, require_sizes
 
 lowers = Family()
@@ -40,7 +39,7 @@ def searchsorted(
         require_sizes(op, sorter.sizes, boundaries.sizes)
         loop = op.loop(sorter.sizes)
         coordinate(loop, sorter, loop.index, length, OUT_OF_BOUNDS)
-    dtype = common_dtype(*map_arg(op.node.args, lambda source: source.meta["val"]))
+    dtype = compared_as(op)
     loop = op.loop()
     row = loop.index[: boundaries.rank - 1]
     value = loop.read(values, dtype).rounded(dtype)

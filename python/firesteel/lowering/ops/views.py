@@ -25,7 +25,7 @@ def view(op: Op, base: View, *args: Any, **kwargs: Any) -> Any:
     start = op.node.all_input_nodes[0].meta["val"].storage_offset()
     numbers = [n for x in leaves(op.example) for n in (*x.shape, *x.stride())]
     if op.node.meta.get("unbacked_bindings") or not all(map(sizes.is_defined, numbers)):
-        return op.call("glue", op.node.target, base, *args, **kwargs)
+        return op.call("glue", op.target, base, *args, **kwargs)
 
     def window(example: torch.Tensor) -> View:
         shift = sizes.difference(example.storage_offset(), start)
@@ -41,7 +41,7 @@ def as_strided(op: Op, base: View, size: Any, stride: Any, storage_offset: Any =
     if storage_offset is None or op.draft.buffers[base.buffer].source == "temporary":
         return view(op, base, size, stride, storage_offset)
     # The offset counts from the start of a storage, and where an input lies in its own can change.
-    return op.call("glue", op.node.target, base, size, stride, storage_offset)
+    return op.call("glue", op.target, base, size, stride, storage_offset)
 
 
 @lowers("view.dtype")
@@ -55,7 +55,7 @@ def view_as_dtype(op: Op, base: View, dtype: torch.dtype) -> Any:
         and not is_read_by_address(op.node)
     )
     if not fuses:
-        return op.call("glue", op.node.target, base, dtype)
+        return op.call("glue", op.target, base, dtype)
     loop = op.loop()
     value = loop.read(base).to(base.dtype)
     return loop.write(value if dtype is base.dtype else value.bits_as(dtype))

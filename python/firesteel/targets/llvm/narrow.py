@@ -21,9 +21,8 @@ def widened(x: Value, cpu: Cpu) -> Value:
     if x.dtype is torch.bfloat16:
         return (bits << 16).bits_as(torch.float32)
     size = bits & 0x7FFF
-    normal = ((size << 13) + where(size >= 0x7C00, size.like(2 * _REBIAS), _REBIAS)).bits_as(
-        torch.float32
-    )
+    rebias = where(size >= 0x7C00, size.like(2 * _REBIAS), _REBIAS)
+    normal = ((size << 13) + rebias).bits_as(torch.float32)
     magnitude = where(size < 0x400, size.to(torch.float32) * 2.0**-24, normal)
     return copysign(magnitude, bits.bits_as(torch.float32))
 
