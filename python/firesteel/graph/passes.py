@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 from .. import extensions
 from ..job import Job
 from ..runtime.prologue import Recipe
+from .attention import recognise_attention
 from .cse import merge_equal_nodes
 
 
@@ -20,6 +21,7 @@ def run_passes(gm: GraphModule, job: Job, is_called: Callable[[Node], bool]) -> 
 
         run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)
+    recognise_attention(gm.graph)
     if not job.weights:
         return ()
     from .freezing import freeze
