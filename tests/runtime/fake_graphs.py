@@ -15,6 +15,7 @@ from firesteel._compat import cuda_graphs
 from firesteel._compat.runtime import reinterpret
 from firesteel.runtime.cpu import CpuKernel
 from firesteel.runtime.recording import Recording
+from firesteel.targets import sequences
 
 
 def at_this_address(tensor):
@@ -63,6 +64,7 @@ class FakeGraphs:
 
         monkeypatch.setattr(Recording, "replay", replay_and_overwrite)
         monkeypatch.setattr(CpuKernel, "load", load_kernel)
+        monkeypatch.setattr(sequences, "MOST_LAUNCHES", 1)
         monkeypatch.setattr(cuda_graphs, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(cuda_graphs, "current_stream", lambda device: id(self))
         monkeypatch.setattr(cuda_graphs, "borrowed_memory", borrowed_memory)

@@ -1,7 +1,7 @@
-from collections.abc import Sequence
+from collections import abc
 from typing import Any, Self, final
 
-__all__ = ["Launch"]
+__all__ = ["Launch", "Sequence"]
 
 @final
 class Launch:
@@ -12,8 +12,20 @@ class Launch:
         code: bytes,
         arity: tuple[int, int, int],
         parts: int | None,
-        failures: Sequence[tuple[type[BaseException], str]],
+        failures: abc.Sequence[tuple[type[BaseException], str]],
         pool: tuple[int, int, int, int] | None,
-        direct: tuple[int, int, Sequence[type]] | None = None,
+        direct: tuple[int, int, abc.Sequence[type]] | None = None,
     ) -> Self: ...
     def __call__(self, *args: Any) -> None: ...
+
+@final
+class Sequence:
+    """Runs launches in order, up to the first that fails. It takes arguments as a launch does."""
+
+    def __new__(
+        cls,
+        arity: tuple[int, int, int],
+        steps: abc.Sequence[tuple[Launch, abc.Sequence[tuple[int | None, int]]]],
+    ) -> Self: ...
+    def __call__(self, *args: Any) -> None: ...
+    def step(self, number: int, /, *args: Any) -> None: ...

@@ -1,15 +1,17 @@
 """A compiled graph as picklable data, and the step from that data to a callable."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._compat.runtime import is_profiling, profiler_range
+from .._core import launch
 from .prologue import Recipe
 from .replay import Capture, Replayer
 from .tensors import LAUNCHER_NAMES
@@ -37,6 +39,17 @@ class OperatorName(Loadable):
         return functools.reduce(getattr, self.path, torch.ops)
 
 
+# A kernel's argument: one of its sequence's, or none, plus a constant.
+Word = tuple[int | None, int]
+
+
+class KernelSequence(NamedTuple):
+    """CPU kernels that one call launches."""
+
+    arity: tuple[int, int, int]  # How many tensors, integers and floats it takes.
+    kernels: tuple[tuple[str, tuple[Word, ...]], ...]  # Each is named among a program's constants.
+
+
 @dataclass(frozen=True)
 class Program(Loadable):
     source: str  # Python that defines `run(args)`.
@@ -44,6 +57,7 @@ class Program(Loadable):
     kernel_count: int = 0
     fallback_ops: Mapping[str, int] = field(default_factory=dict)
     library_ops: Mapping[str, int] = field(default_factory=dict)
+    sequences: Mapping[str, KernelSequence] = field(default_factory=dict)  # More globals.
     capture: Capture | None = None  # In the modes that use CUDA graphs, for a program on a GPU.
     # With frozen weights: the recipes whose results it takes after its other inputs.
     prologue: tuple[Recipe, ...] = ()
@@ -63,6 +77,8 @@ def load(program: Program) -> Boxed:
     names: dict[str, Any] = dict(LAUNCHER_NAMES)
     for name, value in program.constants.items():
         names[name] = value.load() if isinstance(value, Loadable) else value
+    for name, (arity, kernels) in program.sequences.items():
+        names[name] = launch.Sequence(arity, [(names[kernel], words) for kernel, words in kernels])
 
     def define(source: str) -> Any:
         exec(compile(source, "<firesteel launcher>", "exec"), names)
@@ -98,8 +114,15 @@ def load_replayed(program: Program) -> Boxed:
 def _stepwise(program: Program) -> str:
     lines = program.source.split("\n")
     lines[0] = "def run(args, around):"
-    for number, step in enumerate(program.steps):
-        lines[step.line] = f"    with around(watched_steps[{number}]): {lines[step.line].lstrip()}"
+    for line, group in itertools.groupby(enumerate(program.steps), lambda pair: pair[1].line):
+        numbers, text = [number for number, _ in group], lines[line].lstrip()
+        calls = [text]
+        if len(numbers) > 1:
+            calls = [text.replace("(", f".step({at}, ", 1) for at in range(len(numbers))]
+        lines[line] = "\n".join(
+            f"    with around(watched_steps[{number}]): {call}"
+            for number, call in zip(numbers, calls)
+        )
     return "\n".join(lines)
 
 

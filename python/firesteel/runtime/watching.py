@@ -19,7 +19,7 @@ class Step(NamedTuple):
     """A launch of a kernel, or a call of an op's own kernel."""
 
     name: str
-    line: int  # Of the launcher, counted from 0.
+    line: int  # Of the launcher, counted from 0. The kernels of a sequence share one.
     position: int  # Among the steps of the plan.
     nodes: tuple[str, ...]  # The ATen nodes that it computes.
 

@@ -12,8 +12,7 @@ from ..errors import CompileError
 from ..ir.kernel import Index, Kernel, signature
 from ..ir.plan import Plan
 from ..options import Options
-from .launcher import Launch
-from .request import Generated, Request
+from .request import Generated, Launch, Request
 from .sharing import shared
 
 _OPS_IN_A_NAME = 4

@@ -4,47 +4,37 @@ import keyword
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._compat.operators import operator_name, operator_path
 from .._core.index import Expr
-from ..ir.kernel import Index, Kernel
+from ..ir.kernel import Kernel
 from ..ir.plan import Allocate, Call, Let, Plan, Ref, Release, Results, View, leaves
-from ..runtime.program import CompiledKernel, OperatorName, Program
+from ..runtime.cpu import CpuKernel
+from ..runtime.program import CompiledKernel, KernelSequence, OperatorName, Program
 from ..runtime.watching import Step
+from .layouts import Shape, shape_of, tensor_shapes
+from .request import Launch
+from .sequences import find_sequences, pack
 
 # torch's own Python bindings parse their arguments in a third of the time that `torch.ops` takes.
 _BINDINGS = {f"aten.{op}.out": f"torch.{op}" for op in ("mm", "addmm", "bmm", "baddbmm")}
 
 
-class Launch(NamedTuple):
-    name: str
-    kernel: CompiledKernel
-    buffers: Sequence[str]
-    numbers: Sequence[Index | str]
-
-
 def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool) -> Program:
     """`launches` has an entry for each kernel, by its position among the steps."""
-    writer = _Writer(plan, trust_inputs)
-    steps = []
-    for position, step in enumerate(plan.steps):
-        match step:
-            case Kernel():
-                writer.launch(launch := launches[position])
-                steps.append(Step(launch.name, len(writer.lines), position, step.origins))
-            case Call():
-                writer.call(step)
-                if step.kind != "glue":
-                    steps.append(Step(step.op, len(writer.lines), position, step.origins))
-            case Let():
-                writer.lines.append(f"{step.name} = {step.text}")
-            case Allocate():
-                writer.allocate(step)
-            case Release():
-                writer.lines.append(f"del {', '.join(step.names)}")
+    writer = _Writer(plan, {**launches, **_native_calls(plan)}, trust_inputs)
+    sequences = {span.start: span for span in find_sequences(plan, writer.launches)}
+    position = 0
+    while position < len(plan.steps):
+        if span := sequences.get(position):
+            writer.sequence(span)
+            position = span.stop
+        else:
+            writer.step(position)
+            position += 1
     writer.lines.append(f"return {writer.argument(plan.outputs, exact_layout=True)}")
 
     calls = [step for step in plan.steps if isinstance(step, Call)]
@@ -61,18 +51,86 @@ def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool
         kernel_count + sum(program.kernel_count for program in nested),
         dict(fallback_ops),
         dict(library_ops),
-        steps=tuple(steps),
+        sequences=writer.sequences,
+        steps=tuple(writer.steps),
     )
 
 
+def _native_calls(plan: Plan) -> dict[int, Launch]:
+    """The calls that are launches of CPU kernels: they take whole buffers, then integers."""
+    found = {}
+    names: dict[int, str] = {}
+    for position, call in enumerate(plan.steps):
+        if isinstance(call, Call) and isinstance(kernel := call.target, CpuKernel):
+            views, numbers = call.args[: kernel.arity[0]], call.args[kernel.arity[0] :]
+            if all(isinstance(x, View) and x.offset == 0 for x in views) and all(
+                isinstance(x, int | Expr) for x in numbers
+            ):
+                name = names.setdefault(id(kernel), f"{_label(call.op)}_kernel_{len(names)}")
+                found[position] = Launch(name, kernel, [x.buffer for x in views], numbers)
+    return found
+
+
 class _Writer:
-    def __init__(self, plan: Plan, trust_inputs: bool) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool) -> None:
+        self.plan, self.launches = plan, launches
+        self.steps: list[Step] = []
+        self.sequences: dict[str, KernelSequence] = {}
+        self._shapes = tensor_shapes(plan, launches)
         self.constants = dict(plan.constants)
         self.lines = [f"{_tuple(plan.inputs)} = args", "args.clear()"]
         self._constant_names: dict[int, str] = {}
         # The buffers whose layout is yet to be checked, and where each came from.
         self._unchecked = {} if trust_inputs else dict.fromkeys(plan.inputs, "its caller")
+
+    def step(self, position: int) -> None:
+        match step := self.plan.steps[position]:
+            case _ if position in self.launches:
+                self.launch(self.launches[position])
+                self._note(position)
+            case Call():
+                self.call(step)
+                self._note(position)
+            case Let():
+                self.lines.append(f"{step.name} = {step.text}")
+            case Allocate():
+                self.allocate(step)
+            case Release():
+                self.lines.append(f"del {', '.join(step.names)}")
+
+    def sequence(self, span: range) -> None:
+        name, arena = f"sequence_{len(self.sequences)}", f"arena_{len(self.sequences)}"
+        launches = {at: self.launches[at] for at in span if at in self.launches}
+        packed = pack(self.plan, span, list(launches.values()), arena)
+        self.sequences[name] = packed.sequence
+        released = [arena] if arena in packed.arguments else []
+        if released:
+            self.lines.append(f"{arena} = empty_cpu(({packed.arena_bytes},), (1,), torch.uint8)")
+        for position in span:
+            step = self.plan.steps[position]
+            if isinstance(step, Release):
+                released += [buffer for buffer in step.names if buffer not in packed.in_arena]
+            elif launch := launches.get(position):
+                self.constants[launch.name] = launch.kernel
+                for buffer in launch.buffers:
+                    self._checked(buffer)
+            elif not (isinstance(step, Allocate) and step.buffer in packed.in_arena):
+                self.step(position)
+        kernels = ", ".join(launch.name for launch in launches.values())
+        self.lines.append(f"{name}({', '.join(packed.arguments)})  # {kernels}")
+        for position in launches:
+            self._note(position)
+        if released:
+            self.lines.append(f"del {', '.join(released)}")
+
+    def _note(self, position: int) -> None:
+        """Tells watchers that the last line runs this step."""
+        step = self.plan.steps[position]
+        if isinstance(step, Kernel):
+            name = self.launches[position].name
+            self.steps.append(Step(name, len(self.lines), position, step.origins))
+        elif isinstance(step, Call) and (step.kind != "glue" or position in self.launches):
+            self.steps.append(Step(step.op, len(self.lines), position, step.origins))
 
     def launch(self, launch: Launch) -> None:
         self.constants[launch.name] = launch.kernel
@@ -95,11 +153,12 @@ class _Writer:
 
     def allocate(self, step: Allocate) -> None:
         buffer = self.plan.buffers[step.buffer]
-        layout = f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}"
+        shape = self._shape(buffer.name)
+        layout = f"{_tuple(shape.sizes)}, {_tuple(shape.strides)}"
         if step.reuses is not None:
             old = self.plan.buffers[step.reuses]
             text = self._checked(old.name)
-            if (old.sizes, old.strides) != (buffer.sizes, buffer.strides):
+            if self._shape(old.name) != shape:
                 text = f"reinterpret({text}, {layout}, 0)"
             text += f"; del {old.name}"
         elif buffer.device.type == "cpu":
@@ -113,7 +172,7 @@ class _Writer:
 
     def argument(self, value: Any, exact_layout: bool = False) -> str:
         if isinstance(value, View):
-            if value == self.plan.buffers[value.buffer].view():
+            if value.offset == 0 and shape_of(value) == self._shape(value.buffer):
                 return self._checked(value.buffer) if exact_layout else value.buffer
             layout = f"{_tuple(value.sizes)}, {_tuple(value.strides)}, {value.offset}"
             return f"reinterpret({self._checked(value.buffer)}, {layout})"
@@ -136,12 +195,14 @@ class _Writer:
             return repr(value)
         return self._constant(value)
 
+    def _shape(self, name: str) -> Shape:
+        return self._shapes.get(name) or shape_of(self.plan.buffers[name])
+
     def _constant(self, value: Any) -> str:
         if id(value) not in self._constant_names:
             path = operator_path(value)
             label = str(value) if isinstance(value, torch.dtype) else "_".join(path or ["value"])
-            label = "".join(c if c.isascii() and c.isalnum() else "_" for c in label)
-            name = self._constant_names[id(value)] = f"{label}_{len(self._constant_names)}"
+            name = self._constant_names[id(value)] = f"{_label(label)}_{len(self._constant_names)}"
             self.constants[name] = OperatorName(path) if path else value
         return self._constant_names[id(value)]
 
@@ -153,6 +214,10 @@ class _Writer:
             dtype = self.argument(buffer.dtype)
             self.lines.append(f"{name} = conform({name}, {layout}, {dtype}, {source!r})")
         return name
+
+
+def _label(text: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else "_" for c in text)
 
 
 def _tuple(items: Sequence[object]) -> str:

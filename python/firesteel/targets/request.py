@@ -1,9 +1,9 @@
 """What goes into a target, and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.kernel import Kernel
+from ..ir.kernel import Index, Kernel
 from ..runtime.program import CompiledKernel
 
 
@@ -18,3 +18,10 @@ class Request(NamedTuple):
 class Generated(NamedTuple):
     kernel: CompiledKernel  # Takes the arguments of `ir.kernel.signature`.
     text: str  # The generated code, for people.
+
+
+class Launch(NamedTuple):
+    name: str
+    kernel: CompiledKernel
+    buffers: Sequence[str]
+    numbers: Sequence[Index | str]

@@ -1,3 +1,4 @@
 pub mod python;
+mod sequence;
 mod tensors;
 mod threads;

@@ -2,12 +2,12 @@ use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
-use pyo3::exceptions::{PySystemError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PySystemError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
-use smallvec::SmallVec;
 
-use super::tensors::{Direct, data_pointer};
+use super::sequence::Sequence;
+use super::tensors::{Arity, Direct, words_of};
 use super::threads::{self, Entry, Parallel, Pool, Query};
 
 /// A forked child has OpenMP's record of its parent's threads, and would wait for them forever.
@@ -15,15 +15,15 @@ static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// Calls machine code with the data pointers of tensors, then integers, then floats.
 #[pyclass(frozen, weakref, module = "firesteel._core.launch")]
-struct Launch {
+pub struct Launch {
     entry: Entry,
     _code: Mmap,
-    arity: (usize, usize, usize),
+    pub(super) arity: Arity,
     /// How many threads the work is worth; `None` to ask the kernel.
     parts: Option<u32>,
     failures: Vec<(Py<PyType>, String)>,
     pool: Option<Pool>,
-    direct: Option<Direct>,
+    pub(super) direct: Option<Direct>,
 }
 
 #[pymethods]
@@ -32,7 +32,7 @@ impl Launch {
     #[pyo3(signature = (code, arity, parts, failures, pool, direct = None))]
     fn new(
         code: &[u8],
-        arity: (usize, usize, usize),
+        arity: Arity,
         parts: Option<u32>,
         failures: Vec<(Py<PyType>, String)>,
         pool: Option<[usize; 4]>,
@@ -68,20 +68,39 @@ impl Launch {
     #[pyo3(signature = (*args))]
     fn __call__(&self, args: &Bound<'_, PyTuple>) -> PyResult<()> {
         let py = args.py();
-        let words = self.words(args)?;
-        let (entry, words) = (self.entry, words.as_slice());
+        let words = words_of(args, self.arity, self.direct.as_ref())?;
         // SAFETY: the launcher passes tensors of the layouts that the kernel was compiled for, and
         // `args` keeps them alive.
         let status = unsafe {
-            match self.parts.unwrap_or_else(|| entry(words.as_ptr(), 0, 0)) {
-                // Too short to be worth giving up the GIL.
-                0 => entry(words.as_ptr(), 0, 1),
-                parts => {
-                    let pool = self.pool.filter(|_| !FORKED.load(Ordering::Relaxed));
-                    py.detach(|| threads::run(pool.as_ref(), entry, words, parts))
-                }
+            match self.parts(&words) {
+                0 => self.run(&words, 0),
+                parts => py.detach(|| self.run(&words, parts)),
             }
         };
+        self.result(py, status)
+    }
+}
+
+impl Launch {
+    /// How many threads the work is worth; 0 if it is too short to be worth giving up the GIL.
+    ///
+    /// # Safety
+    /// `words` are the arguments that the kernel was compiled for.
+    pub(super) unsafe fn parts(&self, words: &[i64]) -> u32 {
+        // SAFETY: the caller's promise.
+        self.parts
+            .unwrap_or_else(|| unsafe { (self.entry)(words.as_ptr(), 0, 0) })
+    }
+
+    /// # Safety
+    /// As for `parts`.
+    pub(super) unsafe fn run(&self, words: &[i64], parts: u32) -> u32 {
+        let pool = self.pool.filter(|_| !FORKED.load(Ordering::Relaxed));
+        // SAFETY: the caller's promise.
+        unsafe { threads::run(pool.as_ref(), self.entry, words, parts) }
+    }
+
+    pub(super) fn result(&self, py: Python<'_>, status: u32) -> PyResult<()> {
         if status == 0 {
             return Ok(());
         }
@@ -89,30 +108,6 @@ impl Launch {
             Some((class, message)) => PyErr::from_type(class.bind(py).clone(), message.clone()),
             None => PySystemError::new_err("A kernel failed a check that it does not have."),
         })
-    }
-}
-
-impl Launch {
-    fn words(&self, args: &Bound<'_, PyTuple>) -> PyResult<SmallVec<[i64; 32]>> {
-        let (tensors, integers, floats) = self.arity;
-        if args.len() != tensors + integers + floats {
-            return Err(PyTypeError::new_err(format!(
-                "The kernel takes {tensors} tensors, {integers} integers and {floats} floats, \
-                 not {} arguments.",
-                args.len()
-            )));
-        }
-        let mut words = SmallVec::new();
-        for (at, arg) in args.iter_borrowed().enumerate() {
-            words.push(if at < tensors {
-                data_pointer(&arg, self.direct.as_ref())?
-            } else if at < tensors + integers {
-                arg.extract()?
-            } else {
-                arg.extract::<f64>()?.to_bits() as i64
-            });
-        }
-        Ok(words)
     }
 }
 
@@ -126,5 +121,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let hook = [("after_in_child", wrap_pyfunction!(note_fork, module)?)].into_py_dict(py)?;
     py.import("os")?
         .call_method("register_at_fork", (), Some(&hook))?;
+    module.add_class::<Sequence>()?;
     module.add_class::<Launch>()
 }

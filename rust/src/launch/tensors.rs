@@ -1,11 +1,17 @@
-//! A tensor's data pointer, without the cost of calling its Python method where that is safe.
+//! Python's arguments as a kernel's: data pointers, integers and the bits of floats.
 
 use std::ffi::c_void;
 use std::mem::transmute;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::types::{PyTuple, PyType};
+use smallvec::SmallVec;
+
+/// How many tensors, integers and floats.
+pub type Arity = (usize, usize, usize);
+pub type Words = SmallVec<[i64; 32]>;
 
 /// Takes a pointer to an `at::Tensor`. Returns 0 on success, and never throws.
 type Read = unsafe extern "C" fn(tensor: *const c_void, pointer: *mut i64) -> i32;
@@ -14,7 +20,33 @@ type Read = unsafe extern "C" fn(tensor: *const c_void, pointer: *mut i64) -> i3
 #[derive(FromPyObject)]
 pub struct Direct(usize, usize, Vec<Py<PyType>>);
 
-pub fn data_pointer(tensor: &Bound<'_, PyAny>, direct: Option<&Direct>) -> PyResult<i64> {
+pub fn words_of(
+    args: &Bound<'_, PyTuple>,
+    (tensors, integers, floats): Arity,
+    direct: Option<&Direct>,
+) -> PyResult<Words> {
+    if args.len() != tensors + integers + floats {
+        return Err(PyTypeError::new_err(format!(
+            "The kernel takes {tensors} tensors, {integers} integers and {floats} floats, \
+             not {} arguments.",
+            args.len()
+        )));
+    }
+    let mut words = Words::new();
+    for (at, arg) in args.iter_borrowed().enumerate() {
+        words.push(if at < tensors {
+            data_pointer(&arg, direct)?
+        } else if at < tensors + integers {
+            arg.extract()?
+        } else {
+            arg.extract::<f64>()?.to_bits() as i64
+        });
+    }
+    Ok(words)
+}
+
+/// Without the cost of calling the tensor's Python method, where that is safe.
+fn data_pointer(tensor: &Bound<'_, PyAny>, direct: Option<&Direct>) -> PyResult<i64> {
     let class = tensor.get_type_ptr().cast();
     if let Some(Direct(read, offset, plain)) = direct.filter(|direct| direct.0 != 0) {
         if plain.iter().any(|plain| plain.as_ptr() == class) {

@@ -1,0 +1,100 @@
+//! Several launches for one call from Python.
+
+use pyo3::exceptions::{PyIndexError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::python::Launch;
+use super::tensors::{Arity, Words, words_of};
+
+/// A kernel's argument: one of the sequence's, or none, plus a constant.
+type Word = (Option<usize>, i64);
+
+struct Step {
+    launch: Py<Launch>,
+    words: Vec<Word>,
+}
+
+impl Step {
+    fn words(&self, given: &[i64]) -> Words {
+        let base = |from: Option<usize>| from.map_or(0, |at| given[at]);
+        self.words
+            .iter()
+            .map(|&(from, constant)| base(from).wrapping_add(constant))
+            .collect()
+    }
+}
+
+/// Runs launches in order, up to the first that fails. It takes tensors, then integers, then floats.
+#[pyclass(frozen, module = "firesteel._core.launch")]
+pub struct Sequence {
+    arity: Arity,
+    steps: Vec<Step>,
+}
+
+#[pymethods]
+impl Sequence {
+    #[new]
+    fn new(arity: Arity, steps: Vec<(Py<Launch>, Vec<Word>)>) -> PyResult<Self> {
+        let count = |arity: Arity| arity.0.saturating_add(arity.1).saturating_add(arity.2);
+        let fits = |(launch, words): &(Py<Launch>, Vec<Word>)| {
+            let is_given = |word: &Word| word.0.is_none_or(|at| at < count(arity));
+            words.len() == count(launch.get().arity) && words.iter().all(is_given)
+        };
+        if steps.is_empty() || !steps.iter().all(fits) {
+            return Err(PyValueError::new_err(
+                "A sequence needs kernels, and every argument of each.",
+            ));
+        }
+        let steps = steps
+            .into_iter()
+            .map(|(launch, words)| Step { launch, words })
+            .collect();
+        Ok(Self { arity, steps })
+    }
+
+    #[pyo3(signature = (*args))]
+    fn __call__(&self, args: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.run(&self.steps, args)
+    }
+
+    /// Runs one launch alone, for a watcher.
+    #[pyo3(signature = (number, /, *args))]
+    fn step(&self, number: usize, args: &Bound<'_, PyTuple>) -> PyResult<()> {
+        match self.steps.get(number) {
+            Some(step) => self.run(std::slice::from_ref(step), args),
+            None => Err(PyIndexError::new_err("The sequence has no such launch.")),
+        }
+    }
+}
+
+impl Sequence {
+    fn run(&self, steps: &[Step], args: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let py = args.py();
+        let given = words_of(args, self.arity, steps[0].launch.get().direct.as_ref())?;
+        for (at, step) in steps.iter().enumerate() {
+            let (launch, words) = (step.launch.get(), step.words(&given));
+            // SAFETY: as for one launch. Each offset lies inside the tensor that it is added to.
+            unsafe {
+                if launch.parts(&words) > 0 {
+                    // From the first long kernel on, the GIL is given up once for all.
+                    let failed = py.detach(|| first_failure(&steps[at..], &given));
+                    return failed.map_or(Ok(()), |(launch, status)| launch.result(py, status));
+                }
+                launch.result(py, launch.run(&words, 0))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `given` makes the arguments that each kernel was compiled for.
+unsafe fn first_failure<'a>(steps: &'a [Step], given: &[i64]) -> Option<(&'a Launch, u32)> {
+    steps.iter().find_map(|step| {
+        let (launch, words) = (step.launch.get(), step.words(given));
+        // SAFETY: the caller's promise.
+        let status = unsafe { launch.run(&words, launch.parts(&words)) };
+        (status != 0).then_some((launch, status))
+    })
+}
