@@ -122,16 +122,40 @@ def test_a_plain_inference_block_can_be_called_without_its_wrappers():
         assert torch.equal(block.direct(box)[0], x + 1) and box == []
 
 
+@pytest.mark.parametrize("inference_mode", [False, True])
+def test_a_direct_call_raises_the_version_of_what_it_writes(inference_mode):
+    with torch.inference_mode(inference_mode):
+        _, block = compile_as_one_block(lambda x, y: x.add_(y) * 2, torch.ones(3), torch.ones(3))
+    x, y = torch.ones(3), torch.ones(3)
+    assert block.direct([x, y])[0].tolist() == [4, 4, 4]
+    assert x.tolist() == [2, 2, 2] and (x._version, y._version) == (1, 0)
+
+
+def test_a_direct_call_marks_dynamic_dims_as_the_wrappers_do():
+    _, block = compile_as_one_block(lambda x: (x + 1, x.sum()), torch.ones(3), dynamic=True)
+    args = [5, torch.ones(5)]
+    wrapped, direct = block.call(*args), block.direct(args)
+    assert [*map(vars, direct)] == [*map(vars, wrapped)] and vars(direct[0])
+
+
+@torch.library.custom_op("firesteel_block::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+
+
 @pytest.mark.parametrize(
     ("function", "grad", "autocast"),
     [
         (lambda x: x + 1, True, False),
         (lambda x: x.detach() + 1, True, False),
         (lambda x: x + 1, False, True),
-        (lambda x: x.add_(1) * 2, False, False),
+        (lambda x: doubled(x), False, False),
         (lambda x: x[1:], False, False),
     ],
-    ids=["training", "autograd_is_on", "autocast_is_on", "write", "alias"],
+    ids=["training", "autograd_is_on", "autocast_is_on", "users_op", "alias"],
 )
 def test_other_blocks_need_their_wrappers(function, grad, autocast):
     with torch.autocast("cpu", enabled=autocast):

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import aot_autograd, config
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.aot_autograd_result import serialize_graph_module
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import AOTAutogradCacheInfo, OutputType
@@ -38,6 +38,12 @@ _CONFIG = {
     "donated_buffer": True,
 }
 _OUR_KEY = "firesteel"
+_Boxed = Callable[[list[Any]], Sequence[Any]]
+# Tells Dynamo to take these dims as dynamic in the next graph that gets the tensor.
+_mark_dynamic = (
+    vars(runtime_wrappers).get("mark_dynamo_propagated_dynamic_indices")
+    or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]
+)
 
 
 class CompiledGraph(OutputCode):
@@ -78,23 +84,30 @@ class Record:
         own = [tensor for _, tensor in (*parameters, *module.named_buffers(remove_duplicate=False))]
         return lambda *args: boxed([*own, *args])
 
-    def needs_wrappers(self) -> bool:
-        """Whether the wrappers do more than turn off autograd and autocast around the graph."""
-        result, facts = self._result, self._result.runtime_metadata
-        return bool(
-            result.compiled_bw is not None
-            or result.sanitized_aot_config.num_params_buffers
-            or result.maybe_subclass_meta is not None
-            or self.merges_inputs()
-            or facts.num_mutated_inp_runtime_indices
-            # Even a write that stays in the graph needs its version counter raised.
-            or facts.num_mutated_graph_handled_indices_seen_by_autograd
-            or facts.num_outputs_aliased
-            or facts.dynamic_outputs
-            or facts.is_rng_op_functionalized
-            or facts.grad_enabled_mutation is not None
-            or getattr(facts, "act_input_paths", None)
-        )
+    def without_wrappers(self, run: _Boxed) -> _Boxed | None:
+        """What `wrap` does around the graph `run` if autograd and autocast are off, but quicker.
+
+        None if that is more than raising version counters and marking dynamic dims.
+        """
+        facts = self._result.runtime_metadata
+        if not self.only_launches() or facts.num_outputs_aliased:
+            return None
+        written = tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
+        outputs = enumerate(facts.output_info if facts.dynamic_outputs else ())
+        dynamic = [(at, x.dynamic_dims) for at, x in outputs if x.dynamic_dims is not None]
+        if not written and not dynamic:
+            return run
+        increment_version = torch._C._increment_version
+
+        def call(args: list[Any]) -> Sequence[Any]:
+            if written:
+                increment_version([args[at] for at in written])
+            results = run(args)
+            for at, dims in dynamic:
+                _mark_dynamic(results[at], dims)
+            return results
+
+        return call
 
     def only_launches(self) -> bool:
         """Whether a CUDA graph of a call misses nothing but the raising of version counters."""

@@ -23,6 +23,8 @@ from .ranks import SharedPrograms, is_sharded
 
 log = logging.getLogger(__name__)
 
+_TORCH_OPS = ("aten.", "prims.")
+
 
 @dataclass(frozen=True, slots=True)
 class CompiledBlock:
@@ -168,9 +170,11 @@ def _assemble(
     autograd_would_record = torch.is_grad_enabled() and any(
         isinstance(x, torch.Tensor) and x.requires_grad for x in example_inputs
     )
-    is_bare = not (record.needs_wrappers() or autograd_would_record or any_autocast_is_on())
     programs = tuple(graph.program for graph in record.graphs)
-    direct = record.graphs[0].run if is_bare else None
+    # The wrappers turn autograd off for a user's op, and check its results on the first call.
+    calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)
+    is_bare = not (autograd_would_record or any_autocast_is_on() or calls_users)
+    direct = record.without_wrappers(record.graphs[0].run) if is_bare else None
     only_launches = record.only_launches() and not autograd_would_record
     return CompiledBlock(
         call, direct, programs, guards, only_launches, record.gradient_placements()

@@ -21,12 +21,18 @@ from .plan import Piece
 def link_whole(
     block: CompiledBlock, watcher: FindWatcher, always_watch: bool
 ) -> Callable[..., Any]:
-    call = block.call
+    call, direct = block.call, block.direct
 
     def run_block(*args: Any) -> Any:
         return call_watched(watcher, call, *args) if always_watch or is_profiling() else call(*args)
 
-    return run_block
+    if direct is None or always_watch:
+        return run_block
+
+    def run_directly(*args: Any) -> Any:
+        return run_block(*args) if is_profiling() else direct([*args])
+
+    return run_directly
 
 
 def link(
