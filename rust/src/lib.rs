@@ -4,6 +4,8 @@
 mod graph;
 mod index;
 mod launch;
+#[cfg(target_arch = "x86_64")]
+mod matmul;
 mod pytree;
 
 use pyo3::prelude::*;

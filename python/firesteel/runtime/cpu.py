@@ -6,8 +6,11 @@ import zlib
 from dataclasses import dataclass, field
 
 from .._compat.native import THREAD_COUNT, address_of, direct_data_pointers
-from .._core.launch import Launch
+from .._core.launch import Launch, matmul_address
 from .program import CompiledKernel
+
+# The one function that a kernel imports from the extension, not from torch.
+MATMUL = "firesteel_matmul"
 
 
 def checksum_of(code: bytes) -> int:
@@ -29,7 +32,8 @@ class CpuKernel(CompiledKernel):
             raise ValueError(f"the machine code of {self.name} is damaged")
         code = bytearray(self.code)
         for name, place in self.imports:
-            if (address := address_of(name)) is None:
+            address = matmul_address() if name == MATMUL else address_of(name)
+            if address is None:
                 raise ValueError(f"{self.name} calls {name}, which this build of torch lacks")
             struct.pack_into("<Q", code, place, address)
         failures = [(getattr(builtins, error), message) for error, message in self.failures]

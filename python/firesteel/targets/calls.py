@@ -1,4 +1,4 @@
-"""Triton kernels that are not loop nests of the IR. A plan holds them as calls."""
+"""Kernels that are not loop nests of the IR. A plan holds them as calls."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -18,12 +18,12 @@ def late_passes(
 ) -> list[Callable[[Plan], Plan]]:
     """Those that replace scheduled steps with such calls. `texts` gains what they generate."""
     on_gpu = any(buffer.device.type == "cuda" for buffer in plan.buffers.values())
-    if (
-        options.check_kernels
-        or options.target == "llvm"
-        or not (on_gpu or options.target == "triton")
-    ):
+    if options.check_kernels:
         return []
+    if options.target == "llvm" or not (on_gpu or options.target == "triton"):
+        from .llvm.matmul import use_own_matmul
+
+        return [use_own_matmul]
     from .triton.batching import batch_foreach
     from .triton.matmul_choice import choose_matmuls
 

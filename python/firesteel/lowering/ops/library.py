@@ -5,6 +5,7 @@ from typing import Any
 from ..._compat.operators import operator_name
 from ...ir.plan import Call
 from ..op import Family, Op
+from .products import is_matrix_by_vector, matrix_by_vector
 
 lowers = Family()
 lowers_any = Family()
@@ -13,6 +14,8 @@ lowers_any = Family()
 @lowers("mm.default", "addmm.default", "bmm.default", "baddbmm.default")
 def matmul(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Writes into memory that the plan owns, so that it can be reused."""
+    if is_matrix_by_vector(op.node):
+        return matrix_by_vector(op, *args)
     result = op.output()
     target: Any = op.node.target
     op.emit(
@@ -36,11 +39,10 @@ def matmul(op: Op, *args: Any, **kwargs: Any) -> Any:
     *("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     *("_flash_attention_forward", "_flash_attention_backward"),
     *("_efficient_attention_forward", "_efficient_attention_backward"),
-    "_convolution",
+    *("_convolution", "_scaled_dot_product_flash_attention_for_cpu_backward"),
     *(
         f"{kernel}{direction}"
         for kernel in (
-            "_scaled_dot_product_flash_attention_for_cpu",
             "_scaled_dot_product_flash_attention",
             "_scaled_dot_product_efficient_attention",
             "_scaled_dot_product_cudnn_attention",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...ir.plan import View
 from ..draft import Decline
@@ -11,6 +12,8 @@ from ..op import Family, Op
 from ..shapes import require_broadcast
 
 lowers = Family()
+
+_LOOPED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @lowers("addr")
@@ -41,3 +44,25 @@ def cross(op: Op, a: View, b: View, *, dim: int = -1) -> View:
         value = left[at - 2] * right[at - 1] - left[at - 1] * right[at - 2]
         loop.store(result.narrowed(dim, at, 1), value)
     return result
+
+
+def is_matrix_by_vector(node: Node) -> bool:
+    """Whether a matmul on the CPU has one row or one column, as in decoding."""
+    result = node.meta["val"]
+    if result.device.type != "cpu" or result.dtype not in _LOOPED_TYPES or node.kwargs:
+        return False
+    is_uniform = all(source.meta["val"].dtype is result.dtype for source in node.all_input_nodes)
+    return is_uniform and any(type(size) is int and size == 1 for size in result.shape[-2:])
+
+
+def matrix_by_vector(op: Op, *operands: View) -> View:
+    """It uses each element of the matrix once, so a reduction is as quick, and that can fuse."""
+    *bias, left, right = operands
+    result = op.output()
+    loop = op.loop((*result.sizes, left.sizes[-1]), inner=[-1])
+    *batch, row, column, term = loop.index
+    products = loop.load(left, [*batch, row, term]) * loop.load(right, [*batch, term, column])
+    total = loop.sum(products)
+    for addend in bias:
+        total += loop.read(addend.restrided((*addend.sizes, 1), (*addend.strides, 0)))
+    return loop.write(total)

@@ -1,0 +1,67 @@
+use std::ops::Range;
+
+/// Where a matrix starts, and its strides in elements.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    pub data: *mut f32,
+    pub row: isize,
+    pub column: isize,
+}
+
+impl Matrix {
+    #[inline(always)]
+    pub fn at(&self, row: usize, column: usize) -> *mut f32 {
+        let offset = row as isize * self.row + column as isize * self.column;
+        self.data.wrapping_offset(offset)
+    }
+
+    /// What lies below and to the right of an element.
+    #[inline(always)]
+    pub fn from(&self, row: usize, column: usize) -> Self {
+        let data = self.at(row, column);
+        Self { data, ..*self }
+    }
+}
+
+/// `result = bias + left @ right`, where `left` has `depth` columns.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub result: Matrix,
+    pub left: Matrix,
+    pub right: Matrix,
+    pub bias: Option<Matrix>,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+}
+
+impl Product {
+    /// The product that gives a rectangle of this one's result.
+    pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        Self {
+            result: self.result.from(rows.start, columns.start),
+            left: self.left.from(rows.start, 0),
+            right: self.right.from(0, columns.start),
+            bias: self.bias.map(|bias| bias.from(rows.start, columns.start)),
+            rows: rows.len(),
+            columns: columns.len(),
+            depth: self.depth,
+        }
+    }
+
+    /// Some terms of its sums. Later terms are added to the result of the earlier ones.
+    pub fn terms(&self, depths: Range<usize>) -> Self {
+        let is_first = depths.start == 0;
+        Self {
+            left: self.left.from(0, depths.start),
+            right: self.right.from(depths.start, 0),
+            bias: if is_first {
+                self.bias
+            } else {
+                Some(self.result)
+            },
+            depth: depths.len(),
+            ..*self
+        }
+    }
+}
