@@ -38,7 +38,14 @@ def kernel_choices() -> tuple[Any, ...]:
         # `get_float32_matmul_precision` raises once the newer switches have been used.
         torch._C._get_fp32_precision_getter("cuda", "matmul"),
         torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
+        torch._C._get_fp32_precision_getter("mkldnn", "conv"),
     )
+
+
+def cpu_float32_is_exact() -> bool:
+    """Whether neither matmuls nor convolutions may round float32 operands to a narrower type."""
+    modes = {torch._C._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv")}
+    return modes <= {"none", "ieee"}
 
 
 def aot_autograd_settings() -> dict[str, Any]:

@@ -28,6 +28,14 @@ class Scalar(Ref):
     """A float or a bool that is known at run time. Integers are indices."""
 
 
+@dataclass(frozen=True, slots=True)
+class Layouts:
+    """Where tensors may lie otherwise than traced."""
+
+    flexible: frozenset[Node] = frozenset()  # These take and give tensors with any strides.
+    channels_last: frozenset[Node] = frozenset()  # Those of them that give their images so.
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether kernels can address it: its elements lie in memory as its strides say."""
     return (
@@ -62,6 +70,7 @@ class Draft:
         # Integers as the launcher computes them. An index is simplified by what run-time checks
         # will establish, so those checks cannot be made on it.
         self.exact: dict[Node, Ref] = {}
+        self.layouts = Layouts()
         self._numbers = itertools.count()
         self._updates: dict[Hashable, str] = {}
 

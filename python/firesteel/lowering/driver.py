@@ -17,6 +17,7 @@ from ..ir.plan import Plan, Ref, View, leaves
 from ..options import Options
 from ..runtime import Program
 from . import user
+from .channels_last import choose_layouts
 from .decompositions import decompositions
 from .draft import Decline, Draft, is_plain
 from .op import Op
@@ -29,6 +30,7 @@ def lower(
 ) -> Plan:
     draft = Draft(options, compile_subgraph)
     draft.inline = functools.partial(_lower_on, draft)
+    draft.layouts = choose_layouts(gm.graph)
     inputs = _take_inputs(draft, gm.graph.find_nodes(op="placeholder"))
     return draft.finish(inputs, _lower_nodes(draft, gm, inside_users=False))
 
@@ -106,6 +108,8 @@ def _lower_built_in(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         except Decline:
             op.abandon()  # What it has written so far is dead code.
     if operator_path(op.target) and tensors_of(op.node):
+        _restore_strides(op.draft, op.node)
+        args, kwargs = _arguments(op.draft, op.node, exact=False)
         return call_own_kernel(op, args, kwargs)
     args, kwargs = _arguments(op.draft, op.node, exact=True)
     return op.call("glue", op.target, *args, **kwargs)
@@ -137,7 +141,22 @@ def _checked(op: Op, result: Any) -> Any:
     return result
 
 
+def _restore_strides(draft: Draft, node: Node) -> None:
+    """Copy those of its arguments that lie otherwise than traced. Later readers get the copies."""
+    for source in node.all_input_nodes:
+        if source in draft.layouts.flexible and isinstance(value := draft.values[source], View):
+            strides = draft.sizes.indices(source.meta["val"].stride())
+            if value.strides != strides:
+                op = Op(draft, source)
+                traced = draft.temporary(value.dtype, value.device, value.sizes, strides)
+                draft.values[source] = op.copy(traced, value)
+                op.flush()
+
+
 def _arguments(draft: Draft, node: Node, exact: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if node not in draft.layouts.flexible:
+        _restore_strides(draft, node)
+
     def value_of(source: Node) -> Any:
         return (exact and draft.exact.get(source)) or draft.values[source]
 

@@ -13,6 +13,7 @@ from ..ir.layout import contiguous_strides
 from ..ir.plan import Call, CallKind, Step, View, leaves
 from .calls import call_for
 from .draft import Decline, Draft, Scalar
+from .images import CHANNELS_LAST, CONTIGUOUS, order_of, strides_in
 from .loop import Loop
 
 # Called as `lowering(op, *args, **kwargs)` with the node's arguments: a View for each tensor, an
@@ -64,11 +65,13 @@ class Op:
         return part
 
     def output(self, position: int | None = None) -> View:
-        """Fresh memory for the result, or for one of several, laid out as in eager."""
+        """Fresh memory for the result, or for one of several: as in eager, or channels-last."""
         if position not in self._outputs:
             example = self.example if position is None else self.example[position]
             sizes = self.draft.sizes.indices(example.shape)
             strides = self.draft.sizes.indices(example.stride())
+            if self.node in self.draft.layouts.channels_last and order_of(example) == CONTIGUOUS:
+                strides = strides_in(CHANNELS_LAST, sizes)
             tensor = self.draft.temporary(example.dtype, example.device, sizes, strides)
             self._outputs[position] = tensor
         return self._outputs[position]

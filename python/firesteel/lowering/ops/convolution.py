@@ -1,17 +1,174 @@
-"""Convolution and its gradients."""
+"""Convolution and its gradients.
 
-from typing import Any
+On the CPU, a float32 convolution in two dims takes the quickest of three forms: a matmul, a loop,
+or ATen's kernel in the layout that was chosen for the images around it.
+"""
 
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..._compat.examples import example_size
+from ..._compat.global_state import cpu_float32_is_exact
+from ...ir.plan import View, leaves
+from .. import depthwise, patches
+from ..images import CHANNELS_LAST, CONTIGUOUS, is_image, laid, lies_in, order_of, strides_in
 from ..op import Family, Op
+from ..patches import Geometry
+from ..shapes import require_sizes
+from ..windows import MOST_UNROLLED, per_axis
 
+aten = torch.ops.aten
 lowers = Family()
+
+CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+
+# A patch with fewer elements gains too little from a matmul to pay for being copied.
+_SMALLEST_PATCH = 256
+# oneDNN has a quick weight gradient for narrower depthwise windows. Wider ones outgrow registers.
+_DEPTHWISE_WIDTHS = range(4, 14)
+
+
+class _Traced(NamedTuple):
+    """A convolution as tracing saw it, from its own node or from that of its gradients."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    result: torch.Tensor
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    @classmethod
+    def of(cls, node: Node) -> "_Traced":
+        args: Any = [arg.meta.get("val") if isinstance(arg, Node) else arg for arg in node.args]
+        if node.target is aten.convolution.default:
+            return cls(args[0], args[1], node.meta["val"], *args[3:9])
+        return cls(args[1], args[2], args[0], *args[4:10])
+
+    @property
+    def geometry(self) -> Geometry | None:
+        """None unless each pixel of the result looks at one window, of a fixed size."""
+        size = tuple(self.weight.shape[2:])
+        if self.transposed or not all(isinstance(length, int) for length in size):
+            return None
+        return Geometry(size, *zip(*per_axis(2, self.stride, self.padding, self.dilation)))
+
+    @property
+    def is_matmul(self) -> bool:
+        geometry = self.geometry
+        if geometry is None or self.groups != 1 or not cpu_float32_is_exact():
+            return False
+        batch, channels, *plane = map(example_size, self.result.shape)
+        patch = math.prod(map(example_size, self.weight.shape[1:]))
+        # oneDNN copies the weight at every call, so patches that take less room than it are cheap.
+        is_cheap = not geometry.overlaps or batch * math.prod(plane) <= channels
+        return geometry.is_pointwise or (is_cheap and patch >= _SMALLEST_PATCH)
+
+
+def takes_any_layout(node: Node) -> bool:
+    traced = _Traced.of(node)
+    return all(isinstance(setting, int) for setting in leaves(traced[3:])) and all(
+        x.dim() == 4 and x.dtype is torch.float32 and 0 not in map(example_size, x.shape)
+        for x in (traced.x, traced.weight, traced.result)
+    )
+
+
+def is_any_layout_quick(node: Node) -> bool:
+    traced = _Traced.of(node)
+    pixels = math.prod(map(example_size, traced.result.shape[2:]))
+    return traced.is_matmul and pixels >= patches.LARGE_PLANE
 
 
 @lowers("convolution.default")
-def convolution(op: Op, *args: Any) -> Any:
-    return op.call("library", op.target, *args)
+def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
+    if op.node not in op.draft.layouts.flexible:
+        return op.call("library", op.target, x, weight, bias, *settings)
+    traced = _Traced.of(op.node)
+    geometry = traced.geometry
+    if geometry is None or not traced.is_matmul or (bias and bias.dtype is not x.dtype):
+        return _call(op, op.example, [x], weight, bias, *settings)
+    result = op.output()
+    _require_fit(op, x, weight, result, geometry, 1)
+    if bias is not None:
+        require_sizes(op, bias.sizes, weight.sizes[:1])
+    return patches.convolved(op, x, weight, bias, geometry, result)
 
 
 @lowers("convolution_backward.default")
-def convolution_backward(op: Op, *args: Any) -> Any:
-    return op.call("library", op.target, *args)
+def convolution_backward(op: Op, grad: View, x: View, weight: View, *rest: Any) -> Any:
+    if op.node not in op.draft.layouts.flexible:
+        return op.call("library", op.target, grad, x, weight, *rest)
+    *settings, wanted = rest
+    found = _own_gradients(op, grad, x, weight, wanted)
+    left = [want and ours is None for want, ours in zip(wanted, found)]
+    if not any(left):
+        return tuple(found)
+    examples = [example if want else None for example, want in zip(op.example, left)]
+    called = _call(op, examples, [grad, x], weight, *settings, left)
+    return tuple([ours or theirs for ours, theirs in zip(found, called)])
+
+
+def _own_gradients(
+    op: Op, grad: View, x: View, weight: View, wanted: Sequence[bool]
+) -> list[View | None]:
+    """Those of the input, the weight and the bias that are quicker without ATen's kernel."""
+    traced = _Traced.of(op.node)
+    geometry = traced.geometry
+    found: list[View | None] = [None] * 3
+    if geometry is None:
+        return found
+    is_depthwise = x.sizes[1] == grad.sizes[1] == traced.groups > 1
+    if traced.is_matmul:
+        _require_fit(op, x, weight, grad, geometry, 1)
+        slides = geometry.stride == (1, 1) and math.prod(geometry.size) <= MOST_UNROLLED
+        if wanted[0] and (slides or not geometry.overlaps):
+            found[0] = patches.input_gradient(op, grad, weight, geometry, op.output(0))
+        if wanted[1]:
+            found[1] = patches.weight_gradient(op, grad, x, geometry, op.output(1))
+    elif wanted[1] and is_depthwise and geometry.size[1] in _DEPTHWISE_WIDTHS:
+        _require_fit(op, x, weight, grad, geometry, traced.groups)
+        found[1] = depthwise.weight_gradient(op, grad, x, geometry, op.output(1))
+    if wanted[2] and found[1] is not None:
+        loop = op.loop(grad.sizes, inner=[0, 2, 3])
+        found[2] = loop.write(loop.sum(loop.read(grad)), 2)
+    return found
+
+
+def _require_fit(
+    op: Op, x: View, weight: View, result: View, geometry: Geometry, groups: int
+) -> None:
+    plane = [
+        (extent + 2 * margin - (size - 1) * spacing - 1) // step + 1
+        for extent, size, step, margin, spacing in zip(x.sizes[2:], *geometry)
+    ]
+    wanted = (x.sizes[0], weight.sizes[0], *plane, weight.sizes[1] * groups)
+    require_sizes(op, (*result.sizes, x.sizes[1]), wanted)
+
+
+def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any) -> Any:
+    """ATen's kernel works channels-last, and gives its results so, if its input or weight is."""
+    traced = _Traced.of(op.node)
+    deciding = [traced.x, traced.weight, *op.example] if op.has_several else [traced.result]
+    turned = op.node in op.draft.layouts.channels_last or CHANNELS_LAST in map(order_of, deciding)
+    order = CHANNELS_LAST if turned else CONTIGUOUS
+    images = [laid(op, x, order) if turned or lies_in(x, CHANNELS_LAST) else x for x in images]
+    # ATen copies a weight as quickly as a kernel would, and with nothing to compile.
+    if not is_image(traced.x) if turned else lies_in(weight, CHANNELS_LAST):
+        weight = laid(op, weight, order)
+    results = op.part(op.target, example).call("library", op.target, *images, weight, *rest)
+
+    def placed(result: View | None, like: Any) -> View | None:
+        if result is None or not turned or not is_image(like):
+            return result
+        buffer = op.draft.buffers[result.buffer]._replace(strides=strides_in(order, result.sizes))
+        op.draft.buffers[buffer.name] = buffer
+        return buffer.view()
+
+    return tuple(map(placed, results, example)) if op.has_several else placed(results, example)

@@ -1,0 +1,124 @@
+"""Chooses the stretches of a graph whose images lie channels-last, whatever tracing gave them.
+
+On the CPU a convolution transposes each contiguous image that it takes or gives. Images that are
+joined by ops which work in any layout form a stretch. A stretch turns channels-last if that spares
+more transposing than it costs at its edges, where other ops and the caller need the traced layout.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .._compat.examples import example_size
+from .._compat.operators import is_operator, schema_of
+from . import user
+from .draft import Layouts, is_plain
+from .images import CONTIGUOUS, order_of
+from .ops.convolution import CONVOLUTIONS, is_any_layout_quick, takes_any_layout
+from .table import find_lowering, tensors_of
+
+_UNTAGGED = frozenset(
+    {
+        *("_to_copy", "convert_element_type", "clone", "cat", "constant_pad_nd", "sum", "mean"),
+        *("_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
+        *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
+        *("upsample_nearest2d", "upsample_bilinear2d"),
+    }
+)
+# Beside the 1 that a convolution's own transposition costs. Above 1, so that a tie changes nothing.
+_EDGE_COST = 1.25
+_SLIGHT_GAIN = 0.125
+
+
+def choose_layouts(graph: Graph) -> Layouts:
+    convolutions = {
+        node
+        for target in CONVOLUTIONS
+        for node in graph.find_nodes(op="call_function", target=target)
+    }
+    if not convolutions:
+        return Layouts()
+    flexible = {node for node in graph.nodes if _is_flexible(node)}
+    flexible |= {part for node in flexible for part in _parts(node)}
+    stretches = _Stretches()
+    gains: dict[Node, float] = defaultdict(float)
+    for node in flexible:
+        if node.target is operator.getitem:
+            continue
+        images = [image for image in _ports(node) if order_of(image.meta.get("val"))]
+        is_quick = node in convolutions and is_any_layout_quick(node)
+        for image in images:
+            if node in convolutions:
+                gains[image] += _size(image) * (_SLIGHT_GAIN if is_quick else 1)
+            stretches.join(image, image if is_quick else images[0])
+        if images:
+            # An op that is indifferent follows its result.
+            stretches.ops[node] = images[-1]
+
+    totals: dict[Node, float] = defaultdict(float)
+    for image in stretches.parents:
+        totals[stretches.root(image)] += gains[image]
+        users = [u for u in image.users if not _asks_for_metadata(u)]
+        if order_of(image.meta["val"]) == CONTIGUOUS and not flexible.issuperset([image, *users]):
+            totals[stretches.root(image)] -= _EDGE_COST * _size(image)
+    turned = {node for node, image in stretches.ops.items() if totals[stretches.root(image)] > 0}
+    return Layouts(frozenset(flexible), frozenset(turned))
+
+
+class _Stretches:
+    def __init__(self) -> None:
+        self.parents: dict[Node, Node] = {}
+        self.ops: dict[Node, Node] = {}  # For each, an image of the stretch that it belongs to.
+
+    def root(self, image: Node) -> Node:
+        while (parent := self.parents.setdefault(image, image)) is not image:
+            self.parents[image] = self.parents[parent]
+            image = parent
+        return image
+
+    def join(self, a: Node, b: Node) -> None:
+        self.parents[self.root(a)] = self.root(b)
+
+
+def _is_flexible(node: Node) -> bool:
+    """Whether its lowering takes and gives tensors with any strides, and shows them to nobody."""
+    target: Any = node.target
+    if not is_operator(target) or target.namespace not in ("aten", "prims"):
+        return False
+    is_known = torch.Tag.pointwise in target.tags or target.overloadpacket.__name__ in _UNTAGGED
+    return (
+        (is_known or (target in CONVOLUTIONS and takes_any_layout(node)))
+        and not (schema_of(target).is_mutable or target.is_view or node.kwargs.get("pin_memory"))
+        and all(x.device.type == "cpu" and is_plain(x) for x in tensors_of(node))
+        and (isinstance(node.meta.get("val"), torch.Tensor) or _parts(node) == list(node.users))
+        and find_lowering(node) is not None
+        and user.registered_for(target) is None
+    )
+
+
+def _parts(node: Node) -> list[Node]:
+    return [part for part in node.users if part.target is operator.getitem]
+
+
+def _ports(node: Node) -> Iterator[Node]:
+    """What it takes and then what it gives, but for a convolution's weight and its gradient."""
+    if node.target not in CONVOLUTIONS:
+        yield from (*node.all_input_nodes, node, *_parts(node))
+    elif isinstance(node.meta["val"], torch.Tensor):
+        yield from (node.all_input_nodes[0], node)
+    else:
+        yield from (image for image in node.args[:2] if isinstance(image, Node))
+        yield from (part for part in _parts(node) if part.args[1] == 0)
+
+
+def _asks_for_metadata(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def _size(image: Node) -> int:
+    return math.prod(map(example_size, image.meta["val"].shape))

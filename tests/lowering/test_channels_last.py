@@ -1,0 +1,89 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from firesteel.lowering import driver
+from tests.support import assert_all_match_eager, assert_matches_eager, recorded_results
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture
+def turned(monkeypatch):
+    """Gives the names of the ops whose images have been laid channels-last."""
+    chosen = recorded_results(monkeypatch, driver, "choose_layouts")
+    return lambda: {node.name for layouts in chosen for node in layouts.channels_last}
+
+
+def operands(image=(2, 4, 9, 10), grad=False):
+    torch.manual_seed(0)
+    weights = [(torch.randn(4, 4, 3, 3) / 6).requires_grad_(grad) for _ in range(3)]
+    return torch.randn(image), *weights
+
+
+def conv(x, weight, **settings):
+    return F.conv2d(x, weight, padding=1, **settings)
+
+
+def residual_stack(x, a, b, c):
+    statistics = a[:, 0, 0, 0], b[:, 0, 0, 0].exp()
+    x = F.max_pool2d(F.batch_norm(conv(x, a), *statistics).relu(), 3, 2, 1)
+    return conv(conv(x, b).relu(), c) + x
+
+
+def test_a_stack_turns_and_its_result_has_eagers_strides(turned):
+    assert_matches_eager(residual_stack, *operands(), **CLOSE)
+    assert {"convolution", "convolution_2", "relu", "max_pool2d_with_indices"} <= turned()
+
+
+def test_a_lone_convolution_is_left_as_it_is(turned):
+    stats = assert_matches_eager(conv, *operands()[:2])
+    assert (turned(), stats.kernels) == (set(), 0)
+
+
+def test_dynamic_sizes(turned):
+    calls = [operands(image) for image in ((2, 4, 19, 20), (3, 4, 23, 17), (5, 4, 22, 25))]
+    assert_all_match_eager(residual_stack, calls, dynamic=None, **CLOSE)
+    assert "convolution_1" in turned()
+
+
+@torch.library.custom_op("channels_last_test::strides", mutates_args=())
+def strides(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(x.stride())
+
+
+strides.register_fake(lambda x: torch.empty(4, dtype=torch.int64))
+
+
+def test_whatever_looks_at_memory_sees_eagers_layout(turned):
+    def looking(x, a, b, c):
+        y = conv(conv(x, a).tanh(), b)
+        seen = y.view(2, -1), y.as_strided((3, 5), (7, 2), 4), y[:, 1:, ::2], strides(y)
+        y[:, 0] += 1
+        z = conv(conv(y, c), a)
+        x.mul_(z)
+        return *seen, y
+
+    fallbacks = ["channels_last_test.strides.default"]
+    assert_matches_eager(looking, *operands(), fallbacks=fallbacks, **CLOSE)
+    assert {"convolution_1", "convolution_2"} <= turned()
+
+
+def test_ops_between_convolutions(turned):
+    def between(x, a, b, c):
+        y = conv(conv(x, a), b)
+        y = F.avg_pool2d(F.pad(y * y.mean((2, 3), keepdim=True), (1, 0, 2, 1)), 2)
+        y = torch.cat([conv(y, c[:1]), F.conv_transpose2d(y, c[:, :3], padding=1)], 1)
+        return F.adaptive_avg_pool2d(conv(conv(y, a), c[:, :2], groups=2), 2)
+
+    assert_matches_eager(between, *operands(), **CLOSE)
+    assert {"avg_pool2d", "cat", "constant_pad_nd"} <= turned()
+
+
+def test_gradients():
+    def trained(x, a, b, c):
+        y = F.batch_norm(conv(x, a), None, None, training=True).relu()
+        y = F.max_pool2d(y, 3, 2, 1)
+        return conv(conv(y, b).sigmoid(), c) + y
+
+    assert_matches_eager(trained, *operands(grad=True), rtol=1e-4, atol=1e-3)
