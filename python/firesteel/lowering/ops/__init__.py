@@ -5,6 +5,7 @@ from types import MappingProxyType
 from . import (
     activations,
     arithmetic,
+    attention,
     average_pooling,
     batch_norm,
     collectives,
@@ -91,6 +92,7 @@ ANY_TENSORS = MappingProxyType(
     {
         **queries.lowers,
         **library.lowers_any,
+        **attention.lowers_any,
         **collectives.lowers,
         **control.lowers,
         **custom.lowers,

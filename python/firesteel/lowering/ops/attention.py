@@ -1,0 +1,85 @@
+"""Attention on the CPU. With one query, as in decoding, it is three loop kernels.
+
+Those read the keys and values once, as ATen does, but start sooner and fuse with their neighbours.
+"""
+
+from typing import Any
+
+import torch
+
+from ..._core.index import proves_le
+from ...ir.math import exp, log, where
+from ...ir.plan import View
+from ..op import Family, Op
+
+lowers_any = Family()
+
+
+@lowers_any("_scaled_dot_product_flash_attention_for_cpu")
+def cpu_attention(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return _for_one_query(op, *args, **kwargs) or op.call("library", op.target, *args, **kwargs)
+
+
+def _for_one_query(
+    op: Op,
+    query: Any,
+    key: Any,
+    value: Any,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    *,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> tuple[View, View] | None:
+    if dropout_p or is_causal or not isinstance(scale, int | float | None):
+        return None
+    if not _is_one_query(query, key, value, attn_mask):
+        return None
+    batch, heads, _, width = query.sizes
+    _, shared_heads, length, _ = key.sizes
+    sizes, group = (batch, heads, length, width), heads // shared_heads
+    scores = op.temporary((batch, heads, 1, length), query.dtype)
+    weights = op.temporary(scores.sizes, query.dtype)
+
+    loop = op.loop(sizes, inner=[3])
+    b, h, position, column = loop.index
+    product = loop.sum(loop.read(query) * loop.load(key, [b, h // group, position, column]))
+    loop.store(scores, product * (width**-0.5 if scale is None else scale), [b, h, 0, position])
+
+    loop = op.loop(scores.sizes, inner=[3])
+    score = loop.read(scores) if attn_mask is None else loop.read(scores) + loop.read(attn_mask)
+    peak = loop.reduce("maximum", score)
+    # A row with every key masked out gives zeros.
+    is_empty = peak == float("-inf")
+    peak = where(is_empty, 0, peak)
+    weight = exp(score - peak)
+    total = where(is_empty, 1, loop.sum(weight))
+    loop.store(weights, weight * (1 / total))
+    log_total = loop.write(peak + log(total), 1)
+
+    loop = op.loop(sizes, inner=[2])
+    b, h, position, column = loop.index
+    weight = loop.load(weights, [b, h, 0, position])
+    mixed = loop.sum(weight * loop.load(value, [b, h // group, position, column]))
+    loop.store(op.output(0), mixed, [b, h, 0, column])
+    return op.output(0), log_total
+
+
+def _is_one_query(query: Any, key: Any, value: Any, mask: Any) -> bool:
+    """And whether the sizes are certain to fit. If they do not, ATen words the error."""
+    tensors = [query, key, value] if mask is None else [query, key, value, mask]
+    if not all(isinstance(x, View) and x.dtype is torch.float32 and x.rank == 4 for x in tensors):
+        return False
+    batch, heads, queries, width = query.sizes
+    _, shared_heads, length, _ = key.sizes
+    return (
+        queries == 1
+        and all(x.device.type == "cpu" for x in tensors)
+        and all(isinstance(size, int) and size > 0 for size in (heads, shared_heads, width))
+        and heads % shared_heads == 0
+        and proves_le(1, length)
+        and key.sizes == value.sizes == (batch, shared_heads, length, width)
+        and (
+            mask is None or all(a in (1, b) for a, b in zip(mask.sizes, (batch, heads, 1, length)))
+        )
+    )

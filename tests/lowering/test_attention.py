@@ -1,0 +1,62 @@
+"""Attention on the CPU with one query."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import assert_all_match_eager, assert_matches_eager
+
+FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def operands(shared_heads=4, length=19, queries=1, **kind):
+    query = torch.randn(2, queries, 4, 12, **kind).transpose(1, 2)
+    return query, *torch.randn(2, 2, shared_heads, length, 12, **kind)
+
+
+@pytest.mark.parametrize("shared_heads", [4, 2, 1])
+def test_one_query_needs_no_library(shared_heads):
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, scale=0.4, enable_gqa=True)
+
+    assert not assert_matches_eager(attend, *operands(shared_heads)).library_ops
+
+
+def test_the_number_of_keys_may_change():
+    calls = [(*operands(length=n), torch.rand(2, 1, 1, n) > 0.3) for n in (5, 70)]
+    for _, key, value, mask in calls:
+        for tensor, dim in ((key, 2), (value, 2), (mask, 3)):
+            torch._dynamo.mark_dynamic(tensor, dim)
+    stats = assert_all_match_eager(F.scaled_dot_product_attention, calls)
+    assert stats.graphs == 1
+    assert not stats.library_ops
+
+
+def test_rows_that_are_masked_out_or_not_finite_match_eager():
+    query, key, value = operands()
+    mask = torch.randn(2, 4, 1, 19)
+    mask[0, 0] = mask[0, 1, 0, 3:] = -torch.inf
+    mask[0, 2, 0, 5], mask[0, 3] = torch.nan, torch.finfo().min
+    mask[1, 0, 0, 2] = value[1, 1, 4, 4] = torch.inf
+
+    def attend(query, key, value, mask):
+        result, totals = FLASH(query, key, value, attn_mask=mask)
+        return result, totals[0]
+
+    assert not assert_matches_eager(attend, query, key, value, mask).library_ops
+
+
+def test_atens_backward_takes_what_the_kernels_leave():
+    tensors = [x.detach().clone().requires_grad_() for x in operands()]
+    stats = assert_matches_eager(F.scaled_dot_product_attention, *tensors)
+    assert str(FLASH) not in stats.library_ops
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_causal"), [({"queries": 3}, False), ({"dtype": torch.float64}, False), ({}, True)]
+)
+def test_other_attention_is_atens(kind, is_causal):
+    def attend(*tensors):
+        return F.scaled_dot_product_attention(*tensors, is_causal=is_causal)
+
+    assert assert_matches_eager(attend, *operands(**kind)).library_ops == {str(FLASH): 1}
