@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.lowering.samples import floats, integers, transposed
@@ -32,3 +33,15 @@ def test_types_and_odd_shapes():
 def test_a_long_sum_of_any_length_does_not_drift():
     calls = [(torch.full((n,), 0.1),) for n in (5, 100_000)]
     assert assert_all_match_eager(lambda x: x.cumsum(0), calls, dynamic=True).graphs == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_sums_across_vector_lanes_are_eagers(dynamic):
+    x, counts = torch.randn(4, 75), torch.randint(-9, 9, (4, 75))
+    x[0, 9], x[0, 40], x[1, 70], x[2] = torch.inf, -torch.inf, torch.nan, 3e38
+    x[2, 2:] *= torch.tensor([-1, 1]).repeat(37)[:-1]
+
+    def scans(x, counts):
+        return x.cumsum(1), counts.cumsum(1), counts.int().cummax(1), counts.cumprod(1)
+
+    assert_matches_eager(scans, x, counts, dynamic=dynamic, rtol=2e-7, atol=0)

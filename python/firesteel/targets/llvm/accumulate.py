@@ -47,6 +47,8 @@ class Accumulator:
             if (live := live_mask(point.indices)) is not None:
                 value = w.select(live, value, identity)
             value = w.padded(value, self.lanes, identity)
+            if self.instr.op == "scan":
+                return w.part(self._scanned(value), 0, point.lanes.width)
         value = self._combined(w.splat(value, self.lanes), self._current())
         w.store(self.slot, value)
         return value
@@ -65,6 +67,16 @@ class Accumulator:
             return x
         total = self._folded(self._sum(self.total), self.results)
         return self.w.convert("fptrunc", total, ELEMENTS[self.instr.dtype])
+
+    def _scanned(self, x: Val) -> Val:
+        """Along the lanes, from a running value that is the same in all of them."""
+        w, lanes, before = self.w, self.lanes, self._current()
+        for bit in range(lanes.bit_length() - 1):
+            # The upper half of each group of lanes takes in the last of the lower half.
+            picks = [(at >> bit << bit) - 1 if at >> bit & 1 else lanes + at for at in range(lanes)]
+            x = self._combined(w.shuffle(x, identity_of(self.instr, lanes), picks), x)
+        w.store(self.slot, self._combined(before, w.shuffle(x, None, [lanes - 1] * lanes)))
+        return self._combined(before, x)
 
     def _current(self) -> Val:
         return self.w.load(self.slot, ELEMENTS[self.instr.dtype], self.lanes)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..._core.index import Expr, evaluate, stride, variables
 from ...ir.kernel import ACCESSES, Index, Instr, Kernel, binding_of, mask_of
 from ...ir.ops import OPS
@@ -35,11 +37,21 @@ def fitted(width: int, extent: Index) -> int:
     return min(width, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else width
 
 
-def is_serial(body: Iterable[Instr]) -> bool:
+def is_serial(body: Sequence[Instr], positions: Iterable[int]) -> bool:
     """Whether each point of a sweep must be complete before the next begins."""
-    instrs = list(body)
+    instrs = [body[at] for at in positions]
     targets = [instr.attr.buffer for instr in instrs if instr.op == "scatter"]
-    return len(set(targets)) < len(targets) or any(instr.op == "scan" for instr in instrs)
+    scans = [instr for instr in instrs if instr.op == "scan"]
+    return len(set(targets)) < len(targets) or not all(_regroups(body, scan) for scan in scans)
+
+
+def _regroups(body: Sequence[Instr], scan: Instr) -> bool:
+    """Whether its steps may be taken in groups: it is exact, or adds with 29 bits to spare."""
+    if not scan.dtype.is_floating_point:
+        return True
+    operand = body[scan.args[0]]
+    is_widened = operand.op == "cast" and body[operand.args[0]].dtype is torch.float32
+    return scan.attr == "add" and scan.dtype is torch.float64 and is_widened
 
 
 class Strategy:
@@ -49,6 +61,7 @@ class Strategy:
         self.kernel, self.cpu = kernel, cpu
         self.loops = dependencies(kernel)
         self._switches = switches_of(kernel)
+        self._scans = any(instr.op == "scan" for instr in kernel.body)
         self.extents = {loop: max(1, evaluate(loop.extent, hints)) for loop in kernel.loops}
         self._points = math.prod(self.extents.values())
         self._rows = math.prod(self.extents[loop] for loop in kernel.outer)
@@ -72,7 +85,7 @@ class Strategy:
         assert vector is not None
         varying = [at for at in positions if vector in self.loops[at]]
         instrs = [self.kernel.body[at] for at in varying]
-        if vector in self.kernel.inner and is_serial(self.kernel.body[at] for at in positions):
+        if vector in self.kernel.inner and is_serial(self.kernel.body, positions):
             return 1
         turned = self.transposition.loads if self.transposition else ()
         # The widest step that masks leave whole, and whether that spares all of them.
@@ -82,7 +95,7 @@ class Strategy:
         size = sum(1 if at in turned else self._size(at, vector, by_lane) for at in varying)
         carried = sum(self.kernel.body[at].op in ("reduce", "scan") for at in positions)
         vectors = 1 if size > 120 else 2 if size > 48 or (size < 8 and not carried) else 4
-        if self._is_small:
+        if self._is_small or (self._scans and vector in self.kernel.inner):
             vectors = 1
         elif any(instr.dtype.itemsize == 8 for instr in instrs):
             vectors = max(1, vectors // 2)
@@ -133,7 +146,8 @@ class Strategy:
         """The instructions that the whole kernel runs if `vector` is the vector's var."""
         kernel, extent = self.kernel, self.extents[vector]
         along_rows = vector in kernel.inner
-        lanes = 1 if along_rows and is_serial(kernel.body) else min(self.cpu.lanes, extent)
+        one_by_one = along_rows and is_serial(kernel.body, range(len(kernel.body)))
+        lanes = 1 if one_by_one else min(self.cpu.lanes, extent)
         vectors_per_point = math.ceil(extent / lanes) / extent
         turned = transposition.loads if (transposition := self._transposition(vector)) else ()
         total = 0.0
@@ -141,6 +155,8 @@ class Strategy:
             cost = cost_of(instr)
             if instr.op in ACCESSES and vector in loops:
                 cost = 6 if at in turned else self._access(instr, vector, lanes)
+            elif instr.op == "scan" and along_rows:
+                cost *= 2 * lanes.bit_length() - 1
             if instr.op == "reduce":
                 total += self._points * vectors_per_point + along_rows * self._rows * _HORIZONTAL
             elif not loops.isdisjoint(kernel.inner):
@@ -155,7 +171,8 @@ class Strategy:
             return 2
         if instr.op == "load" and isinstance(step, int) and abs(step) <= DENSE_STRIDE:
             return 5
-        return 3 * lanes
+        # A scan down many rows at once would keep as many lines in the cache for each buffer.
+        return (6 if self._scans and vector in self.kernel.outer else 3) * lanes
 
     def _size(self, at: int, vector: Expr, masks_lanes: bool) -> int:
         """Roughly, its machine instructions for each vector."""
