@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 
 import torch
 
@@ -19,6 +20,11 @@ def _torch() -> ctypes.CDLL:
 def address_of(name: str) -> int | None:
     function = getattr(_torch(), name, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
+
+
+def advise_huge_pages(address: int, length: int) -> None:
+    """It is only advice, so a system that refuses it is no error."""
+    _torch().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 @functools.cache

@@ -6,9 +6,23 @@ from types import MappingProxyType
 import torch
 
 from .._compat.cuda import empty_strided_cuda
+from .._compat.native import advise_huge_pages
 from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros, reinterpret
 
 Ints = tuple[int, ...]
+
+HUGE_PAGE = 2 << 20
+
+
+def empty_huge(sizes: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
+    """A large CPU tensor. If its memory is fresh, it takes one page fault in place of each 512."""
+    tensor: torch.Tensor = empty_strided_cpu(sizes, strides, dtype)
+    # Only the pages that lie wholly inside it, so that the process holds no more than before.
+    start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+    end = (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE * HUGE_PAGE
+    if start < end:
+        advise_huge_pages(start, end - start)
+    return tensor
 
 
 def conform(
@@ -39,6 +53,7 @@ LAUNCHER_NAMES = MappingProxyType(
         "torch": torch,
         "conform": conform,
         "empty_cpu": empty_strided_cpu,
+        "empty_huge": empty_huge,
         "empty_cuda": empty_strided_cuda,
         "reinterpret": reinterpret,
     }

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from .._compat.operators import operator_name, operator_path
-from .._core.index import Expr
+from .._core.index import Expr, symbols
 from ..ir.kernel import Kernel
-from ..ir.plan import Allocate, Call, Let, Plan, Ref, Release, Results, View, leaves
+from ..ir.layout import is_dense
+from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, View, leaves
 from ..runtime.cpu import CpuKernel
 from ..runtime.program import CompiledKernel, KernelSequence, OperatorName, Program
+from ..runtime.tensors import HUGE_PAGE
 from ..runtime.watching import Step
 from .layouts import Shape, shape_of, tensor_shapes
 from .request import Launch
@@ -162,7 +164,8 @@ class _Writer:
                 text = f"reinterpret({text}, {layout}, 0)"
             text += f"; del {old.name}"
         elif buffer.device.type == "cpu":
-            text = f"empty_cpu({layout}, {self.argument(buffer.dtype)})"
+            empty = "empty_huge" if _fills_huge_pages(self.plan, buffer) else "empty_cpu"
+            text = f"{empty}({layout}, {self.argument(buffer.dtype)})"
         elif buffer.device.type == "cuda":
             text = f"empty_cuda({layout}, {self.argument(buffer.dtype)}, {buffer.device.index})"
         else:
@@ -214,6 +217,15 @@ class _Writer:
             dtype = self.argument(buffer.dtype)
             self.lines.append(f"{name} = conform({name}, {layout}, {dtype}, {source!r})")
         return name
+
+
+def _fills_huge_pages(plan: Plan, buffer: Buffer) -> bool:
+    count = buffer.view().numel
+    return (
+        (isinstance(count, int) or all(size.name in plan.hints for size in symbols(count)))
+        and plan.hint(count) * buffer.dtype.itemsize >= 2 * HUGE_PAGE
+        and is_dense(buffer.sizes, buffer.strides)
+    )
 
 
 def _label(text: str) -> str:
