@@ -1,4 +1,4 @@
-"""Matmul and attention, which call ATen's tuned kernels."""
+"""Matmul and attention, which call tuned kernels."""
 
 from typing import Any
 
