@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.index import Expr, var, variables
+from .._core.index import Expr, proves_le, var, variables
 from ..ir.body import Body, Emit, needed
 from ..ir.kernel import EFFECTS, Access, Index, Instr, Kernel, index_of, operands, points_of
 from ..ir.layout import place_among, row_major
+from ..ir.math import maximum
+from ..ir.moments import SQUARED_DEVIATIONS, find_variances, row_sum, summary, with_one_sweep
 from ..ir.plan import Buffer, Plan, Step
 from ..ir.rows import split_rows
-from ..ir.value import lift
+from ..ir.value import Value, lift
 from .dead_code import remove_dead_code
 from .loops import arranged, step_sizes
 from .masking import under_mask
@@ -25,9 +27,10 @@ class _Appetite(NamedTuple):
     tasks: int  # Enough pieces of work to share out evenly.
     smallest_task: int  # In points.
     columns: int  # Neighbouring rows that one task takes together, when they are side by side.
+    merges_variances: bool  # Whether a variance is put together from those of the chunks.
 
 
-_APPETITES = {"cpu": _Appetite(16, 1 << 15, 512), "cuda": _Appetite(512, 1 << 12, 32)}
+_APPETITES = {"cpu": _Appetite(16, 1 << 15, 512, False), "cuda": _Appetite(512, 1 << 12, 32, True)}
 _SHORTEST_CHUNK = 32
 
 
@@ -37,7 +40,7 @@ def split_long_rows(plan: Plan) -> Plan:
     steps: list[Step] = []
     for step in plan.steps:
         if isinstance(step, Kernel) and (chunks := _chunk_count(plan, step)) > 1:
-            parts = _Splitter(step, chunks, buffers).kernels()
+            parts = _Splitter(_with_fewer_sweeps(step), chunks, buffers).kernels()
             steps += [arranged(plan, part) for part in parts]
         else:
             steps.append(step)
@@ -70,6 +73,21 @@ def _chunk_count(plan: Plan, kernel: Kernel) -> int:
     return wanted
 
 
+def _with_fewer_sweeps(kernel: Kernel) -> Kernel:
+    """Each chunk of a variance also reads the row's first element, which must exist and stay."""
+    body = kernel.body
+    has_points = proves_le(1, points_of(kernel.inner))
+    if not (has_points and _APPETITES[kernel.device.type].merges_variances):
+        return kernel
+    stored = {instr.attr.buffer for instr in body if instr.op == "store"}
+
+    def suits(x: int, *mask: int) -> bool:
+        loads = [body[at] for at in needed(body, [x]) if body[at].op == "load"]
+        return not mask and stored.isdisjoint(load.attr.buffer for load in loads)
+
+    return with_one_sweep(kernel, {at: x for at, x in find_variances(kernel).items() if suits(*x)})
+
+
 class _Splitter:
     def __init__(self, kernel: Kernel, chunks: int, buffers: dict[str, Buffer]) -> None:
         self.kernel = kernel
@@ -82,14 +100,19 @@ class _Splitter:
         kernels = []
         for sweep in rows.sweeps:
             reduces = [at for at in sweep.inside if body[at].op == "reduce"]
-            partials = {at: self._buffer(at, (self.chunk, *self.kernel.outer)) for at in reduces}
+            partials = {at: self._partials(at) for at in reduces}
             effects = [at for at in sweep.inside if body[at].op in EFFECTS]
             kernels.append(self._over_chunks(partials, effects))
             last = rows.after if sweep is rows.sweeps[-1] else []
             kernels.append(self._combining(partials, [at for at in last if body[at].op in EFFECTS]))
         return [kernel for kernel in kernels if kernel.body]
 
-    def _over_chunks(self, partials: dict[int, Access], effects: list[int]) -> Kernel:
+    def _partials(self, reduce: int) -> list[Access]:
+        """Where each chunk's result is kept; for a variance, each part of its `summary`."""
+        count = 3 if self.kernel.body[reduce].attr == SQUARED_DEVIATIONS else 1
+        return [self._buffer(reduce, (self.chunk, *self.kernel.outer)) for _ in range(count)]
+
+    def _over_chunks(self, partials: dict[int, list[Access]], effects: list[int]) -> Kernel:
         cut, *rest = self.kernel.inner
         length = (cut.extent + self.chunk.extent - 1) // self.chunk.extent
         within: Index = 0 if length == 1 else var("within", length)
@@ -97,25 +120,44 @@ class _Splitter:
         inner = (within, *rest) if isinstance(within, Expr) else tuple(rest)
 
         body = Body()
-        source, live = self._reading_results([*partials, *effects])
+        spreads = {
+            at: instr.args[0]
+            for at in partials
+            if (instr := self.kernel.body[at]).attr == SQUARED_DEVIATIONS
+        }
+        source, live = self._reading_results([spreads.get(at, at) for at in (*partials, *effects)])
         emit: Emit = body.add
+        inside = None
         if length * self.chunk.extent != cut.extent:
-            inside = (lift(body, position, torch.int64) < cut.extent).position
-            emit = _masking_rows(body, inside, position)
+            inside = lift(body, position, torch.int64) < cut.extent
+            emit = _masking_rows(body, inside.position, position)
         moved = body.splice(source, {cut: position}, emit, live)
-        for at, access in partials.items():
-            body.add(Instr("store", source[at].dtype, (moved[at],), access))
+        for at, accesses in partials.items():
+            if (x := spreads.get(at)) is None:
+                parts = [moved[at]]
+            else:
+                # Measured from the first element, the chunks' means keep their digits.
+                at_start: dict[Expr, Index] = dict.fromkeys(self.kernel.inner, 0)
+                first = body.splice(source, at_start, only=needed(source, [x]))[x]
+                shifted = Value.at(body, moved[x]) - Value.at(body, first)
+                points = points_of(inner)
+                parts = [part.position for part in summary(shifted, points, inside)]
+            for part, access in zip(parts, accesses):
+                body.add(Instr("store", source[at].dtype, (part,), access))
         outer = (self.chunk, *self.kernel.outer)
         return replace(self.kernel, outer=outer, inner=inner, body=tuple(body.instrs))
 
-    def _combining(self, partials: dict[int, Access], effects: list[int]) -> Kernel:
+    def _combining(self, partials: dict[int, list[Access]], effects: list[int]) -> Kernel:
         body = Body()
         combined: dict[Access, int] = {}
-        for at, access in partials.items():
+        for at, accesses in partials.items():
             reduce = self.kernel.body[at]
-            partial = body.add(Instr("load", reduce.dtype, (), access))
+            parts = [Value(body, Instr("load", reduce.dtype, (), access)) for access in accesses]
             self.results[at] = result = self._buffer(at, self.kernel.outer)
-            combined[result] = body.add(reduce._replace(args=(partial,)))
+            if reduce.attr == SQUARED_DEVIATIONS:
+                combined[result] = _merged_deviations(*parts).position
+            else:
+                combined[result] = body.add(reduce._replace(args=(parts[0].position,)))
             body.add(Instr("store", reduce.dtype, (combined[result],), result))
 
         def emit(instr: Instr) -> int:
@@ -140,6 +182,12 @@ class _Splitter:
         device = self.kernel.device
         self.buffers[name] = Buffer(name, dtype, device, sizes, row_major(sizes), "temporary", name)
         return Access(name, place_among(loops))
+
+
+def _merged_deviations(count: Value, total: Value, squares: Value) -> Value:
+    """Chan's formula. A chunk past the end of the row has a count of zero."""
+    gap = total / maximum(count, 1) - row_sum(total) / row_sum(count)
+    return row_sum(squares + count * gap * gap)
 
 
 def _masking_rows(body: Body, inside: int, position: Index) -> Emit:

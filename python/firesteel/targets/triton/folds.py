@@ -5,10 +5,13 @@ import torch
 from ..._core.index import proves_le
 from ...ir.dtypes import convert
 from ...ir.kernel import Index, Instr
+from ...ir.moments import SQUARED_DEVIATIONS
 from ...ir.ops import IDENTITIES
 from .code import Code, Shape, Term
 from .rewrites import SHIFTED_EXP_SUM
 from .spelling import spell_cast, spell_number, spell_op
+
+_STATE_OPS = {SHIFTED_EXP_SUM: "maximum", SQUARED_DEVIATIONS: "add"}
 
 
 class Fold:
@@ -19,7 +22,7 @@ class Fold:
         self.per_row = (*block[:-1], 1)
         # Threads exchange 32 bits at a time. The low bits of the result come out the same.
         self.dtype = instr.dtype if instr.dtype.itemsize >= 4 else torch.int32
-        self.op = "maximum" if instr.attr == SHIFTED_EXP_SUM else instr.attr
+        self.op = _STATE_OPS.get(instr.attr, instr.attr)
         self.state = f"{name}_so_far"
 
     def identity(self, shape: Shape = ()) -> str:
@@ -58,7 +61,7 @@ class Fold:
     def begin(self) -> None:
         self.code.line(f"{self.state} = {self.identity(self.block)}")
 
-    def step(self, operand: Term) -> Term | None:
+    def step(self, operand: Term, *masks: Term) -> Term | None:
         """A scan's value at this step."""
         combined = spell_op(self.op, self.dtype, [self.state, self.padded(operand)])
         self.code.line(f"{self.state} = {combined}")
@@ -73,7 +76,7 @@ class Scan(Fold):
     def begin(self) -> None:
         self.code.line(f"{self.state} = {self.identity(self.per_row)}")
 
-    def step(self, operand: Term) -> Term:
+    def step(self, operand: Term, *masks: Term) -> Term:
         code, size = self.code, self.block[-1]
         within = code.let(self.scanned(self.padded(operand)), self.block)
         running = code.let(spell_op(self.op, self.dtype, [self.state, within.text]), self.block)
@@ -92,7 +95,7 @@ class ShiftedExpSum(Fold):
         super().begin()
         self.code.line(f"{self.name}_sum = {spell_number(0.0, self.dtype, self.block)}")
 
-    def step(self, operand: Term) -> None:
+    def step(self, operand: Term, *masks: Term) -> None:
         x, peak, total = self.padded(operand), self.state, f"{self.name}_sum"
         ratio = f'tl.where({x} == float("-inf"), 0.0, libdevice.exp(-tl.abs({x} - {peak})))'
         ratio = self.code.let(ratio, self.block).text
@@ -109,6 +112,52 @@ class ShiftedExpSum(Fold):
         return self.result(total, self.per_row)
 
 
+class SquaredDeviations(Fold):
+    """Welford's update in each lane, and Chan's merge of the lanes.
+
+    A lane measures from its first element, since a running mean that is large would be too coarse.
+    """
+
+    def __init__(self, code: Code, instr: Instr, name: str, block: Shape) -> None:
+        super().__init__(code, instr, name, block)
+        self.count, self.first, self.mean = f"{name}_count", f"{name}_first", f"{name}_mean"
+
+    def begin(self) -> None:
+        for variable in (self.count, self.first, self.mean, self.state):
+            self.code.line(f"{variable} = {self.identity(self.block)}")
+
+    def step(self, operand: Term, *masks: Term) -> None:
+        code, count, first, mean = self.code, self.count, self.first, self.mean
+        tests = [mask.text for mask in (*masks, code.masks.get(len(self.block) - 1)) if mask]
+
+        def if_present(text: str) -> str:
+            text = f"tl.where({' & '.join(tests)}, {text}, 0.0)" if tests else text
+            return code.let(text, self.block).text
+
+        x, one = operand.spread(self.block).text, spell_number(1.0, self.dtype, self.block)
+        code.line(f"{first} = tl.where({count} == 0, {x}, {first})")
+        code.line(f"{count} = {count} + {if_present(one)}")
+        gap = if_present(f"{x} - {first} - {mean}")
+        move = if_present(f"{gap} * ({spell_op('div', self.dtype, [one, count])})")
+        code.line(f"{mean} = {mean} + {move}")
+        code.line(f"{self.state} = {self.state} + {gap} * ({gap} - {move})")
+
+    def end(self, length: Index) -> Term:
+        count, first = self.count, self.first
+
+        def if_seen(text: str, otherwise: str = "0.0") -> str:
+            return self.code.let(f"tl.where({count} > 0, {text}, {otherwise})", self.block).text
+
+        origin = self.reduced(if_seen(first, 'float("-inf")'), "maximum")
+        offset = if_seen(f"{first} - {origin} + {self.mean}")
+        sums = [self.reduced(f"({count} * {offset})"), self.reduced(count)]
+        gap = if_seen(f"{offset} - {spell_op('div', self.dtype, sums)}")
+        return self.result(self.reduced(f"{self.state} + {count} * {gap} * {gap}"), self.per_row)
+
+
+_FOLDS = {SHIFTED_EXP_SUM: ShiftedExpSum, SQUARED_DEVIATIONS: SquaredDeviations}
+
+
 def fold_for(code: Code, instr: Instr, name: str, block: Shape) -> Fold:
-    kind = Scan if instr.op == "scan" else ShiftedExpSum if instr.attr == SHIFTED_EXP_SUM else Fold
+    kind = Scan if instr.op == "scan" else _FOLDS.get(instr.attr, Fold)
     return kind(code, instr, name, block)

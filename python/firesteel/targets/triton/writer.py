@@ -7,6 +7,7 @@ import torch
 from ..._core.index import Expr, proves_divisible
 from ...ir.attention import RESULT
 from ...ir.kernel import EFFECTS, Instr, Kernel, Signature, bound_var, const_value, mask_of
+from ...ir.moments import find_variances, with_one_sweep
 from ...ir.rows import Sweep, dependencies, split_rows
 from .blocks import Block
 from .code import Code, Shape, Term, joint
@@ -48,7 +49,9 @@ def write_inside(
 class _Writer:
     def __init__(self, tiling: Tiling, block: Block, wide: bool) -> None:
         self.loops_over_row = bool(tiling.kernel.inner) and not block.persistent
-        self.kernel = with_online_softmax(tiling.kernel) if self.loops_over_row else tiling.kernel
+        self.kernel = kernel = tiling.kernel
+        if self.loops_over_row:
+            self.kernel = with_online_softmax(with_one_sweep(kernel, find_variances(kernel)))
         self.ordered, self.contiguous_rows = tiling.ordered, tiling.contiguous_rows
         self.block = block.sizes
         self.code = Code(wide)
@@ -170,7 +173,7 @@ class _Writer:
                 if not self.kernel.inner:
                     return args[0]
                 if self.loops_over_row:
-                    return self.folds[position].step(args[0])
+                    return self.folds[position].step(*args)
                 return fold_for(code, instr, name, self.block).whole(args[0])
             case _:
                 text = spell_op(op, given, names)
