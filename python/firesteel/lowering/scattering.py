@@ -1,17 +1,21 @@
 """The common form of ops that send values to computed places: fill the result, then scatter."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 
+from .._core.index import evaluate, proves_le
+from ..ir.collisions import commutes
 from ..ir.dtypes import compute_type
 from ..ir.kernel import Index
 from ..ir.math import apply, maximum, where
 from ..ir.ops import IDENTITIES
-from ..ir.plan import View
+from ..ir.plan import View, product
 from ..ir.value import Value
-from .loop import Loop
+from .draft import Decline
+from .loop import Loop, both
 from .op import Op
 from .shapes import at_least_1d, like_result
 
@@ -29,6 +33,10 @@ class Sent(NamedTuple):
 Sender = Callable[[], Sent]
 
 _ON_BOOLS = {"add": "maximum", "mul": "minimum"}
+# A GPU that takes a row's points in turn waits for memory at each. That is bearable if the row is
+# short, or if there are so many rows that the waits overlap.
+_LONGEST_SERIAL_ROW = 128
+_ENOUGH_SERIAL_ROWS = 1 << 15
 
 
 def scattered(
@@ -48,20 +56,41 @@ def scattered(
         combine = _ON_BOOLS.get(combine, combine) if result.dtype is torch.bool else combine
     target = result if dtype is result.dtype and not averages else like_result(op, dtype)
     op.copy(target, initial)
+    if isinstance(initial, View):
+        send = partial(_only_in_range, send)
     if combine is not None and not include_self:
-        _scatter(target, send(), None, IDENTITIES[combine](dtype))
-    _scatter(target, send(), combine)
+        _scatter(op, target, send(), None, IDENTITIES[combine](dtype))
+    _scatter(op, target, send(), combine)
     if averages:
         counts = op.copy(like_result(op, torch.int64), int(include_self))
-        _scatter(counts, send(), "add", 1)
+        _scatter(op, counts, send(), "add", 1)
         loop = op.loop()
         return loop.write(_mean(loop.read(target), maximum(loop.read(counts), 1)))
     return result if target is result else op.copy(result, target)
 
 
-def _scatter(target: View, sent: Sent, combine: str | None, number: Any = None) -> None:
+def _only_in_range(send: Sender) -> Sent:
+    """The target may become the caller's tensor, which a bad index must leave alone."""
+    sent = send()
+    masks = [mask for mask in (sent.mask, *sent.loop.in_range) if mask is not None]
+    return sent._replace(mask=reduce(both, masks)) if masks else sent
+
+
+def _scatter(op: Op, target: View, sent: Sent, combine: str | None, number: Any = None) -> None:
+    if _leaves_gpu_idle(op, sent.loop, combine, target.dtype):
+        raise Decline
     value = sent.value if number is None else sent.loop.value(number, target.dtype)
     sent.loop.scatter(at_least_1d(target), value, sent.coordinates or [0], combine, sent.mask)
+
+
+def _leaves_gpu_idle(op: Op, loop: Loop, combine: str | None, dtype: torch.dtype) -> bool:
+    """ATen's kernels sort the indices, or have atomics for more types and ops."""
+    if op.device.type == "cpu" and op.draft.options.target != "triton":
+        return False
+    if commutes(combine, dtype, torch.are_deterministic_algorithms_enabled()):
+        return False
+    rows = evaluate(product([loop.sizes[dim] for dim in loop.outer_dims]), op.draft.sizes.hints)
+    return rows < _ENOUGH_SERIAL_ROWS and not proves_le(loop.row_length, _LONGEST_SERIAL_ROW)
 
 
 def _mean(total: Value, count: Value) -> Value:

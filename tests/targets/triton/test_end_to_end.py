@@ -8,8 +8,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import firesteel
+from firesteel import pipeline
+from firesteel.ir.kernel import Kernel
+from firesteel.reporting.costs import _kernel_traffic
 from firesteel.targets.triton.device import H100, Gpu
-from tests.support import assert_all_match_eager, assert_matches_eager, assert_raises_like_eager
+from tests.support import (
+    assert_all_match_eager,
+    assert_matches_eager,
+    assert_raises_like_eager,
+    recorded_results,
+)
 from tests.targets.triton.fake_models import kernels_of, programs_for
 from tests.targets.triton.support import cuobjdump, spilled_bytes
 
@@ -55,6 +63,39 @@ def test_a_bad_index_raises():
     assert_raises_like_eager(lambda x, at: x[at] + 1, good, bad, **TRITON)
 
 
+@pytest.mark.parametrize(
+    "dtype, reduce, deterministic",
+    [
+        (torch.float32, "sum", True),
+        (torch.float32, "prod", False),
+        (torch.int8, "sum", False),
+        (torch.int16, "amax", False),
+    ],
+)
+def test_a_long_scatter_without_atomics_is_left_to_aten(dtype, reduce, deterministic):
+    def scatter(x, at, source):
+        return x.scatter_reduce(0, at, source, reduce)
+
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        for length, fallbacks in (20, []), (200, ["aten.scatter_reduce.two"]):
+            at = torch.arange(length) * 7 % 50
+            args = torch.ones(50, dtype=dtype), at, (at % 3 + 1).to(dtype)
+            assert_matches_eager(scatter, *args, options=TRITON, fallbacks=fallbacks)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_long_scatters_with_atomics_or_with_many_rows_stay_kernels():
+    def scatters(x, at, source):
+        return x.index_reduce(1, at, source, "prod")[0] + x[0].index_add(0, at, source[0])
+
+    with torch.device("meta"):
+        args = torch.empty(2**15, 8), torch.zeros(999, dtype=torch.int64), torch.empty(2**15, 999)
+    (program,) = programs_for(H100, scatters, *args)
+    assert not program.fallback_ops
+
+
 def test_kernels_come_back_from_the_cache():
     for hits in (0, 1):
         assert assert_matches_eager(torch.tanh, torch.ones(9), options=TRITON).cache_hits == hits
@@ -89,16 +130,37 @@ class DecoderLayer(nn.Module):
         return x + self.down(F.silu(self.gate(normal)) * self.up(normal))
 
 
+# An activation is 64 MB, and 172 MB inside the MLP. Forward, the kernels between the matmuls cannot
+# move fewer than 13 and 3 of them.
+FORWARD_MEGABYTES = 13 * 64 + 3 * 172 + 4
+BACKWARD_MEGABYTES = 23 * 64 + 5 * 172 + 4
+
+
+def megabytes_moved(plan):
+    kernels = [step for step in plan.steps if isinstance(step, Kernel)]
+    return sum(sum(_kernel_traffic(plan, kernel)) for kernel in kernels) / 2**20
+
+
 @pytest.mark.parametrize(
-    "gpu, training, most_launches", [(H100, True, [6, 11]), (Gpu(80, 108), False, [6])]
+    "gpu, training, most_launches, most_megabytes",
+    [
+        (H100, True, [6, 11], [FORWARD_MEGABYTES, BACKWARD_MEGABYTES]),
+        (Gpu(80, 108), True, [6, 11], [FORWARD_MEGABYTES, BACKWARD_MEGABYTES]),
+        (H100, False, [6], [FORWARD_MEGABYTES]),
+    ],
 )
-def test_a_decoder_layer_compiles_for_a_gpu(gpu, training, most_launches):
+def test_a_decoder_layer_compiles_for_a_gpu(
+    monkeypatch, gpu, training, most_launches, most_megabytes
+):
+    plans = recorded_results(monkeypatch, pipeline, "schedule")
     with torch.device("meta"), torch.set_grad_enabled(training):
         layer = DecoderLayer().bfloat16()
         x = torch.empty(4, 2048, 4096, dtype=torch.bfloat16, requires_grad=training)
         cos, sin = (torch.empty(2048, 128, dtype=torch.bfloat16) for _ in range(2))
     with torch.set_grad_enabled(training):
         programs = programs_for(gpu, layer, x, cos, sin)
+    moved = [*map(megabytes_moved, plans)]
+    assert all(got <= most for got, most in zip(moved, most_megabytes, strict=True)), moved
     for program, most in zip(programs, most_launches, strict=True):
         kernels = kernels_of(pickle.loads(pickle.dumps(program)))
         assert not program.fallback_ops and len(kernels) == program.kernel_count

@@ -5,16 +5,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..._core.index import Expr, evaluate, stride, var
 from ...ir.body import Body
-from ...ir.kernel import Index, Instr, Kernel
+from ...ir.collisions import commutes
+from ...ir.kernel import Index, Kernel
 from ...ir.plan import product
 from ...ir.rows import dependencies
 from .rewrites import with_half_open_ranges
 
-_ATOMIC_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 # A shorter run of neighbouring elements is not worth laying threads along.
 _SHORTEST_RUN = 8
 
@@ -32,7 +30,8 @@ class Tiling(NamedTuple):
 
 def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tiling:
     scatters = [instr for instr in kernel.body if instr.op == "scatter"]
-    ordered = not kernel.inner or not all(_commutes(instr, deterministic) for instr in scatters)
+    any_order = all(commutes(i.attr.combine, i.dtype, deterministic) for i in scatters)
+    ordered = not kernel.inner or not any_order
     outer, inner = kernel.outer, kernel.inner
     if scatters and not ordered and _needs_no_rows(kernel):
         outer, inner = kernel.loops, ()
@@ -66,16 +65,6 @@ def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tilin
         not outer or along > runs[first],
         ordered and bool(scatters),
     )
-
-
-def _commutes(scatter: Instr, deterministic: bool) -> bool:
-    """Whether colliding points may arrive in any order, as they do in eager's CUDA kernels."""
-    combine = scatter.attr.combine
-    if combine is None:
-        return not deterministic
-    if combine == "mul" or scatter.dtype not in _ATOMIC_TYPES:
-        return False
-    return not (deterministic and scatter.dtype.is_floating_point)
 
 
 def _needs_no_rows(kernel: Kernel) -> bool:
