@@ -83,8 +83,10 @@ def sharded(model, mesh):
 def check_tensor_parallel(rank, folder):
     mesh = init_device_mesh("cpu", (2,))
     cold, compiled, eager = train(lambda model: parallelize(model, mesh))
-    assert (cold.graphs, cold.cache_hits) == (1, 0), cold
-    assert cold.blocks - cold.unique_blocks >= LAYERS - 1, cold
+    assert cold.graphs == 1 and cold.blocks - cold.unique_blocks >= LAYERS - 1, cold
+    # The layers are compiled once. Each rank masks other words in the embedding, and takes another
+    # slice of the logits' gradient.
+    assert sum_over_ranks(cold.cache_misses) == cold.unique_blocks + 2, cold
 
     checkpoint.save(get_model_state_dict(compiled), checkpoint_id=folder / "checkpoint")
     loaded = Llama(LAYERS)
@@ -126,6 +128,33 @@ def check_uneven_shards(rank, folder):
         torch.testing.assert_close(loss, expected)
         torch.testing.assert_close([whole(t.grad) for t in split], [t.grad for t in plain])
         assert firesteel.stats().cache_hits == is_warm
+
+
+def check_what_ranks_share(rank, folder):
+    """Every graph here has the same local shapes on both ranks."""
+    mesh = init_device_mesh("cpu", (2,))
+    data = torch.arange(12.0).view(4, 3)
+    offsets = torch.tensor([0.0, 1.0])
+
+    def local(x):
+        return (x.sin() * 2).to_local()
+
+    def sliced_at_own_offset(x):
+        return x.redistribute(placements=[Shard(0)]).to_local().cos()
+
+    def with_own_constant(x):
+        return x.to_local()[:, :2] * torch.tensor([1.0, rank + 1]) + offsets
+
+    for f, placement, compiles in (
+        (local, Shard(0), 1),
+        (sliced_at_own_offset, Replicate(), 2),
+        (with_own_constant, Replicate(), 2),
+    ):
+        firesteel.reset()
+        x = distribute_tensor(data, mesh, [placement]).requires_grad_()
+        results = torch.compile(f, backend="firesteel", fullgraph=True)(x), f(x)
+        torch.testing.assert_close(*[(y, whole(*torch.autograd.grad(y.sum(), x))) for y in results])
+        assert sum_over_ranks(firesteel.stats().cache_misses) == compiles, f
 
 
 def check_dtensors_between_layers(rank, folder):
@@ -222,12 +251,15 @@ def check_fsdp_over_tensor_parallel(rank, folder):
     stats, *_ = train(lambda model: sharded(parallelize(model, tensor), data), data, by_layer=True)
     # The first layer has a graph of its own: its input is a collective's pending result.
     assert stats.graphs <= 2 < LAYERS, stats
+    # Each pair of tensor-parallel ranks has a group of its own, which its programs may name.
+    assert sum_over_ranks(stats.cache_misses) <= 2 * stats.unique_blocks, stats
 
 
 def check_two_ranks(rank, folder):
     check_tensor_parallel(rank, folder)
     check_sequence_parallel(rank, folder)
     check_uneven_shards(rank, folder)
+    check_what_ranks_share(rank, folder)
     check_dtensors_between_layers(rank, folder)
     check_async_input(rank, folder)
     check_explain(rank, folder)

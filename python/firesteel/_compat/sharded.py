@@ -12,6 +12,11 @@ def is_dtensor(value: Any) -> bool:
     return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
+def is_group_or_mesh(example: Any) -> bool:
+    """Newer versions make these inputs of an ATen graph."""
+    return type(getattr(example, "real_obj", example)).__name__ in ("DeviceMesh", "ProcessGroup")
+
+
 def local_of(dtensor: Any) -> torch.Tensor:
     return dtensor._local_tensor
 

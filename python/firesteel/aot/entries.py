@@ -51,12 +51,12 @@ def matching(key: bytes, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards
             yield guards, record
 
 
-def store(key: bytes, guards: Guards, record: Record) -> None:
+def store(key: bytes, *parts: object) -> None:
+    """Each part is a pickle of its own, so that guards are checked without reading the programs."""
     stream = io.BytesIO()
     try:
-        # Two pickles, so that guards are checked without reading the programs.
-        _Pickler(stream).dump(guards)
-        _Pickler(stream).dump(record)
+        for part in parts:
+            _Pickler(stream).dump(part)
     except Exception:
         # Users' objects refuse to be pickled with exceptions of every type.
         log.info("block %s cannot be stored", key.hex(), exc_info=True)
