@@ -2,8 +2,13 @@
 
 import importlib.metadata
 import sys
+from types import SimpleNamespace
+
+import pytest
 
 from benches.gpu import __main__ as command
+from benches.gpu import jobs
+from benches.gpu.targets import summarise
 
 
 def test_it_says_what_is_missing(monkeypatch, capsys, tmp_path):
@@ -25,3 +30,38 @@ def test_a_checkout_that_is_not_installed_gets_its_entry_point(monkeypatch, tmp_
 def test_a_step_that_runs_out_of_time_is_stopped(tmp_path):
     environment = command.environment_in(tmp_path)
     assert command.run(["-c", "import time; time.sleep(60)"], environment, 0)[0] == "out of time"
+
+
+def test_a_slow_device_is_not_given_more_work_than_was_asked_for(monkeypatch):
+    clock = SimpleNamespace(host=0.0, device=0.0)
+
+    def launch():
+        clock.host += 1e-5
+        clock.device = max(clock.device, clock.host) + 1e-3
+
+    def wait():
+        clock.host = max(clock.host, clock.device)
+
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+    monkeypatch.setattr(jobs.torch.cpu, "synchronize", wait)
+    assert jobs.seconds_on("cpu", launch, 0.02) == pytest.approx(1e-3, rel=0.01)
+    assert 0.02 <= clock.host < 0.025
+
+
+def test_the_ratios_leave_out_wrong_results():
+    def runs(times, wrong=None):
+        return {"runs": {n: {"seconds": [t], "right": n != wrong} for n, t in times.items()}}
+
+    ratios = summarise(
+        {
+            "a/training/firesteel/default/cold": {"backend": 2, "right": True},
+            "a/training/inductor/default/cold": {"backend": 30, "right": True},
+            "b/training/firesteel/default/cold": {"error": "it raised", "right": False},
+            "b/training/inductor/default/cold": {"backend": 30, "right": True},
+            "a/training/run": runs({"firesteel/x": 1, "inductor/x": 8}),
+            "b/training/run": runs({"firesteel/x": 2, "inductor/x": 1}),
+            "c/training/run": runs({"firesteel/x": 1, "inductor/x": 99}, wrong="firesteel/x"),
+            "kernels/softmax": runs({"firesteel": 5, "inductor": 6, "copy": 4}),
+        }
+    )
+    assert list(ratios.values()) == pytest.approx([15, 0.8, 2])

@@ -18,6 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from .targets import summarise
+
 ROOT = Path(__file__).parents[2]
 
 _REQUIRED = ("torch", "triton", "filelock", "numpy")
@@ -25,6 +27,7 @@ _OPTIONAL = {
     "pytest": "no test runs",
     "hypothesis": "the random kernels are not tested",
     "transformers": "the Llama is a plain PyTorch one of the same shape",
+    "timm": "no vision model is timed",
     "llvmlite": "a graph that also computes on the CPU fails to compile",
 }
 _ASK_FOR_GPU = "import torch; print(torch.cuda.get_device_name())"
@@ -148,11 +151,15 @@ def _tests(environment: dict[str, str], seconds: float) -> dict[str, Any]:
 
 def _benchmark(environment: dict[str, str], scratch: Path, seconds: float) -> dict[str, Any]:
     """With whatever was measured before time ran out."""
-    status, output = run(["-m", "benches.gpu.measure", str(scratch)], environment, seconds)
+    args = ["-m", "benches.gpu.measure", str(scratch), f"--seconds={seconds}"]
+    status, output = run(args, environment, seconds)
     print(output, f"benchmark: {status or 'finished'}", sep="")
     path = scratch / "measured.json"
     measured = json.loads(path.read_text()) if path.exists() else {}
-    return {"status": status, "output": output.splitlines(), **measured}
+    ratios = summarise(measured.get("records", {}))
+    for name, ratio in ratios.items():
+        print(f"{name}: {ratio:.2f}")
+    return {"status": status, "ratios": ratios, "output": output.splitlines(), **measured}
 
 
 def _has(package: str) -> bool:

@@ -1,5 +1,6 @@
 """The harness's jobs on a device, whose work has to be waited for."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from firesteel.cli.timing import interleave, seconds_per_call
+from firesteel.cli.timing import interleave
 
 from ..harness.fused import KERNELS, LARGE, MATRIX, ROW
 from ..harness.kernel_job import KernelJob
@@ -20,13 +21,21 @@ _WARM_UPS = 3
 
 
 def seconds_on(device: str, step: Callable[[], object], at_least: float) -> float:
-    """Calls are queued back to back, and the clock stops when the last has run."""
-    wait, calls = torch.get_device_module(device).synchronize, []
-    wait()
-    start = time.perf_counter()
-    seconds_per_call(lambda: calls.append(step() is None), at_least)
-    wait()
-    return (time.perf_counter() - start) / len(calls)
+    """Calls are queued back to back, and the clock stops when the last has run.
+
+    Their number is fixed first: queueing for `at_least` could leave the device far more to do.
+    """
+    wait = torch.get_device_module(device).synchronize
+
+    def mean_over(calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    return mean_over(math.ceil(at_least / mean_over(1)))
 
 
 class GpuModelJob(ModelJob):

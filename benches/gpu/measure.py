@@ -1,12 +1,14 @@
-"""The benchmark on a GPU: a deep Llama in each mode, then memory-bound kernels."""
+"""The benchmark on a GPU: a deep Llama, memory-bound kernels, and more models while time lasts."""
 
 import argparse
 import importlib.util
 import itertools
 import json
+import math
 import os
 import statistics
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +22,8 @@ from ..harness.suites import MODES
 
 _COMPILE_MODES = ("default", "reduce-overhead")
 _ROUNDS, _SECONDS_A_ROUND = 5, 0.1
+# With the package that each needs. None of them downloads anything.
+_MODELS = {"llama": "transformers", "gpt2": "transformers", "vit": "timm", "convnext": "timm"}
 
 
 class Measurements:
@@ -50,7 +54,13 @@ class Measurements:
                     if self._record("/".join([name, *case, "cold"]), found):
                         ready.append(case)
             for mode in MODES:
-                own = {"/".join(case[1:]): workers[case] for case in ready if case[0] == mode}
+                own = {}
+                for case in (case for case in ready if case[0] == mode):
+                    # One contender that fails on a later call must not cost the others' figures.
+                    try:
+                        own["/".join(case[1:])] = workers[case], workers[case].call("settle")
+                    except WorkerError as error:
+                        self._record("/".join([name, *case, "run"]), error)
                 if own:
                     self._attempt(f"{name}/{mode}/run", partial(_timed, own))
 
@@ -81,9 +91,9 @@ class Measurements:
         return "error" not in found
 
 
-def _timed(workers: dict[str, Worker]) -> dict[str, Any]:
-    runs = {name: worker.call("settle") for name, worker in workers.items()}
-    timers = {name: partial(w.call, "time", _SECONDS_A_ROUND) for name, w in workers.items()}
+def _timed(settled: dict[str, tuple[Worker, Any]]) -> dict[str, Any]:
+    runs = {name: verdict for name, (_, verdict) in settled.items()}
+    timers = {name: partial(w.call, "time", _SECONDS_A_ROUND) for name, (w, _) in settled.items()}
     for name, seconds in interleave(timers, _ROUNDS).items():
         runs[name]["seconds"] = seconds
     return {"runs": runs}
@@ -102,20 +112,29 @@ def _summary(record: dict[str, Any]) -> str:
 
 
 def main() -> int:
-    has_transformers = importlib.util.find_spec("transformers") is not None
+    models = [name for name, package in _MODELS.items() if importlib.util.find_spec(package)]
+    if "llama" not in models:
+        models.insert(0, f"{__package__}.llama:build")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for caches, and for measured.json")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument(
-        "--model", default="llama" if has_transformers else f"{__package__}.llama:build"
-    )
+    parser.add_argument("--models", nargs="+", default=models)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="for the later models")
     parser.add_argument("--without-inductor", action="store_true")
     parser.add_argument("--kernels", type=int, help="how many (default: all)")
     options = parser.parse_args()
     compilers = ["firesteel"] if options.without_inductor else ["firesteel", "inductor"]
     measurements = Measurements(options.folder, options.device, compilers)
-    measurements.model(options.model)
+    first, *others = options.models
+    start = time.monotonic()
+    measurements.model(first)
+    for_a_model = time.monotonic() - start
     measurements.kernels(options.kernels)
+    for name in others:
+        if time.monotonic() - start + for_a_model < options.seconds:
+            measurements.model(name)
+        else:
+            print(f"{name}: left out, for lack of time", flush=True)
     return int(measurements.failures > 0)
 
 

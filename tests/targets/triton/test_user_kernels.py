@@ -28,7 +28,7 @@ class Interpreted(triton.JITFunction):
 @pytest.fixture(autouse=True)
 def as_if_on_a_gpu(monkeypatch, request):
     """Dynamo looks for kernels only if there is a GPU, and asks which it is to find the writes."""
-    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     if request.node.get_closest_marker("gpu"):
         return
     gpu = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
