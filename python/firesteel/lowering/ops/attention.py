@@ -10,14 +10,20 @@ import torch
 from ..._core.index import proves_le
 from ...ir.math import exp, log, where
 from ...ir.plan import View
+from ..draft import Decline
 from ..op import Family, Op
+from ..shapes import require_broadcast, require_sizes
 
 lowers_any = Family()
 
 
 @lowers_any("_scaled_dot_product_flash_attention_for_cpu")
 def cpu_attention(op: Op, *args: Any, **kwargs: Any) -> Any:
-    return _for_one_query(op, *args, **kwargs) or op.call("library", op.target, *args, **kwargs)
+    try:
+        return _for_one_query(op, *args, **kwargs)
+    except Decline:
+        op.abandon()
+        return op.call("library", op.target, *args, **kwargs)
 
 
 def _for_one_query(
@@ -30,13 +36,17 @@ def _for_one_query(
     *,
     attn_mask: Any = None,
     scale: Any = None,
-) -> tuple[View, View] | None:
+) -> tuple[View, View]:
     if dropout_p or is_causal or not isinstance(scale, int | float | None):
-        return None
+        raise Decline
     if not _is_one_query(query, key, value, attn_mask):
-        return None
+        raise Decline
     batch, heads, _, width = query.sizes
     _, shared_heads, length, _ = key.sizes
+    require_sizes(op, key.sizes, (batch, shared_heads, length, width))
+    require_sizes(op, value.sizes, key.sizes)
+    if attn_mask is not None:
+        require_broadcast(op, attn_mask.sizes, (batch, heads, 1, length))
     sizes, group = (batch, heads, length, width), heads // shared_heads
     scores = op.temporary((batch, heads, 1, length), query.dtype)
     weights = op.temporary(scores.sizes, query.dtype)
@@ -66,11 +76,10 @@ def _for_one_query(
 
 
 def _is_one_query(query: Any, key: Any, value: Any, mask: Any) -> bool:
-    """And whether the sizes are certain to fit. If they do not, ATen words the error."""
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
     if not all(isinstance(x, View) and x.dtype is torch.float32 and x.rank == 4 for x in tensors):
         return False
-    batch, heads, queries, width = query.sizes
+    _, heads, queries, width = query.sizes
     _, shared_heads, length, _ = key.sizes
     return (
         queries == 1
@@ -78,8 +87,4 @@ def _is_one_query(query: Any, key: Any, value: Any, mask: Any) -> bool:
         and all(isinstance(size, int) and size > 0 for size in (heads, shared_heads, width))
         and heads % shared_heads == 0
         and proves_le(1, length)
-        and key.sizes == value.sizes == (batch, shared_heads, length, width)
-        and (
-            mask is None or all(a in (1, b) for a, b in zip(mask.sizes, (batch, heads, 1, length)))
-        )
     )
