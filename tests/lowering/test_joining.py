@@ -29,6 +29,13 @@ def test_pieces_of_every_kind():
     assert_matches_eager(joined, transposed(3, 4), whole, floats(3, 4).bfloat16(), image, floats())
 
 
+def test_equal_pieces_that_take_turns_are_written_in_one_pass():
+    def joined(x, y):
+        return torch.cat([x.softmax(-1), y.relu(), x], dim=1)
+
+    assert assert_matches_eager(joined, floats(3, 20), floats(3, 20, seed=1)).kernels == 1
+
+
 def test_hundreds_of_pieces_share_a_kernel():
     stats = assert_matches_eager(
         lambda x, y: torch.cat([x, y] * 100, dim=1), floats(2, 3), floats(2, 3, seed=1)

@@ -15,6 +15,7 @@ lowers = Family()
 
 # A masked map computes every piece at every point.
 _MOST_MASKED_PIECES = 3
+_MOST_JOINT_PIECES = 4
 # Past this many, pieces of one shape share a kernel that is told where to write.
 _MOST_DISTINCT_KERNELS = 8
 
@@ -28,6 +29,13 @@ def cat(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
     placed = list(zip(pieces, starts))
     if 1 < len(pieces) <= _MOST_MASKED_PIECES and feeds_only_kernels(op.node):
         return _as_masked_map(op, placed, dim)
+    is_interleaved = result.sizes[dim] * result.strides[dim] != result.numel
+    if is_interleaved and len(pieces) <= _MOST_JOINT_PIECES and len({x.sizes for x in pieces}) == 1:
+        # One pass over the result. A pass for each piece would fetch its neighbours' memory too.
+        loop = op.loop(pieces[0].sizes)
+        for piece, start in placed:
+            loop.store(result.narrowed(dim, start, piece.sizes[dim]), loop.read(piece))
+        return result
     for piece, start in placed:
         if len(pieces) > _MOST_DISTINCT_KERNELS:
             start = _as_launch_argument(op, start, result.sizes[dim])
