@@ -33,12 +33,12 @@ def programs(monkeypatch):
     return recorded_results(monkeypatch, pipeline, "compile_graph")
 
 
-def test_small_kernels_take_one_call_and_share_one_allocation(programs):
+def test_small_kernels_take_one_call_and_allocate_only_the_result(programs):
     assert_matches_eager(crosswise, torch.randn(5, 7), options={"reuse_blocks": False})
     (program,) = programs
     (sequence,) = program.sequences.values()
     assert len(sequence.kernels) == len(program.steps) > 4
-    assert "arena_0 = " in program.source and program.source.count("empty_cpu") == 2
+    assert sequence.arena_bytes and program.source.count("empty_cpu") == 1
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -106,13 +106,13 @@ def test_a_result_is_allocated_in_the_shape_that_it_is_returned_in(programs):
 
 def test_a_sequence_refuses_arguments_that_do_not_fit():
     launch, x = compiled_kernel(DOUBLE).load(), torch.ones(8)
-    for steps in ([], [(launch, [(0, 0)])], [(launch, [(0, 0), (1, 0), (None, 4)])]):
+    for steps in ([], [(launch, [(0, 0)])], [(launch, [(0, 0), (2, 0), (None, 4)])]):
         with pytest.raises(ValueError, match="every argument"):
             Sequence((1, 0, 0), steps)
     sequence = Sequence((1, 0, 0), [(launch, [(0, 0), (0, 16), (None, 4)])])
     with pytest.raises(TypeError, match="1 tensors"):
         sequence(x, x)
     with pytest.raises(IndexError):
-        sequence.step(1, x)
+        sequence.step(1, x, x)
     sequence(x)
     assert x.tolist() == [1] * 4 + [2] * 4

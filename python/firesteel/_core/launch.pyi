@@ -1,7 +1,12 @@
 from collections import abc
 from typing import Any, Self, final
 
-__all__ = ["Launch", "Sequence"]
+__all__ = ["ARENA_BYTES", "Launch", "Sequence", "matmul_address"]
+
+def matmul_address() -> int | None:
+    """Where the built-in matmul starts, if this CPU can run it."""
+
+ARENA_BYTES: int
 
 @final
 class Launch:
@@ -28,4 +33,4 @@ class Sequence:
         steps: abc.Sequence[tuple[Launch, abc.Sequence[tuple[int | None, int]]]],
     ) -> Self: ...
     def __call__(self, *args: Any) -> None: ...
-    def step(self, number: int, /, *args: Any) -> None: ...
+    def step(self, number: int, arena: Any, /, *args: Any) -> None: ...

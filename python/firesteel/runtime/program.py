@@ -39,7 +39,8 @@ class OperatorName(Loadable):
         return functools.reduce(getattr, self.path, torch.ops)
 
 
-# A kernel's argument: one of its sequence's, or none, plus a constant.
+# A kernel's argument: the number of one of its sequence's, or None, and a constant to add. The
+# arena's address comes after the sequence's arguments.
 Word = tuple[int | None, int]
 
 
@@ -48,6 +49,7 @@ class KernelSequence(NamedTuple):
 
     arity: tuple[int, int, int]  # How many tensors, integers and floats it takes.
     kernels: tuple[tuple[str, tuple[Word, ...]], ...]  # Each is named among a program's constants.
+    arena_bytes: int
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def load(program: Program) -> Boxed:
     names: dict[str, Any] = dict(LAUNCHER_NAMES)
     for name, value in program.constants.items():
         names[name] = value.load() if isinstance(value, Loadable) else value
-    for name, (arity, kernels) in program.sequences.items():
+    for name, (arity, kernels, _) in program.sequences.items():
         names[name] = launch.Sequence(arity, [(names[kernel], words) for kernel, words in kernels])
 
     def define(source: str) -> Any:
@@ -116,14 +118,21 @@ def _stepwise(program: Program) -> str:
     lines[0] = "def run(args, around):"
     for line, group in itertools.groupby(enumerate(program.steps), lambda pair: pair[1].line):
         numbers, text = [number for number, _ in group], lines[line].lstrip()
-        calls = [text]
-        if len(numbers) > 1:
-            calls = [text.replace("(", f".step({at}, ", 1) for at in range(len(numbers))]
-        lines[line] = "\n".join(
-            f"    with around(watched_steps[{number}]): {call}"
-            for number, call in zip(numbers, calls)
-        )
+        name, _, rest = text.partition("(")
+        if sequence := program.sequences.get(name):
+            # As a tensor, the arena outlives a step, and the profiler counts it.
+            stepwise = [f"arena = empty_cpu(({sequence.arena_bytes},), (1,), torch.uint8)"]
+            for at, number in enumerate(numbers):
+                stepwise.append(_watched_line(number, f"{name}.step({at}, arena, {rest}"))
+            stepwise.append("del arena")
+        else:
+            stepwise = [_watched_line(numbers[0], text)]
+        lines[line] = "\n".join(f"    {each}" for each in stepwise)
     return "\n".join(lines)
+
+
+def _watched_line(number: int, call: str) -> str:
+    return f"with around(watched_steps[{number}]): {call}"
 
 
 def _without_a_place(program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:

@@ -101,13 +101,11 @@ class _Writer:
                 self.lines.append(f"del {', '.join(step.names)}")
 
     def sequence(self, span: range) -> None:
-        name, arena = f"sequence_{len(self.sequences)}", f"arena_{len(self.sequences)}"
+        name = f"sequence_{len(self.sequences)}"
         launches = {at: self.launches[at] for at in span if at in self.launches}
-        packed = pack(self.plan, span, list(launches.values()), arena)
+        packed = pack(self.plan, span, list(launches.values()))
         self.sequences[name] = packed.sequence
-        released = [arena] if arena in packed.arguments else []
-        if released:
-            self.lines.append(f"{arena} = empty_cpu(({packed.arena_bytes},), (1,), torch.uint8)")
+        released = []
         for position in span:
             step = self.plan.steps[position]
             if isinstance(step, Release):

@@ -1,12 +1,14 @@
 """Finds the runs of CPU kernels that one native call can launch, and lays out their memory.
 
 All that a sequence uses is allocated before it and released after it. Small buffers that live and
-die inside it share one tensor, its arena.
+die inside it are no tensors: they lie in its arena, on the stack.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from .._core.launch import ARENA_BYTES
 from ..ir.kernel import Index
 from ..ir.plan import Allocate, Buffer, Let, Plan, Release, Step
 from ..runtime.cpu import CpuKernel
@@ -24,7 +26,6 @@ _ALIGNMENT = 64
 class Packed(NamedTuple):
     sequence: KernelSequence
     arguments: list[str]  # As the launcher spells them.
-    arena_bytes: int
     in_arena: frozenset[str]  # These buffers never become tensors.
 
 
@@ -54,7 +55,7 @@ def _native_spans(plan: Plan, launches: Mapping[int, Launch]) -> Iterator[tuple[
             while stop < len(steps) and isinstance(steps[stop], Release):
                 stop += 1
             fresh = [s for s in steps[start:position] if isinstance(s, Allocate) and not s.reuses]
-            sizes = [bytes_of(plan.buffers[step.buffer]) for step in fresh]
+            sizes = [_bytes_of(plan.buffers[step.buffer]) for step in fresh]
             total = sum(sizes)
             yield range(start, stop), total if isinstance(total, int) else None
 
@@ -63,7 +64,7 @@ def _may_run_early(step: Step) -> bool:
     return isinstance(step, Allocate) or (isinstance(step, Let) and not step.uses)
 
 
-def bytes_of(buffer: Buffer) -> Index:
+def _bytes_of(buffer: Buffer) -> Index:
     """From its first element to its last."""
     if 0 in buffer.sizes:
         return 0
@@ -71,54 +72,56 @@ def bytes_of(buffer: Buffer) -> Index:
     return (last + 1) * buffer.dtype.itemsize
 
 
-def pack(plan: Plan, span: range, launches: Sequence[Launch], arena: str) -> Packed:
-    """`launches` are those in the span, and `arena` is the variable that will hold the arena."""
+def pack(plan: Plan, span: range, launches: Sequence[Launch]) -> Packed:
+    """`launches` are those in the span."""
     steps = plan.steps[span.start : span.stop]
-    allocations = [step for step in steps if isinstance(step, Allocate)]
     # Memory passes from buffer to buffer. Once all are allocated, the last one's variable has it.
     holder: dict[str, str] = {}
-    for step in reversed(allocations):
-        holder[step.reuses or step.buffer] = holder.setdefault(step.buffer, step.buffer)
+    for step in reversed(steps):
+        if isinstance(step, Allocate):
+            holder[step.reuses or step.buffer] = holder.setdefault(step.buffer, step.buffer)
+    offsets, arena_bytes = _arena(plan, steps, holder)
 
-    released = {name for step in steps if isinstance(step, Release) for name in step.names}
-    offsets: dict[str, int] = {}
-    total = 0
-    for step in allocations:
-        size = bytes_of(plan.buffers[step.buffer])
-        is_small = isinstance(size, int) and size <= MOST_EARLY_BYTES
-        if step.reuses is None and holder[step.buffer] in released and is_small:
-            assert isinstance(size, int)
-            offsets[holder[step.buffer]] = total
-            total += size + -size % _ALIGNMENT
-    if len(offsets) < 2:
-        offsets, total = {}, 0
+    # For each launch: its tensors, its integers and its floats.
+    calls: list[tuple[Sequence[Index | str], ...]] = []
+    for _, kernel, buffers, numbers in launches:
+        assert isinstance(kernel, CpuKernel)
+        held = [holder.get(name, name) for name in buffers]
+        calls.append((held, numbers[: kernel.arity[1]], numbers[kernel.arity[1] :]))
+    given = dict.fromkeys(
+        (kind, str(x))
+        for kind in range(3)
+        for call in calls
+        for x in call[kind]
+        if not isinstance(x, int) and x not in offsets
+    )
+    places = {argument: at for at, argument in enumerate(given)}
 
-    # Each argument: its kind (tensor, integer or float), its text if any, and a number to add.
-    calls: list[list[tuple[int, str | None, int]]] = []
-    for launch in launches:
-        assert isinstance(launch.kernel, CpuKernel)
-        integers = launch.kernel.arity[1]
-        names = [holder.get(name, name) for name in launch.buffers]
-        calls.append([(0, arena, offsets[n]) if n in offsets else (0, n, 0) for n in names])
-        for number in launch.numbers[:integers]:
-            calls[-1].append((1, None, number) if isinstance(number, int) else (1, str(number), 0))
-        calls[-1] += [(2, str(number), 0) for number in launch.numbers[integers:]]
-
-    given = dict.fromkeys((kind, text) for call in calls for kind, text, _ in call if text)
-    ordered = sorted(given, key=lambda argument: argument[0])
-    places = {argument: at for at, argument in enumerate(ordered)}
-    tensors, integers, floats = (sum(kind == each for kind, _ in ordered) for each in range(3))
-
-    def word(kind: int, text: str | None, offset: int) -> Word:
-        return places[kind, text] if text else None, offset
+    def word(kind: int, x: Index | str) -> Word:
+        if isinstance(x, int):
+            return None, x
+        return (len(places), offsets[str(x)]) if x in offsets else (places[kind, str(x)], 0)
 
     kernels = tuple(
-        (launch.name, tuple(word(*argument) for argument in call))
+        (launch.name, tuple(word(kind, x) for kind in range(3) for x in call[kind]))
         for launch, call in zip(launches, calls)
     )
+    counts = Counter(kind for kind, _ in given)
     return Packed(
-        KernelSequence((tensors, integers, floats), kernels),
-        [text for _, text in ordered],
-        total,
+        KernelSequence((counts[0], counts[1], counts[2]), kernels, arena_bytes),
+        [text for _, text in given],
         frozenset(name for name, last in holder.items() if last in offsets),
     )
+
+
+def _arena(plan: Plan, steps: Sequence[Step], holder: dict[str, str]) -> tuple[dict[str, int], int]:
+    """The offset of each holder that lies in it, and its size."""
+    released = {name for step in steps if isinstance(step, Release) for name in step.names}
+    offsets, total = {}, 0
+    for step in steps:
+        if isinstance(step, Allocate) and not step.reuses and holder[step.buffer] in released:
+            size = _bytes_of(plan.buffers[step.buffer])
+            if isinstance(size, int) and total + size <= ARENA_BYTES:
+                offsets[holder[step.buffer]] = total
+                total += size + -size % _ALIGNMENT
+    return offsets, total

@@ -6,7 +6,7 @@ use pyo3::exceptions::{PySystemError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
 
-use super::sequence::Sequence;
+use super::sequence::{ARENA_BYTES, Sequence};
 use super::tensors::{Arity, Direct, words_of};
 use super::threads::{self, Entry, Parallel, Pool, Query};
 
@@ -116,11 +116,22 @@ fn note_fork() {
     FORKED.store(true, Ordering::Relaxed);
 }
 
+/// Where the built-in matmul starts, if this CPU can run it.
+#[pyfunction]
+fn matmul_address() -> Option<usize> {
+    #[cfg(target_arch = "x86_64")]
+    return crate::matmul::address();
+    #[cfg(not(target_arch = "x86_64"))]
+    None
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
     let hook = [("after_in_child", wrap_pyfunction!(note_fork, module)?)].into_py_dict(py)?;
     py.import("os")?
         .call_method("register_at_fork", (), Some(&hook))?;
+    module.add_function(wrap_pyfunction!(matmul_address, module)?)?;
+    module.add("ARENA_BYTES", ARENA_BYTES)?;
     module.add_class::<Sequence>()?;
     module.add_class::<Launch>()
 }

@@ -46,7 +46,7 @@ pub fn words_of(
 }
 
 /// Without the cost of calling the tensor's Python method, where that is safe.
-fn data_pointer(tensor: &Bound<'_, PyAny>, direct: Option<&Direct>) -> PyResult<i64> {
+pub fn data_pointer(tensor: &Bound<'_, PyAny>, direct: Option<&Direct>) -> PyResult<i64> {
     let class = tensor.get_type_ptr().cast();
     if let Some(Direct(read, offset, plain)) = direct.filter(|direct| direct.0 != 0) {
         if plain.iter().any(|plain| plain.as_ptr() == class) {
