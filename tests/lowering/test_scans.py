@@ -30,6 +30,10 @@ def test_types_and_odd_shapes():
     assert_matches_eager(scanned, integers(-99, 99, 1, 9).to(torch.int8), floats(), floats(0, 3))
 
 
+def test_a_sum_of_one_negative_zero_is_positive():
+    assert_matches_eager(lambda x: (1 / x.cumsum(1), 1 / x.sum(1)), torch.tensor([[-0.0], [0.0]]))
+
+
 def test_a_long_sum_of_any_length_does_not_drift():
     calls = [(torch.full((n,), 0.1),) for n in (5, 100_000)]
     assert assert_all_match_eager(lambda x: x.cumsum(0), calls, dynamic=True).graphs == 1

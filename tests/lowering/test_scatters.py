@@ -6,6 +6,7 @@ from tests.support import (
     assert_all_match_eager,
     assert_matches_eager,
     assert_raises_like_eager,
+    compiled,
 )
 
 
@@ -90,3 +91,19 @@ def test_dynamic_sizes():
 def test_an_index_out_of_range_raises_as_in_eager(scattered, bad):
     x = floats(4, 3)
     assert_raises_like_eager(scattered, (x, torch.tensor([0, 3])), (x, torch.tensor([0, bad])))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, i, new: x.index_put_((i,), new),
+        lambda x, i, new: x.scatter_add_(0, i, new),
+        lambda x, i, new: x.add_(new[i]),
+        lambda x, i, new: x.floor_divide_(i - 9),
+    ],
+)
+def test_a_call_that_raises_leaves_nothing_made_up_in_an_input(update):
+    x = torch.tensor([5, 6])
+    with pytest.raises((IndexError, RuntimeError), match=r"index out of|ZeroDivisionError"):
+        compiled(update)(x, torch.tensor([9, 9]), torch.tensor([1, 2]))
+    assert x.tolist() == [5, 6]

@@ -37,6 +37,7 @@ class Loop:
         self.row_length = product([sizes[dim] for dim in self.inner_dims])
         self._op = op
         self._body = Body()
+        self.in_range: list[Value] = []  # For each index that `checked` has taken, whether it is.
         self._outer = self._vars(self.outer_dims)
         self._inner = self._vars(self.inner_dims) if self.row_length != 0 else ()
 
@@ -104,6 +105,7 @@ class Loop:
             value = where(value < 0, value + extent, value)
         inside = (value >= 0) & (value < extent)
         self.check(inside, failure)
+        self.in_range.append(inside)
         return self.bind(where(inside, value, 0), extent)
 
     def within(self, position: Index, extent: Index) -> tuple[Index, Value]:
@@ -144,7 +146,7 @@ class Loop:
 
     def scan(self, combine: str, value: Value) -> Value:
         if not self._inner:
-            return value
+            return self.reduce(combine, value)
         return Value(self._body, Instr("scan", value.dtype, (value.position,), combine))
 
     # Writing

@@ -8,7 +8,7 @@ from .._core.index import Expr, variables
 from ..ir.body import Body
 from ..ir.kernel import ACCESSES, Access, Index, Instr, Kernel, mask_of, points_of
 from ..ir.layout import layout_of
-from ..ir.plan import Plan
+from ..ir.plan import Plan, writes
 from .masking import selected
 from .size import LARGEST_KERNEL, size_of
 
@@ -30,6 +30,7 @@ def merged(plan: Plan, first: Kernel, second: Kernel) -> Kernel | None:
         or size_of(instrs) > LARGEST_KERNEL
         or len({i.attr.buffer for i in instrs if i.op in ACCESSES}) > _MOST_BUFFERS
         or any(instr.op == "scatter" for instr in instrs)  # Its rows run one point at a time.
+        or _updates_despite_failure(plan, first, second)
     ):
         return None
     host, guest = (second, first) if second.inner and not first.inner else (first, second)
@@ -42,6 +43,13 @@ def merged(plan: Plan, first: Kernel, second: Kernel) -> Kernel | None:
         origins = tuple(dict.fromkeys(first.origins + second.origins))
         return replace(host, body=body, origins=origins)
     return None
+
+
+def _updates_despite_failure(plan: Plan, first: Kernel, second: Kernel) -> bool:
+    """A kernel runs on past a failed check, and what it then computes must not reach an input."""
+    if not any(instr.op == "check" for instr in first.body):
+        return False
+    return any(plan.buffers[plan.storage(name)].source == "input" for name in writes(second))
 
 
 def _pairings(host: Kernel, guest: Kernel) -> Iterator[Pairing]:

@@ -10,6 +10,7 @@ from ...ir.math import where
 from ...ir.plan import View
 from ..draft import Decline
 from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
+from ..numbers import require_fit
 from ..op import Family, Op
 from ..scattering import Sender, Sent, scattered
 from ..shapes import (
@@ -99,6 +100,7 @@ def scatter(
     if 0 in index.sizes:
         return op.copy(op.output(), x)
     _require_dtype(x, source)
+    require_fit(op, source, x.dtype)
     sizes, index = at_least_1d(x).sizes, at_least_1d(index)
     dim %= len(sizes)
     source = at_least_1d(source) if isinstance(source, View) else source
@@ -155,11 +157,13 @@ def index_copy(op: Op, x: View, dim: int, index: View, source: View) -> View:
 def index_fill(op: Op, x: View, dim: int, index: View, value: Any) -> View:
     if isinstance(value, View) and value.rank:
         raise Decline
+    require_fit(op, value, x.dtype)
     return scattered(op, x, _along(op, x, dim, index, value, OUT_OF_RANGE, wraps=True))
 
 
 @lowers("index_add")
 def index_add(op: Op, x: View, dim: int, index: View, source: View, *, alpha: Any = 1) -> View:
+    require_fit(op, alpha, x.dtype)
     # Where it can, ATen hands the work to `scatter_add`, which has another error.
     as_scatter = x.rank > 1 and dim % x.rank in (0, x.rank - 1) and alpha == 1
     failure = OUT_OF_BOUNDS if as_scatter and index.dtype is torch.int64 else OUT_OF_RANGE
