@@ -36,6 +36,9 @@ def test_a_number_in_the_place_of_a_tensor_wraps():
     [
         (torch.int8, lambda x: x.add(x, alpha=300)),
         (torch.int8, lambda x: x.masked_fill(x > 0, 300)),
+        (torch.int8, lambda x: x.scatter(0, x.long(), 300)),
+        (torch.int8, lambda x: x.index_fill(0, x.long(), 300)),
+        (torch.int8, lambda x: x.index_add(0, x.long(), x, alpha=300)),
         (torch.uint8, lambda x: torch.full_like(x, -1.0)),
         (torch.float16, lambda x: x.clamp(max=1e10)),
         (torch.float16, lambda x: x.masked_fill(x > 0, -1e9)),
@@ -67,3 +70,16 @@ def test_the_gradient_of_sgn_has_no_memory_to_read():
     assert not x.grad.any()
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
     assert compiled(lambda x: x + 1)(zeros).tolist() == [1] * 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_number_beside_narrow_floats_is_rounded_where_eager_rounds_it(dtype):
+    def ops(x, large):
+        shrunk = (
+            torch.nn.functional.softshrink(x, 0.3),
+            torch.ops.aten.hardshrink_backward(x, x, 0.3),
+        )
+        return x - 0.3, x.add(x, alpha=0.3), x * 0.3, x * large, x / large, *shrunk
+
+    x = torch.tensor([0.3, -0.3, 0.1, 7.3, 60.0, 1e-3] * 16, dtype=dtype)
+    assert_matches_eager(ops, x, torch.tensor(1e5), rtol=0, atol=0)

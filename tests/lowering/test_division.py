@@ -42,3 +42,14 @@ def test_triton_broadcasts_a_comparison_of_single_numbers(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     base, exponent = torch.rand(5, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     assert_matches_eager(lambda a, b: a**b, base, exponent, options={"target": "triton"})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_round_where_one_bit_decides_the_result(dtype):
+    def ops(a, b, single):
+        by_number = a % 0.3, a.fmod(0.3), 0.3 % a, a // 0.3, a // single
+        truncated = [a.div(divisor, rounding_mode="trunc") for divisor in (b, 0.3, single)]
+        return *by_number, *truncated, 0.3**a
+
+    a, b = pairs([0.3, -0.3, 0.6172, 3.078, 6.9, -11.25, 15.6, 1], dtype)
+    assert_matches_eager(ops, a, b, torch.tensor(0.3), rtol=torch.finfo(dtype).eps, atol=0)

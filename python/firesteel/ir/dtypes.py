@@ -36,6 +36,17 @@ def convert(number: Number, dtype: torch.dtype) -> Number:
     return (whole - low) % (1 << 8 * dtype.itemsize) + low
 
 
+def round_to_narrow(number: Number, dtype: torch.dtype) -> float:
+    """The nearest narrow float, and in a tie the even one. As in eager, by way of float32."""
+    wide, limits = convert(number, torch.float32), torch.finfo(dtype)
+    if not math.isfinite(wide):
+        return wide
+    _, exponent = math.frexp(max(abs(wide), limits.smallest_normal))
+    step = math.ldexp(limits.eps, exponent - 1)
+    size = round(abs(wide) / step) * step
+    return math.copysign(size if size <= limits.max else math.inf, wide)
+
+
 def lowest(dtype: torch.dtype) -> Number:
     if dtype is torch.bool:
         return False

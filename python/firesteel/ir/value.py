@@ -7,7 +7,7 @@ import torch
 
 from .._core.index import Expr
 from .body import Body
-from .dtypes import NARROW_FLOATS, Number, compute_type
+from .dtypes import NARROW_FLOATS, Number, compute_type, round_to_narrow
 from .kernel import Instr, const, const_value
 from .ops import OPS
 
@@ -58,6 +58,8 @@ class Value:
 
     def rounded(self, dtype: torch.dtype) -> "Value":
         """As if stored as `dtype` and loaded again, ready for arithmetic."""
+        if dtype in NARROW_FLOATS and (number := self.constant) is not None:
+            return Value(self.body, const(round_to_narrow(number, dtype), torch.float32))
         return self.to(dtype).to(compute_type(dtype))
 
     def bits_as(self, dtype: torch.dtype) -> "Value":

@@ -6,10 +6,23 @@ from typing import Any
 import torch
 
 from .._core.index import Expr
-from ..ir.dtypes import INTEGERS
+from ..ir.dtypes import INTEGERS, compute_type
+from ..ir.plan import View
+from ..ir.value import Value
 from .draft import Decline
+from .loop import Loop
 from .op import Op
 from .shapes import require_ordered
+
+
+def is_number(operand: Any) -> bool:
+    """To ATen's products and quotients, a CPU tensor of one element is a number too."""
+    return not isinstance(operand, View) or (operand.numel == 1 and operand.device.type == "cpu")
+
+
+def read_factor(loop: Loop, operand: Any, dtype: torch.dtype) -> Value:
+    """What a tensor is multiplied or divided by. A number is not rounded to a narrow float."""
+    return loop.read(operand, compute_type(dtype) if is_number(operand) else dtype)
 
 
 def require_fit(op: Op, number: Any, dtype: torch.dtype) -> None:

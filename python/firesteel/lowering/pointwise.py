@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 from .._compat.operators import common_dtype, schema_of
 from ..ir.plan import View
 from ..ir.value import Value
-from .numbers import require_fit
+from .numbers import read_factor, require_fit
 from .op import Family, Lowering, Op
 
 Formula = Callable[..., Value | tuple[Value, ...]]
@@ -17,10 +17,14 @@ _Formula = TypeVar("_Formula", bound=Formula)
 
 # The type that operands are converted to before the formula sees them:
 #   "result"   the result's. Bools arrive as uint8, where sum is "or" and product is "and".
+#              Beside narrow floats, a Python number keeps the digits of a float32.
+#   "rounded"  as "result", but numbers are rounded to the narrow float.
+#   "sum"      "rounded" on the CPU, and "result" on a GPU.
+#   "product"  as "result", with `other` read as a factor.
 #   "bits"     the result's, bools too.
 #   "common"   that of the operands together, for comparisons.
 #   "truth"    bool.
-Promotion = Literal["result", "bits", "common", "truth"]
+Promotion = Literal["result", "rounded", "sum", "product", "bits", "common", "truth"]
 
 
 def pointwise(
@@ -45,15 +49,16 @@ def as_lowering(formula: Formula, promotion: Promotion = "result") -> Lowering:
             if is_operand[name] and name not in _WRAPPING:
                 require_fit(op, given, dtype)
         loop = op.loop(result.sizes)
+        rounds = promotion in ("rounded", "common") or (promotion, op.device.type) == ("sum", "cpu")
+        counts_bools = dtype is torch.bool and promotion not in ("bits", "common", "truth")
 
         def convert(name: str, given: Any) -> Any:
             if given is None or not is_operand[name]:
                 return given
-            # An op that computes in float32 sees a Python number in full; a comparison does not.
-            value = loop.read(given, dtype)
-            if promotion == "common":
-                return value.rounded(dtype)
-            return value.to(torch.uint8) if (promotion, dtype) == ("result", torch.bool) else value
+            is_factor = (promotion, name) == ("product", "other")
+            value = read_factor(loop, given, dtype) if is_factor else loop.read(given, dtype)
+            value = value.rounded(dtype) if rounds else value
+            return value.to(torch.uint8) if counts_bools else value
 
         values = formula(
             *[convert(parameter.name, arg) for parameter, arg in zip(parameters, args)],

@@ -85,17 +85,17 @@ def hardswish_backward(grad: Value, x: Value) -> Value:
     return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
-@elementwise("hardshrink")
+@elementwise("hardshrink", promotion="rounded")
 def hardshrink(x: Value, width: Operand = 0.5) -> Value:
     return where(abs(x) <= width, 0, x)
 
 
-@elementwise("softshrink")
+@elementwise("softshrink", promotion="rounded")
 def softshrink(x: Value, width: Operand = 0.5) -> Value:
     return where(x > width, x - width, where(x < -width, x + width, x * 0))
 
 
-@elementwise("hardshrink_backward", "softshrink_backward")
+@elementwise("hardshrink_backward", "softshrink_backward", promotion="rounded")
 def shrink_backward(grad: Value, x: Value, width: Value) -> Value:
     return where(abs(x) > width, grad, 0)
 

@@ -22,25 +22,25 @@ def _is_one(factor: Operand) -> bool:
     return (factor.constant if isinstance(factor, Value) else factor) == 1
 
 
-@elementwise("add.Tensor", "add.Scalar")
+@elementwise("add.Tensor", "add.Scalar", promotion="sum")
 def add(a: Value, b: Value, alpha: Operand = 1) -> Value:
     if _is_one(alpha):
         return a + b
     return fma(b, alpha, a) if a.dtype in FLOATS else a + b * alpha
 
 
-@elementwise("sub.Tensor", "sub.Scalar")
+@elementwise("sub.Tensor", "sub.Scalar", promotion="sum")
 def sub(a: Value, b: Value, alpha: Operand = 1) -> Value:
     return a - b if _is_one(alpha) else add(a, b, -alpha)
 
 
-@elementwise("rsub.Tensor", "rsub.Scalar")
+@elementwise("rsub.Tensor", "rsub.Scalar", promotion="sum")
 def rsub(a: Value, b: Value, alpha: Operand = 1) -> Value:
     return sub(b, a, alpha)
 
 
-elementwise("mul.Tensor", "mul.Scalar")(operator.mul)
-elementwise("div.Tensor", "div.Scalar")(operator.truediv)
+elementwise("mul.Tensor", "mul.Scalar", promotion="product")(operator.mul)
+elementwise("div.Tensor", "div.Scalar", promotion="product")(operator.truediv)
 elementwise("neg")(operator.neg)
 elementwise("abs")(abs)
 elementwise("maximum")(maximum)

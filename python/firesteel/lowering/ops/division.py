@@ -1,17 +1,19 @@
 """Rounded division, remainders, powers and shifts: where ATen and the hardware disagree."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...ir.dtypes import FLOATS
+from ...ir.dtypes import FLOATS, compute_type
 from ...ir.kernel import Failure
 from ...ir.math import apply, copysign, floor, rsqrt, sqrt, where
 from ...ir.plan import View
 from ...ir.value import Value
 from ..draft import Decline
+from ..numbers import is_number, read_factor
 from ..op import Family, Op
 from ..pointwise import pointwise
 
@@ -21,16 +23,20 @@ elementwise = functools.partial(pointwise, lowers)
 _ZERO_DIVISOR = Failure("RuntimeError", "ZeroDivisionError")
 
 
-def _divide(op: Op, a: Any, b: Any, formula: Callable[[Value, Value], Value]) -> View:
+def _divide(
+    op: Op, a: Any, b: Any, formula: Callable[[Value, Value], Value], is_remainder: bool = False
+) -> View:
     loop, dtype = op.loop(), op.output().dtype
-    dividend, divisor = loop.read(a, dtype), loop.read(b, dtype)
+    dividend = loop.read(a, dtype).rounded(dtype)
+    divisor = loop.read(b, dtype).rounded(dtype) if is_remainder else read_factor(loop, b, dtype)
     if not dtype.is_floating_point and op.device.type == "cpu" and not divisor.constant:
         loop.check(divisor != 0, _ZERO_DIVISOR)
     return loop.write(formula(dividend, divisor))
 
 
-def _truncated(a: Value, b: Value) -> Value:
-    return apply("trunc", a / b) if a.dtype in FLOATS else apply("quot", a, b)
+def _truncated(dtype: torch.dtype, a: Value, b: Value) -> Value:
+    """A quotient of floats is first rounded to `dtype`, which may make it whole."""
+    return apply("trunc", (a / b).rounded(dtype)) if a.dtype in FLOATS else apply("quot", a, b)
 
 
 def _overshoots(rest: Value, divisor: Value) -> Value:
@@ -56,8 +62,10 @@ def _modulo(a: Value, b: Value) -> Value:
 
 @lowers("div.Tensor_mode", "div.Scalar_mode")
 def divide(op: Op, a: Any, b: Any, rounding_mode: str | None = None) -> View:
-    formulas = {None: lambda a, b: a / b, "trunc": _truncated, "floor": _floored}
-    return _divide(op, a, b, formulas[rounding_mode])
+    if rounding_mode != "trunc":
+        return _divide(op, a, b, _floored if rounding_mode == "floor" else operator.truediv)
+    dtype = compute_type(op.output().dtype) if is_number(b) else op.output().dtype
+    return _divide(op, a, b, functools.partial(_truncated, dtype))
 
 
 @lowers("floor_divide")
@@ -67,12 +75,12 @@ def floor_divide(op: Op, a: Any, b: Any) -> View:
 
 @lowers("remainder")
 def remainder(op: Op, a: Any, b: Any) -> View:
-    return _divide(op, a, b, _modulo)
+    return _divide(op, a, b, _modulo, is_remainder=True)
 
 
 @lowers("fmod")
 def fmod(op: Op, a: Any, b: Any) -> View:
-    return _divide(op, a, b, functools.partial(apply, "rem"))
+    return _divide(op, a, b, functools.partial(apply, "rem"), is_remainder=True)
 
 
 _SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
@@ -87,7 +95,7 @@ _SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-@elementwise("pow.Tensor_Scalar")
+@elementwise("pow.Tensor_Scalar", promotion="rounded")
 def power_of_number(base: Value, exponent: Value) -> Value:
     known = exponent.constant
     if base.dtype not in FLOATS and (known is None or known < 0):
@@ -95,7 +103,7 @@ def power_of_number(base: Value, exponent: Value) -> Value:
     return _SIMPLE_POWERS[known](base) if known in _SIMPLE_POWERS else power(base, exponent)
 
 
-@elementwise("pow.Tensor_Tensor", "pow.Scalar")
+@elementwise("pow.Tensor_Tensor", "pow.Scalar", promotion="rounded")
 def power(base: Value, exponent: Value) -> Value:
     if base.dtype in FLOATS:
         return apply("pow", base, exponent)

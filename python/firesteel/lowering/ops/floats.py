@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from ...ir.plan import View
 from ...ir.value import Value
 from ..draft import Decline
 from ..op import Family, Op
-from ..pointwise import pointwise
+from ..pointwise import as_lowering, pointwise
 
 lowers = Family()
 elementwise = functools.partial(pointwise, lowers)
@@ -58,6 +59,13 @@ def nan_to_num(
     result = where(value == math.inf, largest if posinf is None else posinf, value)
     result = where(value == -math.inf, -largest if neginf is None else neginf, result)
     return loop.write(where(isnan(value), 0 if nan is None else nan, result))
+
+
+@lowers("nextafter")
+def nextafter(op: Op, x: View, toward: View) -> Any:
+    if op.output().dtype not in FLOATS:
+        raise Decline  # The next float32 would round back to the narrow float that it came from.
+    return as_lowering(functools.partial(apply, "nextafter"))(op, x, toward)
 
 
 @elementwise("fmax")

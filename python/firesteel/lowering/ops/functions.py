@@ -28,7 +28,7 @@ lowers = Family()
 elementwise = functools.partial(pointwise, lowers)
 
 # Each of these is the ATen op of the same name.
-for _name in (*UNARY_FUNCTIONS, "sqrt", "rsqrt", "atan2", "hypot", "nextafter", "logaddexp"):
+for _name in (*UNARY_FUNCTIONS, "sqrt", "rsqrt", "atan2", "hypot", "logaddexp"):
     elementwise(_name)(functools.partial(apply, _name))
 
 
