@@ -1,7 +1,7 @@
 import torch
 
 from tests.lowering.samples import floats, integers, transposed
-from tests.support import assert_matches_eager, assert_raises_like_eager
+from tests.support import assert_all_match_eager, assert_matches_eager, assert_raises_like_eager
 
 
 def test_sides_ties_and_nan():
@@ -32,3 +32,12 @@ def test_values_of_any_count():
         return torch.bucketize(values, torch.arange(-2, 3))
 
     assert_matches_eager(found, floats(4, 5), dynamic=True)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_boundaries_that_data_leaves_empty():
+    def found(edges, values):
+        return torch.searchsorted(edges[edges > 0], values)
+
+    calls = [(sign * torch.arange(4.0), torch.tensor([0.5, 2.5])) for sign in (1, -1)]
+    assert_all_match_eager(found, calls, fallbacks=["aten.index.Tensor"])

@@ -46,12 +46,12 @@ def searchsorted(
     low, high = (loop.value(end, position_type(2 * length)) for end in (0, length))
     for _ in range(longest.bit_length()):
         middle = (low + high) >> 1
-        # Once the search is over, any element will do.
+        # Once the search is over, any element will do, if there is one.
         searching = low < high
         at = loop.bind(where(searching, middle, 0), length)
         if sorter is not None:
             at = coordinate(loop, sorter, [*row, at], length, OUT_OF_BOUNDS)
-        boundary = loop.load(boundaries, [*row, at]).rounded(dtype)
+        boundary = loop.load(boundaries, [*row, at], loop.less(0, length)).rounded(dtype)
         is_past = boundary > value if right or side == "right" else boundary >= value
         low, high = where(searching & ~is_past, middle + 1, low), where(is_past, middle, high)
     return loop.write(low)
