@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import firesteel
+from firesteel.targets.triton.device import H100
 from tests.support import assert_matches_eager
+from tests.targets.triton.fake_models import programs_for
 
 
 def members():
@@ -47,3 +49,13 @@ def test_an_optimizer_step_is_a_few_kernels(optimizer, settings):
     stats = firesteel.stats()
     assert stats.graphs > 0 and not stats.fallback_ops
     assert stats.kernels <= 3 * stats.graphs
+
+
+def test_a_member_from_another_device_is_copied_by_the_plain_op():
+    def upload(target, source):
+        torch._foreach_copy_([target], [source])
+        return target
+
+    (program,) = programs_for(H100, upload, torch.empty(4, device="meta"), torch.ones(4))
+    paths = [value.path for value in program.constants.values() if hasattr(value, "path")]
+    assert paths == [("aten", "copy", "default")]

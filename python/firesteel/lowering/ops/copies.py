@@ -12,14 +12,14 @@ lowers = Family()
 @lowers("clone", "lift_fresh_copy", "prims::convert_element_type", "prims::clone", "_to_copy")
 def convert(op: Op, source: View, *args: Any, **kwargs: Any) -> Any:
     if source.device != op.device or kwargs.get("pin_memory"):
-        return op.call("glue", op.node.target, source, *args, **kwargs)
+        return op.call("glue", op.target, source, *args, **kwargs)
     return op.copy(op.output(), source)
 
 
 @lowers("copy", "fill")
 def overwritten(op: Op, like: View, source: Any, non_blocking: bool = False) -> Any:
     if isinstance(source, View) and source.device != like.device and source.rank:
-        return op.call("glue", op.node.target, like, source, non_blocking)
+        return op.call("glue", op.target, like, source, non_blocking)
     require_fit(op, source, like.dtype)
     return op.copy(op.output(), source)
 
@@ -28,7 +28,7 @@ def overwritten(op: Op, like: View, source: Any, non_blocking: bool = False) -> 
 def overwrite(op: Op, target: View, source: Any, non_blocking: bool = False) -> Any:
     if isinstance(source, View):
         if source.device != target.device and source.rank:
-            return op.call("glue", op.node.target, target, source, non_blocking)
+            return op.call("glue", op.target, target, source, non_blocking)
         buffers = op.draft.buffers
         if buffers[source.buffer].storage == buffers[target.buffer].storage:
             source = op.copy(op.temporary(source.sizes, source.dtype), source)
