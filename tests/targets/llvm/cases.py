@@ -108,6 +108,8 @@ TUNED_CASES = [
              p0=torch.arange(3 * a).half(), p1=-torch.arange(3 * b).half())
         for a, b in [(32, 32), (8, 45), (64, 957), (5, 27)]
     ],
+    case("switch_past_64_bits", "outer(i0=n0)", f"store(p0[i0], le(index(i0), {2**63 - 1}))",
+         *sizes((100,), (3,))),
     case("shares_of_three_loops", "outer(i0=3, i1=n0, i2=5, i3=37)", """
         store(p0[200*n0*i0 + 200*i1 + 40*i2 + i3], index(i0 + 7*i1 + 100*i2 + 1000*i3))
     """, *sizes((4,), (1,), (2,), (3,))),

@@ -23,7 +23,8 @@ def switches_of(kernel: Kernel) -> dict[int, Switch]:
             for index, number, holds_below in ((a, b, True), (b, a, False)):
                 if number.op == "const" and (shifted := _shifted_var(index, kernel)) is not None:
                     at = number.attr - shifted[1] + ((op == "le") == holds_below)
-                    found[position] = Switch(shifted[0], at, holds_below)
+                    if abs(at) < 1 << 63:  # It is compared in 64 bits.
+                        found[position] = Switch(shifted[0], at, holds_below)
     return found
 
 
