@@ -1,5 +1,5 @@
 //! The native half of firesteel. Each part is a submodule of `firesteel._core`, with its PyO3 glue
-//! in `python.rs`, apart from its algorithms.
+//! in a module `python`, apart from its algorithms.
 
 mod graph;
 mod index;

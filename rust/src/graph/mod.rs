@@ -1,15 +1,16 @@
+//! Work on whole graphs.
+//!
+//! `repeats` finds the layers in a `table`, by way of `hash`, `runs` and `cuts`, and `pieces` takes
+//! them out. `seq_nr` matches backward nodes to forward ones. `trace` holds a lazy trace.
+
 mod cuts;
-mod edits;
 mod hash;
 mod pieces;
 pub mod python;
-mod python_nodes;
 #[cfg(test)]
 mod repeat_tests;
 mod repeats;
 mod runs;
 mod seq_nr;
-mod seq_nr_python;
 mod table;
 mod trace;
-mod trace_python;

@@ -1,7 +1,9 @@
+//! The `Wiring` class, which holds a lazy trace.
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::trace::Trace;
+use crate::graph::trace::Trace;
 
 /// The stub documents the methods.
 #[pyclass(name = "Wiring", module = "firesteel._core.graph")]

@@ -1,23 +1,17 @@
+//! The `Table` class: finding repeats in a graph, and cutting pieces out of it.
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::cuts::{Kind, Limits};
-use super::pieces::piece;
-use super::repeats::find_repeats;
-use super::table::Table;
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyTable>()?;
-    module.add_class::<super::trace_python::Wiring>()?;
-    module.add_function(wrap_pyfunction!(super::python_nodes::read_nodes, module)?)?;
-    super::edits::register(module)?;
-    super::seq_nr_python::register(module)
-}
+use crate::graph::cuts::{Kind, Limits};
+use crate::graph::pieces::piece;
+use crate::graph::repeats::find_repeats;
+use crate::graph::table::Table;
 
 /// A graph as flat tables. The stub documents the methods.
 #[pyclass(frozen, name = "Table", module = "firesteel._core.graph")]
-struct PyTable(Table);
+pub struct PyTable(Table);
 
 type PieceParts<'py> = (Vec<u32>, Vec<u32>, Vec<u32>, Bound<'py, PyBytes>);
 

@@ -1,11 +1,11 @@
-//! The PyO3 glue for `seq_nr.rs`.
+//! Matching backward nodes to forward ones, in an FX graph or in a table.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::seq_nr::{Tag, match_owners};
+use crate::graph::seq_nr::{Tag, match_owners};
 
 type Meta<'py> = Bound<'py, PyDict>;
 
