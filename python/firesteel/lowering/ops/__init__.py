@@ -1,102 +1,29 @@
-"""The lowerings, a file per family of ops."""
+"""The lowerings. Each file here is a family of ops, and files them in `lowers` or `lowers_any`."""
 
+import importlib
+import pkgutil
+from collections.abc import Iterable
 from types import MappingProxyType
 
-from . import (
-    activations,
-    arithmetic,
-    attention,
-    average_pooling,
-    batch_norm,
-    collectives,
-    control,
-    convolution,
-    copies,
-    creation,
-    custom,
-    division,
-    flex_attention,
-    float8,
-    floats,
-    functions,
-    gathers,
-    group_norm,
-    joining,
-    lengths,
-    library,
-    likelihood,
-    losses,
-    max_pooling,
-    norms,
-    padding,
-    products,
-    quantization,
-    queries,
-    random,
-    rearranging,
-    reductions,
-    scans,
-    scatters,
-    searching,
-    slices,
-    softmax,
-    upsampling,
-    user_kernels,
-    views,
-)
+from ..op import Lowering
 from .foreach import foreach_lowerings
 
-_FAMILIES = (
-    activations,
-    arithmetic,
-    average_pooling,
-    batch_norm,
-    convolution,
-    copies,
-    creation,
-    division,
-    floats,
-    functions,
-    gathers,
-    group_norm,
-    joining,
-    lengths,
-    library,
-    likelihood,
-    losses,
-    max_pooling,
-    norms,
-    padding,
-    products,
-    quantization,
-    random,
-    rearranging,
-    reductions,
-    scans,
-    scatters,
-    searching,
-    slices,
-    softmax,
-    upsampling,
-    views,
-)
+# For these families, `lowers` means `lowers_any`.
+_TAKE_ANY = ("collectives", "control", "custom", "flex_attention", "queries", "user_kernels")
+# `library` comes first, so that another family may take one of its ops over.
+_FAMILIES = dict.fromkeys(["library", *[found.name for found in pkgutil.iter_modules(__path__)]])
 
-_SINGLE = {name: lowering for family in _FAMILIES for name, lowering in family.lowers.items()}
+
+def _gathered(families: Iterable[str], table: str = "lowers") -> dict[str, Lowering]:
+    modules = [importlib.import_module(f"{__name__}.{family}") for family in families]
+    return {name: found for module in modules for name, found in getattr(module, table, {}).items()}
+
+
+_SINGLE = _gathered(family for family in _FAMILIES if family not in (*_TAKE_ANY, "float8"))
 
 # These apply when kernels can address every tensor that the op takes and returns.
 PLAIN_TENSORS = MappingProxyType(_SINGLE | foreach_lowerings(_SINGLE))
 # These take over from those when a tensor is not plain, since it may be of a float8 type.
-FLOAT8 = MappingProxyType(float8.lowers)
+FLOAT8 = MappingProxyType(_gathered(["float8"]))
 # These also get refs to the tensors that kernels cannot address: complex, sparse and the like.
-ANY_TENSORS = MappingProxyType(
-    {
-        **queries.lowers,
-        **library.lowers_any,
-        **attention.lowers_any,
-        **collectives.lowers,
-        **control.lowers,
-        **custom.lowers,
-        **user_kernels.lowers,
-    }
-    | flex_attention.lowers
-)
+ANY_TENSORS = MappingProxyType(_gathered(_FAMILIES, "lowers_any") | _gathered(_TAKE_ANY))
