@@ -8,7 +8,7 @@ from ._compat.operators import operator_name
 from .dump import Dump
 from .graph.passes import run_passes
 from .job import SITE, Job
-from .lowering.called import is_called
+from .lowering.called import is_called, packable_convolutions
 from .lowering.decompositions import decompositions
 from .lowering.driver import lower
 from .runtime import Program
@@ -34,7 +34,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
     dump = Dump(job.role)
     phase = job.recorder.phase
     with phase("passes"):
-        prologue = run_passes(gm, job, is_called)
+        prologue = run_passes(gm, job, is_called, packable_convolutions)
         dump.graph(gm)
     with phase("lowering"):
         plan = lower(gm, job.options, compile_subgraph)

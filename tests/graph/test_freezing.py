@@ -91,6 +91,16 @@ def test_batch_norm_is_folded(name, programs):
     assert not any("batch_norm" in op for op in ops_of(programs))
 
 
+def test_folded_layers_are_joined_too():
+    first, second = (with_statistics(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2))
+
+    def forward(x):
+        return first(x) * second(x)
+
+    check(frozen(forward), forward, torch.randn(3, 4))
+    assert firesteel.stats().library_ops == {"aten.addmm.default": 1}
+
+
 def test_batch_norm_stays_where_folding_would_be_wrong(programs):
     model = with_statistics(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Linear(4, 4))
     convolution, norm, linear = model
@@ -115,6 +125,35 @@ def test_matmuls_of_one_input_are_joined_and_keep_their_strides():
     for x in (torch.randn(2, 3, 8), torch.randn(5, 4, 8)):
         assert_same(ours(x), forward(x))
     assert sum(firesteel.stats().library_ops.values()) == 1
+
+
+def test_attention_reads_a_joined_result_in_place(programs):
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    def forward(x):
+        heads = [layer(x).unflatten(2, (2, 4)).transpose(1, 2) for layer in layers]
+        return nn.functional.scaled_dot_product_attention(*heads)
+
+    ours = frozen(forward, dynamic=True)
+    for x in (torch.randn(2, 3, 8), torch.randn(5, 4, 8)):
+        check(ours, forward, x)
+    assert [op.split(".")[1] for op in ops_of(programs)] == [
+        "addmm",
+        "_scaled_dot_product_flash_attention_for_cpu",
+    ]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_convolutions_take_packed_weights_at_any_size(folded):
+    model = with_statistics(
+        *(nn.Conv2d(3, 8, 3, stride=(2, 1)), nn.BatchNorm2d(8), nn.ReLU()),
+        *(nn.Conv2d(8, 8, (3, 2), padding=(1, 2), dilation=2, groups=2, bias=False), nn.ReLU()),
+    )
+    ours = frozen(model, dynamic=True)
+    for x in (torch.randn(2, 3, 12, 13), torch.randn(4, 3, 15, 9)):
+        x[0, 0, 0, 0] = torch.nan
+        check(ours, model, x)
+    assert [sum(x.is_mkldnn for x in results) for results in folded] == [1, 1]
 
 
 def test_a_weight_is_transposed_once(folded):

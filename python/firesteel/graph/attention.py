@@ -28,7 +28,7 @@ FEWEST_SCORES = 1 << 23
 # A fill above this is a score like any other, and most rows would be done twice.
 _HIGHEST_FILL = -1e4
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.expand.default)
-_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 @dataclass(slots=True)
@@ -179,7 +179,7 @@ def _replace(match: _Match, softmax: Node) -> None:
     heads = [_as_heads(insert, x) for x in (query, key, value)]
     mask = match.mask and _with_four_dims(insert, match.mask)
     bias = mask and _as_bias(insert, mask, match, example(softmax))
-    both = insert.call(_FLASH, *heads, attn_mask=bias, scale=match.scale)
+    both = insert.call(FLASH, *heads, attn_mask=bias, scale=match.scale)
     result, totals = (insert.call(operator.getitem, both, at) for at in range(2))
     settings = match.scale, mask, match.fill, match.fills_on
     result = insert.call_giving(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .. import extensions
 from ..job import Job
@@ -11,7 +11,12 @@ from .attention import recognise_attention
 from .cse import merge_equal_nodes
 
 
-def run_passes(gm: GraphModule, job: Job, is_called: Callable[[Node], bool]) -> tuple[Recipe, ...]:
+def run_passes(
+    gm: GraphModule,
+    job: Job,
+    is_called: Callable[[Node], bool],
+    find_packable: Callable[[Graph], list[Node]],
+) -> tuple[Recipe, ...]:
     """Edits the graph in place. Only its nodes are kept current, not its Python code.
 
     Returns the recipes for the inputs that freezing has added.
@@ -26,4 +31,4 @@ def run_passes(gm: GraphModule, job: Job, is_called: Callable[[Node], bool]) -> 
         return ()
     from .freezing import freeze
 
-    return freeze(gm, job.weights)
+    return freeze(gm, job.weights, find_packable)

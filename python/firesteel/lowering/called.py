@@ -1,11 +1,13 @@
 """Which nodes are certain to become calls, rather than loops."""
 
-from torch.fx import Node
+import torch
+from torch.fx import Graph, Node
 
 from .._compat.operators import is_operator
 from . import user
+from .channels_last import choose_layouts
 from .ops.attention import cpu_attention
-from .ops.convolution import convolution, convolution_backward
+from .ops.convolution import convolution, convolution_backward, takes_packed_weight
 from .ops.library import library_call, matmul
 from .ops.products import is_matrix_by_vector
 from .table import find_lowering, tensors_of
@@ -19,3 +21,10 @@ def is_called(node: Node) -> bool:
         return not is_matrix_by_vector(node)
     libraries = (library_call, cpu_attention, convolution, convolution_backward)
     return lowering in (None, *libraries)
+
+
+def packable_convolutions(graph: Graph) -> list[Node]:
+    """Those whose weights are worth packing, if they are frozen."""
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    layouts = choose_layouts(graph)
+    return [node for node in nodes if takes_packed_weight(node, layouts)]

@@ -4,20 +4,24 @@ The rewrites only arrange for more such work. None of them sees a weight's value
 serves every instance of its block and may be stored on disk.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from ...runtime.prologue import Recipe
 from .batch_norm import fold_batch_norms
 from .constants import Constants
+from .convolutions import pack_convolution_weights
 from .hoist import hoist_constants
 from .matmuls import arrange_matmul_weights
 
 
-def freeze(gm: GraphModule, weights: Collection[int]) -> tuple[Recipe, ...]:
+def freeze(
+    gm: GraphModule, weights: Collection[int], find_packable: Callable[[Graph], list[Node]]
+) -> tuple[Recipe, ...]:
     """`weights` are positions of inputs. The graph gains an input for each result of a recipe."""
     constants = Constants(gm.graph, weights)
     fold_batch_norms(gm.graph, constants)
     arrange_matmul_weights(gm.graph, constants)
+    pack_convolution_weights(find_packable(gm.graph), constants)
     return hoist_constants(gm, constants)

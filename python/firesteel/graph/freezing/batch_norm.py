@@ -5,6 +5,7 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
+from ..._compat.examples import storage_of
 from ...runtime import folds
 from ..editing import Inserter, arguments, erase_unused, example, only_user
 from ..metadata import same_layout
@@ -48,13 +49,13 @@ def _fold(layer: Node, norm: Node, constants: Constants) -> bool:
     dtype, channels = example(layer).dtype, example(layer).shape[1]
     if not (
         dtype in _TYPES
+        and storage_of(example(x)) not in constants.written
         and isinstance(eps, int | float)
         and all(node in constants and example(node).dtype is dtype for node in operands)
         and all(example(node).shape == (channels,) for node in operands[1:])
     ):
         return False
 
-    # The statistics may be computed after the layer. What is made of them leaves the graph.
     insert = Inserter(norm)
     values = (
         insert.example(example(weight).shape, _dense_strides(example(weight)), dtype),
@@ -66,6 +67,7 @@ def _fold(layer: Node, norm: Node, constants: Constants) -> bool:
         constants.add(insert.call_giving(value, operator.getitem, both, position))
         for position, value in enumerate(values)
     )
+    norm.prepend(layer)  # The statistics may be computed after it.
     if layer.target is aten.convolution.default:
         layer.args = (x, weight, bias, *args[3:])
     else:

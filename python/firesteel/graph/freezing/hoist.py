@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..._compat.onednn import PACKED
 from ..._compat.operators import operator_path
 from ..._compat.weights import outside_tracing
 from ...runtime.program import OperatorName
@@ -27,7 +28,7 @@ def hoist_constants(gm: GraphModule, constants: Constants) -> tuple[Recipe, ...]
         for node in kept:
             with graph.inserting_after(last):
                 last = graph.placeholder(f"frozen_{node.name}")
-            last.meta["val"] = node.meta["val"]
+            last.meta = {key: node.meta[key] for key in ("val", PACKED) if key in node.meta}
             node.replace_all_uses_with(last)
     erase_unused([x for x in reversed(graph.nodes) if x in constants and x not in positions])
     return tuple(recipes)
@@ -100,6 +101,6 @@ def _recipe(
 
 def _layout(node: Node) -> Layout | None:
     value = node.meta["val"]
-    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+    if not isinstance(value, torch.Tensor) or PACKED in node.meta:
         return None
     return tuple(value.shape), value.stride(), value.dtype

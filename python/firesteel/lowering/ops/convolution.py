@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from ..._compat import onednn
 from ..._compat.examples import example_size
 from ..._compat.global_state import cpu_float32_is_exact
-from ...ir.plan import View, leaves
+from ...ir.plan import Ref, View, leaves, product
 from .. import depthwise, patches
+from ..draft import Layouts
 from ..images import CHANNELS_LAST, CONTIGUOUS, is_image, laid, lies_in, order_of, strides_in
 from ..op import Family, Op
 from ..patches import Geometry
-from ..shapes import require_sizes
-from ..windows import MOST_UNROLLED, per_axis
+from ..shapes import require_sizes, typical
+from ..windows import per_axis
 
 aten = torch.ops.aten
 lowers = Family()
@@ -28,6 +30,8 @@ CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 # A patch with fewer elements gains too little from a matmul to pay for being copied.
 _SMALLEST_PATCH = 256
+# Over this many channels-last pixels, oneDNN sums a weight's gradient as quickly as a matmul.
+_LONG_SUM = 512
 # oneDNN has a quick weight gradient for narrower depthwise windows. Wider ones outgrow registers.
 _DEPTHWISE_WIDTHS = range(4, 14)
 
@@ -86,15 +90,27 @@ def is_any_layout_quick(node: Node) -> bool:
     return traced.is_matmul and pixels >= patches.LARGE_PLANE
 
 
+def takes_packed_weight(node: Node, layouts: Layouts) -> bool:
+    """Whether it would call oneDNN channels-last, which packs a plain weight at every call."""
+    if node not in layouts.flexible or not (onednn.is_enabled() and cpu_float32_is_exact()):
+        return False
+    traced = _Traced.of(node)
+    is_turned = node in layouts.channels_last or order_of(traced.result) == CHANNELS_LAST
+    has_images = is_image(traced.x) and is_image(traced.result)
+    return is_turned and has_images and traced.geometry is not None and not traced.is_matmul
+
+
 @lowers("convolution.default")
 def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
+    if any(onednn.PACKED in source.meta for source in op.node.all_input_nodes):
+        return _call_packed(op, x, weight, bias)
     if op.node not in op.draft.layouts.flexible:
         return op.call("library", op.target, x, weight, bias, *settings)
     traced = _Traced.of(op.node)
-    geometry = traced.geometry
-    if geometry is None or not traced.is_matmul or (bias and bias.dtype is not x.dtype):
+    geometry, result = traced.geometry, op.output()
+    is_matmul = traced.is_matmul and (bias is None or bias.dtype is x.dtype)
+    if geometry is None or not is_matmul or not _pays(op, geometry, result):
         return _call(op, op.example, [x], weight, bias, *settings)
-    result = op.output()
     _require_fit(op, x, weight, result, geometry, 1)
     if bias is not None:
         require_sizes(op, bias.sizes, weight.sizes[:1])
@@ -127,10 +143,10 @@ def _own_gradients(
     is_depthwise = x.sizes[1] == grad.sizes[1] == traced.groups > 1
     if traced.is_matmul:
         _require_fit(op, x, weight, grad, geometry, 1)
-        slides = geometry.stride == (1, 1) and math.prod(geometry.size) <= MOST_UNROLLED
-        if wanted[0] and (slides or not geometry.overlaps):
+        if wanted[0] and not geometry.overlaps and _pays(op, geometry, op.output(0)):
             found[0] = patches.input_gradient(op, grad, weight, geometry, op.output(0))
-        if wanted[1]:
+        is_long_sum = typical(op, product(grad.sizes[2:])) >= _LONG_SUM
+        if wanted[1] and not (is_long_sum and lies_in(x, CHANNELS_LAST)):
             found[1] = patches.weight_gradient(op, grad, x, geometry, op.output(1))
     elif wanted[1] and is_depthwise and geometry.size[1] in _DEPTHWISE_WIDTHS:
         _require_fit(op, x, weight, grad, geometry, traced.groups)
@@ -139,6 +155,12 @@ def _own_gradients(
         loop = op.loop(grad.sizes, inner=[0, 2, 3])
         found[2] = loop.write(loop.sum(loop.read(grad)), 2)
     return found
+
+
+def _pays(op: Op, geometry: Geometry, result: View) -> bool:
+    """A copy of the result uses up what a matmul gains, except where oneDNN has to skip pixels."""
+    skips = geometry.stride != (1, 1) and not geometry.overlaps
+    return skips or patches.is_filled_directly(op, result)
 
 
 def _require_fit(
@@ -150,6 +172,17 @@ def _require_fit(
     ]
     wanted = (x.sizes[0], weight.sizes[0], *plane, weight.sizes[1] * groups)
     require_sizes(op, (*result.sizes, x.sizes[1]), wanted)
+
+
+def _call_packed(op: Op, x: View, weight: View, bias: View | None) -> View:
+    traced = _Traced.of(op.node)
+    settings = zip(*per_axis(2, traced.stride, traced.padding, traced.dilation))
+    operands = laid(op, x, CHANNELS_LAST), Ref(weight.buffer), bias
+    result = op.call("library", *onednn.convolution_call(*operands, *settings, traced.groups))
+    strides = strides_in(CHANNELS_LAST, result.sizes)
+    buffer = op.draft.buffers[result.buffer]._replace(strides=strides)
+    op.draft.buffers[buffer.name] = buffer
+    return buffer.view()
 
 
 def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any) -> Any:

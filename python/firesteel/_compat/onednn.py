@@ -1,0 +1,50 @@
+"""oneDNN's convolution in two dims, with a weight that is already in the layout it works in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+# In a node's `meta`: that it is such a weight. Its example has the shape, but not the layout.
+PACKED = "firesteel_packed"
+
+
+def is_enabled() -> bool:
+    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()  # type: ignore[no-untyped-call]
+
+
+def packed_weight(
+    weight: torch.Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    input_size: Sequence[int],
+) -> torch.Tensor:
+    """It serves inputs of any size, and is quickest for `input_size`."""
+    pack = torch.ops.mkldnn._reorder_convolution_weight
+    padding, stride, dilation = ([each[0], each[-1]] for each in (padding, stride, dilation))
+    return pack(weight.contiguous(), padding, stride, dilation, groups, input_size)
+
+
+def convolution_call(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> tuple[Any, ...]:
+    """The operator and then its arguments. It takes and gives channels-last images."""
+    settings = [*padding], [*stride], [*dilation], groups
+    return (
+        torch.ops.mkldnn._convolution_pointwise.default,
+        x,
+        weight,
+        bias,
+        *settings,
+        "none",
+        [],
+        "",
+    )
