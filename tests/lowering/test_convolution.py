@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import assert_all_match_eager, assert_matches_eager
+from tests.support import assert_all_match_eager, assert_matches_eager, compiled
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-4}
 LAST = torch.channels_last
@@ -20,13 +20,12 @@ def tensors(*shapes, last=(), grad=True):
 @pytest.mark.parametrize(
     ("image", "last"),
     [
-        ((2, 5, 3, 4), ()),
         ((2, 5, 3, 4), (0,)),
-        ((2, 5, 23, 24), ()),
-        ((2, 5, 23, 24), (0,)),
+        ((2, 5, 11, 12), ()),
+        ((2, 5, 11, 12), (0,)),
         ((1, 5, 3, 1), ()),
         ((3, 5, 1, 1), ()),
-        ((2, 1, 3, 4), ()),
+        ((2, 1, 11, 12), ()),
     ],
 )
 def test_a_convolution_of_single_pixels_is_a_matmul(image, last):
@@ -40,10 +39,13 @@ def test_a_convolution_of_single_pixels_is_a_matmul(image, last):
     [
         ((2, 43, 4, 9), (4, 43, 2, 3), {"stride": (2, 3)}, (), set()),
         ((2, 64, 9, 11), (4, 64, 2, 2), {"stride": 3, "dilation": 2}, (0, 1), set()),
-        ((2, 256, 47, 48), (4, 256, 1, 1), {"stride": 2}, (), set()),
-        ((2, 43, 3, 4), (32, 43, 3, 2), {"padding": (2, 1), "dilation": (2, 1)}, (), set()),
+        ((2, 256, 23, 24), (4, 256, 1, 1), {"stride": 2}, (), set()),
+        ((2, 256, 3, 4), (4, 256, 1, 1), {"stride": 2}, (), set()),
+        ((2, 5, 3, 4), (6, 5, 1, 1), {}, (), CALLS),
+        ((1, 43, 3, 4), (32, 43, 3, 2), {"padding": (2, 1), "dilation": (2, 1)}, (), {BACKWARD}),
         ((2, 29, 4, 3), (32, 29, 3, 3), {"padding": 1, "stride": 2}, (0,), {BACKWARD}),
         ((2, 3, 9, 8), (4, 3, 3, 3), {"padding": 1}, (1,), CALLS),
+        ((2, 3, 23, 24), (4, 3, 1, 1), {}, (0,), {BACKWARD}),
         ((2, 4, 9, 8), (6, 2, 1, 1), {"groups": 2}, (), CALLS),
         ((2, 10, 9, 8), (10, 1, 7, 7), {"groups": 10, "padding": 3}, (0,), CALLS),
         ((2, 3, 9, 14), (3, 1, 2, 5), {"groups": 3, "stride": (1, 2), "dilation": 2}, (), CALLS),
@@ -76,10 +78,21 @@ def test_a_lower_matmul_precision_does_not_reach_convolutions():
     matmul = torch.backends.mkldnn.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        stats = assert_matches_eager(F.conv2d, *tensors((2, 5, 3, 4), (6, 5, 1, 1), grad=False))
+        stats = assert_matches_eager(F.conv2d, *tensors((1, 5, 3, 4), (6, 5, 1, 1), grad=False))
     finally:
         matmul.fp32_precision = before
     assert stats.library_ops == {"aten.convolution.default": 1}
+
+
+def test_a_gradient_of_the_wrong_size_is_refused():
+    def gradient(grad, x, weight):
+        settings = [1, 1], [0, 0], [1, 1], False, [0, 0], 3, [False, True, False]
+        return torch.ops.aten.convolution_backward(grad, x, weight, None, *settings)[1]
+
+    operands = tensors((2, 3, 9, 9), (2, 3, 8, 8), (3, 1, 5, 5), grad=False)
+    for function in (gradient, compiled(gradient)):
+        with pytest.raises(RuntimeError):
+            function(*operands)
 
 
 def test_dynamic_sizes():

@@ -1,22 +1,23 @@
 """A convolution as a matmul: each pixel of the result is the weight times a patch of the input."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from .._core.index import dot
 from ..ir.kernel import Index
 from ..ir.plan import Call, View, product
 from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, fresh, laid, lies_in
-from .loop import both
+from .loop import Loop, both
 from .op import Op
 from .shapes import typical
-from .windows import Window, sliding
 
 aten = torch.ops.aten
 
 # From this many pixels on, a matmul for each image is as quick as one for the whole batch.
-LARGE_PLANE = 512
+LARGE_PLANE = 128
 
 
 class Geometry(NamedTuple):
@@ -46,26 +47,34 @@ def convolved(
     op: Op, x: View, weight: View, bias: View | None, geometry: Geometry, result: View
 ) -> View:
     """Like the gradients, it fills `result` or else gives a tensor in a quicker layout."""
-    patches = _patches(op, x, geometry, result.sizes[2:])
-    return _mixed(op, _as_matrix(op, weight), patches, bias, result)
+    weight = _dense(op, weight)
+    patches = _patches(op, x, weight, geometry, result.sizes[2:])
+    return _mixed(op, _as_matrix(weight), patches, bias, result)
 
 
 def input_gradient(op: Op, grad: View, weight: View, geometry: Geometry, result: View) -> View:
-    """Windows must not overlap, or else be small and a pixel apart."""
-    matrix = _transposed(_as_matrix(op, weight))
+    """Windows must not overlap."""
+    weight = _dense(op, weight)
+    matrix = _transposed(_as_matrix(weight))
     if geometry.is_pointwise:
         return _mixed(op, matrix, grad, None, result)
-    sizes = (grad.sizes[0], matrix.sizes[0], *grad.sizes[2:])
+    plane = grad.sizes[2:]
+    sizes = (grad.sizes[0], matrix.sizes[0], *plane)
     patches = _mixed(op, matrix, grad, None, fresh(op, _order_near(result), sizes))
-    (_add_up if geometry.overlaps else _spread)(op, patches, geometry, result)
+    if tuple(map(operator.mul, plane, geometry.size)) != result.sizes[2:]:
+        op.copy(result, 0)
+    loop, in_patches, in_image = _over_patches(op, result, weight, geometry, plane)
+    loop.store(result, loop.load(patches, in_patches), in_image)
     return result
 
 
 def weight_gradient(op: Op, grad: View, x: View, geometry: Geometry, result: View) -> View:
-    x = _patches(op, x, geometry, grad.sizes[2:])
-    result = result if lies_in(result, CONTIGUOUS) else fresh(op, CONTIGUOUS, result.sizes)
-    target = _as_matrix(op, result)
-    if _goes_by_image(op, grad, x):
+    order = CONTIGUOUS if lies_in(result, CONTIGUOUS) else CHANNELS_LAST
+    result = laid(op, result, order) if lies_in(result, order) else fresh(op, order, result.sizes)
+    x, target = _patches(op, x, result, geometry, grad.sizes[2:]), _as_matrix(result)
+    # A gradient for each image must not take much more room than the images do.
+    room = 2 * product(x.sizes[2:]) * sum(target.sizes)
+    if _goes_by_image(op, grad, x) and typical(op, target.numel) <= typical(op, room):
         parts = op.temporary((x.sizes[0], *target.sizes), x.dtype)
         _multiply(op, _by_image(op, grad), _transposed(_by_image(op, x)), None, parts)
         loop = op.loop(parts.sizes, inner=[0])
@@ -75,48 +84,35 @@ def weight_gradient(op: Op, grad: View, x: View, geometry: Geometry, result: Vie
     return result
 
 
-def _patches(op: Op, x: View, geometry: Geometry, plane: Sequence[Index]) -> View:
+def is_filled_directly(op: Op, result: View) -> bool:
+    """Whether a matmul can write the image as it lies, at full speed."""
+    return _is_one_matrix(result) or _has_large_planes(op, result)
+
+
+def _patches(op: Op, x: View, weight: View, geometry: Geometry, plane: Sequence[Index]) -> View:
     """An image whose channels hold, at each pixel of `plane`, all that its window covers."""
     if geometry.is_pointwise:
         return x
-    (batch, channels), (height, width) = x.sizes[:2], geometry.size
-    result = fresh(op, _order_near(x), (batch, channels * height * width, *plane))
-    loop = op.loop((batch, channels, height, width, *plane))
-    image, channel, row, column, *pixel = loop.index
-    at = list(map(geometry.position, (0, 1), pixel, (row, column)))
+    result = fresh(op, _order_near(x), (x.sizes[0], product(weight.sizes[1:]), *plane))
+    loop, in_patches, in_image = _over_patches(op, x, weight, geometry, plane)
     inside = loop.value(True, torch.bool)
-    for dim in (0, 1):
-        if geometry.padding[dim]:
-            at[dim], fits = loop.within(at[dim], x.sizes[2 + dim])
+    for dim, margin in enumerate(geometry.padding, 2):
+        if margin:
+            in_image[dim], fits = loop.within(in_image[dim], x.sizes[dim])
             inside = both(inside, fits)
-    place = [image, (channel * height + row) * width + column, *pixel]
-    loop.store(result, loop.load(x, [image, channel, *at], inside), place)
+    loop.store(result, loop.load(x, in_image, inside), in_patches)
     return result
 
 
-def _spread(op: Op, patches: View, geometry: Geometry, result: View) -> None:
-    """Puts patches that do not overlap back in their places."""
-    plane, (height, width) = patches.sizes[2:], geometry.size
-    if (plane[0] * height, plane[1] * width) != result.sizes[2:]:
-        op.copy(result, 0)
-    loop = op.loop((*result.sizes[:2], height, width, *plane))
+def _over_patches(
+    op: Op, x: View, weight: View, geometry: Geometry, plane: Sequence[Index]
+) -> tuple[Loop, list[Index], list[Index]]:
+    """A loop, and its point in the patches and in the image. A patch lies as a filter does."""
+    loop = op.loop((*x.sizes[:2], *geometry.size, *plane))
     image, channel, row, column, *pixel = loop.index
-    value = loop.load(patches, [image, (channel * height + row) * width + column, *pixel])
-    at = map(geometry.position, (0, 1), pixel, (row, column))
-    loop.store(result, value, [image, channel, *at])
-
-
-def _add_up(op: Op, patches: View, geometry: Geometry, result: View) -> None:
-    """Each element gathers its place in every patch that holds it."""
-    shapes = zip(patches.sizes[2:], geometry.size, geometry.padding, geometry.dilation)
-    axes = [sliding(extent, size, 1, -margin, -spacing) for extent, size, margin, spacing in shapes]
-    window = Window(op, result.sizes, axes)
-    (image, channel), taps = window.batch, window.taps()
-    shares = [
-        window.loop.load(patches, [image, channel * len(taps) + at, *pixel[2:]], inside)
-        for at, (_, pixel, inside) in enumerate(taps)
-    ]
-    window.loop.store(result, window.combine("add", shares))
+    place = dot((channel, row, column), weight.strides[1:])
+    covered = map(geometry.position, (0, 1), pixel, (row, column))
+    return loop, [image, place, *pixel], [image, channel, *covered]
 
 
 def _mixed(op: Op, matrix: View, x: View, bias: View | None, result: View) -> View:
@@ -144,14 +140,20 @@ def _is_one_matrix(x: View) -> bool:
     return lies_in(x, _order_near(x))
 
 
+def _has_large_planes(op: Op, x: View) -> bool:
+    return typical(op, product(x.sizes[2:])) >= LARGE_PLANE
+
+
 def _goes_by_image(op: Op, a: View, b: View) -> bool:
-    is_large = typical(op, product(a.sizes[2:])) >= LARGE_PLANE
-    return is_large and not (_is_one_matrix(a) and _is_one_matrix(b))
+    return _has_large_planes(op, a) and not (_is_one_matrix(a) and _is_one_matrix(b))
 
 
-def _as_matrix(op: Op, weight: View) -> View:
-    """With a row for each channel of the result."""
-    weight = laid(op, weight, CONTIGUOUS)
+def _dense(op: Op, weight: View) -> View:
+    return laid(op, weight, CHANNELS_LAST if lies_in(weight, CHANNELS_LAST) else CONTIGUOUS)
+
+
+def _as_matrix(weight: View) -> View:
+    """With a row for each filter."""
     return weight.restrided((weight.sizes[0], product(weight.sizes[1:])), (weight.strides[0], 1))
 
 
