@@ -173,7 +173,7 @@ class Place:
 
     def _read_span_masked(self, pointer: Val, places: list[int], mask: Val, changes: bool) -> Val:
         w = self.w
-        span = 1 << max(places).bit_length()
+        span, mask = 1 << max(places).bit_length(), self._opaque(mask)
         if self.step != 1:
             owners = {place: lane for lane, place in enumerate(places)}
             mask = w.shuffle(mask, None, [owners.get(at, self.width) for at in range(span)])
@@ -194,10 +194,18 @@ class Place:
 
     def _store_some(self, value: Val, mask: Val) -> None:
         if self.w.cpu.masks(SIZES[self.element]):
-            _store_masked(self.w, self._first(), value, mask)
+            _store_masked(self.w, self._first(), value, self._opaque(mask))
         else:
             self.base = self.w.pinned(self.base)
             self._store_each(value)
+
+    def _opaque(self, mask: Val) -> Val:
+        """LLVM's x86 back end can drop a mask that it finds to be constant only as it goes."""
+        w, var = self.w, self.indices.lanes.var
+        if mask.is_constant or var is None or not self.indices.named[var.name].is_constant:
+            return mask
+        unknown = w.pure(f"load volatile i8, {self._zeros()}", "i8", 1, 0)
+        return w.binary("xor", mask, w.binary("icmp ne", unknown, 0))
 
     def _first(self) -> Val:
         return self.indices.pointer(self.base, self.element, terms_of(self.index))
