@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from firesteel import lazy
-from firesteel.lazy.convert import lazy_copies
+from firesteel.lazy.convert import _plain_copies, lazy_copies
 from firesteel.lazy.memory import real
 from firesteel.lazy.shapes import can_be_lazy
 from firesteel.lazy.tensor import LazyTensor
@@ -27,7 +27,7 @@ def through_lazy(function, *args):
         storages[twin._alias.cell] = storage
 
     def plain(x):
-        if type(x) is not LazyTensor:
+        if not isinstance(x, LazyTensor):
             return x.detach() if torch.is_tensor(x) and x.grad_fn else x
         alias = x._alias
         return alias.layout.over(storages[alias.cell]) if alias.cell in storages else real(alias)
@@ -57,4 +57,6 @@ class _Join(torch.autograd.Function):
     def backward(context, *tangents):
         tangents = [lazy.to_lazy(x) if can_be_lazy(x) else x for x in tangents]
         found = torch.autograd.grad(context.outputs, context.twins, tangents, allow_unused=True)
-        return None, *[None if x is None else lazy.materialize(x) for x in found]
+        # Together, so that gradients which share memory still do.
+        copies = iter(_plain_copies([x for x in found if isinstance(x, LazyTensor)]))
+        return None, *[next(copies) if isinstance(x, LazyTensor) else x for x in found]

@@ -9,6 +9,7 @@ ENTRIES = (
     *("addcdiv", "as_strided.partial_views", "index_put", "native_batch_norm", "split"),
     *("nn.functional.dropout", "nn.functional.scaled_dot_product_attention"),
     *("fft.rfft", "linalg.qr", "masked_select", "resize_", "unique_consecutive"),
+    *("tensor_split", "vstack"),
 )
 
 

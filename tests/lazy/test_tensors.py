@@ -326,3 +326,23 @@ def test_a_trace_that_holds_too_much_is_run(monkeypatch):
         total = total + to_lazy(torch.ones(100))
     assert metrics().executions == 2
     assert total.tolist() == [6] * 100
+
+
+def test_a_split_at_positions_that_are_still_pending():
+    def pieces(x, at):
+        by_name = torch.tensor_split(x, tensor_indices_or_sections=at * 2)
+        return x.tensor_split(at + 1), by_name, torch.tensor_split(at, at), F.embedding(at, x)
+
+    assert_like_eager(pieces, torch.randn(7, 2, requires_grad=True), torch.tensor([1, 3]))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_packed_sequences(kind):
+    def step(layer, x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        padded, lengths = torch.nn.utils.rnn.pad_packed_sequence(layer(packed)[0])
+        return padded, lengths, *torch.autograd.grad(padded.sum(), [x, layer.weight_hh_l0])
+
+    args = kind(2, 3), torch.randn(3, 2, 2, requires_grad=True), torch.tensor([2, 3])
+    want = step(*args)
+    assert_close([*map(materialize, step(*map(to_lazy, args)))], [*want])

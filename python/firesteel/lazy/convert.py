@@ -27,7 +27,7 @@ def to_lazy(value: _Convertible) -> _Convertible:
     if isinstance(value, nn.Module):
         return _convert(value, False, lazy_copies)
     _require_tensor(value, "to_lazy")
-    if type(value) is LazyTensor:
+    if isinstance(value, LazyTensor):
         return value
     result: Any = lazy_copies([value])[0] if value.is_leaf else _ToLazy.apply(value)
     hold(result)
@@ -91,7 +91,7 @@ def _plain_copies(tensors: Sequence[Any]) -> list[torch.Tensor]:
 def _convert(module: Any, lazy_now: bool, copy: Callable[[Any], list[torch.Tensor]]) -> Any:
     """Each tensor stays the same object, so ties hold and an optimizer keeps its parameters."""
     tensors = {id(x): x for x in (*module.parameters(), *module.buffers())}.values()
-    chosen = [x for x in tensors if (type(x) is LazyTensor) == lazy_now]
+    chosen = [x for x in tensors if isinstance(x, LazyTensor) == lazy_now]
     copies = dict(zip(map(id, chosen), copy(chosen)))
 
     def swap(old: torch.Tensor) -> torch.Tensor:

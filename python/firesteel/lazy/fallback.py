@@ -14,12 +14,14 @@ from .shapes import can_be_lazy
 from .state import counts, lock
 from .tensor import LazyTensor, rebind, wrap, wrap_view
 
+_PACK = torch.ops.aten._pack_padded_sequence.default
+
 
 def rehearse(op: dispatch.OpOverload, args: Any, kwargs: Any) -> None:
     """Raises what eager raises for tensors of these shapes, and runs nothing that is pending."""
 
     def stand_in(value: Any) -> Any:
-        if type(value) is LazyTensor:
+        if isinstance(value, LazyTensor):
             return value._alias.layout.zeros()
         return value.clone() if isinstance(value, torch.Tensor) else value
 
@@ -37,17 +39,19 @@ def fall_back(op: dispatch.OpOverload, args: Any, kwargs: Any, reason: str) -> A
         # Pending reads, and other storages, may share the old contents.
         for cell in dict.fromkeys(tensor._alias.cell for tensor in written):
             cell.contents = data_of(cell).clone()
-        reals = {id(x): real(x._alias) for x in given if type(x) is LazyTensor}
+        reals = {id(x): real(x._alias) for x in given if isinstance(x, LazyTensor)}
     args, kwargs = tree_map(lambda value: reals.get(id(value), value), (args, kwargs))
     with dispatch.resolving_bits():
         returned = op(*args, **kwargs)
-    return _Adopter(given, reals, written).adopt_all(returned)
+    adopted = _Adopter(given, reals, written).adopt_all(returned)
+    # Recurrent ops read the memory of a packed sequence's batch sizes without any dispatch.
+    return (adopted[0], returned[1]) if op is _PACK else adopted
 
 
 def _written(op: dispatch.OpOverload, args: Any, kwargs: Any) -> list[LazyTensor]:
     named = dict(zip((argument.name for argument in schema_of(op).arguments), args)) | kwargs
     values = [named.get(name) for name in dispatch.written_arguments(op)]
-    return [x for x in tree_leaves(values) if type(x) is LazyTensor]
+    return [x for x in tree_leaves(values) if isinstance(x, LazyTensor)]
 
 
 class _Adopter:
@@ -56,9 +60,9 @@ class _Adopter:
     def __init__(
         self, given: list[torch.Tensor], reals: dict[int, torch.Tensor], written: list[LazyTensor]
     ) -> None:
-        lazy = [x for x in given if type(x) is LazyTensor]
+        lazy = [x for x in given if isinstance(x, LazyTensor)]
         self._owners = {storage_of(data_of(x._alias.cell)): x for x in lazy}
-        self._plain = {storage_of(x) for x in given if type(x) is not LazyTensor}
+        self._plain = {storage_of(x) for x in given if not isinstance(x, LazyTensor)}
         self._written = {id(reals[id(x)]): x for x in written}
         for tensor in written:
             self._follow(tensor, reals[id(tensor)])

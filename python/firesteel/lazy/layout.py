@@ -15,7 +15,7 @@ class Layout:
 
     __slots__ = (
         *("__weakref__", "device", "dtype", "end", "is_conj", "is_dense", "is_neg", "offset"),
-        *("overlaps", "shape", "strides", "text", "wrapper_arguments"),
+        *("may_hold_sizes", "overlaps", "shape", "strides", "text", "wrapper_arguments"),
     )
 
     def __init__(
@@ -42,6 +42,7 @@ class Layout:
         self.overlaps = overlaps and not is_empty
         # Whether it covers a storage of its own size, from the start.
         self.is_dense = not offset and not self.overlaps and self.end == math.prod(shape)
+        self.may_hold_sizes = dtype is torch.int64 and len(shape) == 1 and device.type == "cpu"
         self.wrapper_arguments = shape, strides, offset, None, dtype, torch.strided, device
         notes = f"+{offset}" * bool(offset) + " conj" * is_conj + " neg" * is_neg
         name = str(dtype).removeprefix("torch.")

@@ -125,7 +125,7 @@ class Recorder:
         return args[0]
 
     def in_place_view(self, args: Args, kwargs: Kwargs) -> Any:
-        if type(args[0]) is not LazyTensor:
+        if not isinstance(args[0], LazyTensor):
             raise Unrecordable("it writes to a plain tensor")
         rebind(args[0], self(args, kwargs)._alias)
         return args[0]
@@ -186,7 +186,7 @@ def _all_fit(sources: list[Any], node: Any) -> bool:
 
 def readable(tensor: torch.Tensor, trace: Trace) -> Alias:
     """A plain tensor is copied, since it may change before the trace runs."""
-    if type(tensor) is LazyTensor:
+    if isinstance(tensor, LazyTensor):
         if tensor._alias.is_reinterpreted:
             raise Unrecordable("an operand reinterprets memory")
         return tensor._alias
@@ -197,7 +197,7 @@ def readable(tensor: torch.Tensor, trace: Trace) -> Alias:
 
 
 def writable(tensor: Any) -> Alias:
-    if type(tensor) is not LazyTensor:
+    if not isinstance(tensor, LazyTensor):
         raise Unrecordable("it writes to a plain tensor")
     if tensor._alias.is_reinterpreted:
         raise Unrecordable("an operand reinterprets memory")

@@ -10,7 +10,6 @@ from torch import fx
 
 from .. import aot, blocks
 from .._compat.dispatch import pristine_state
-from .._compat.versions import check_torch_version
 from ..backend import backend
 from ..options import Options
 from .graph import build_graph
@@ -96,7 +95,6 @@ def _compiled(trace: Trace, rows: list[int], results: list[int], digest: int) ->
     if key in session.blocks:
         counts.cache_hits += 1
         return session.blocks[key]
-    check_torch_version(torch.__version__)
     counts.compiles += 1
     with session.recorder.phase("other"):
         compiled = blocks.compile_graph(*build_graph(trace, rows, results), _OPTIONS, session)

@@ -62,13 +62,29 @@ class LazyTensor(torch.Tensor):
         rebind(self, tensor._alias if is_lazy else copied(tensor, keep_gaps=True))  # type: ignore[attr-defined]
 
 
+class LazyIntegers(LazyTensor):
+    """A vector of int64 on the CPU, whose memory some functions read without any dispatch."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor_split or func is torch.Tensor.tensor_split:
+            args = (*args[:1], *map(_readable, args[1:]))
+            kwargs = {k: x if k == "input" else _readable(x) for k, x in (kwargs or {}).items()}
+        return dispatch.no_torch_function(func, types, args, kwargs or {})
+
+
+def _readable(value: Any) -> Any:
+    return real(value._alias) if type(value) is LazyIntegers else value
+
+
 def _like(tensor: LazyTensor) -> torch.Tensor:
     return real(tensor._alias).clone().requires_grad_(tensor.requires_grad)
 
 
 def wrap(alias: Alias) -> LazyTensor:
     at = alias.layout
-    tensor = dispatch.make_wrapper(LazyTensor, *at.wrapper_arguments)
+    kind = LazyIntegers if at.may_hold_sizes else LazyTensor
+    tensor = dispatch.make_wrapper(kind, *at.wrapper_arguments)
     tensor._alias = alias
     if alias.is_reinterpreted:
         at.with_bits(tensor)
