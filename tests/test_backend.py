@@ -100,10 +100,8 @@ def test_versions_in_range_pass(version):
 
 @pytest.mark.parametrize("version", ["2.9.1", "2.17.0.dev20270101", "3.12.0"])
 def test_another_torch_is_refused_by_name(version):
-    graph = torch.fx.symbolic_trace(model)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError) as raised:
-        patch.setattr(torch, "__version__", version)
-        backend(graph, [torch.ones(2, 3)])
+    with pytest.raises(RuntimeError) as raised:
+        check_torch_version(version)
     assert f"torch 2.11 to 2.16, and this is torch {version}" in str(raised.value)
 
 

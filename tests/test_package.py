@@ -81,6 +81,32 @@ def test_importing_the_package_loads_nothing_else():
     assert [name for name in modules if name.startswith(ours)] == ["firesteel"]
 
 
+OLD_TORCH = """
+import contextlib, io, json, torch, firesteel, firesteel.cli
+
+torch.__version__ = "2.3.0"
+del torch._C._dynamo.guards._reinterpret_tensor
+messages = {}
+for name in ("compile", "distributed", "explain", "lazy", "pytree", "stats"):
+    try:
+        getattr(firesteel, name)(torch.nn.ReLU())
+    except RuntimeError as error:
+        messages[name] = str(error)
+with contextlib.redirect_stdout(io.StringIO()) as report:
+    firesteel.cli.main(["doctor"])
+print(json.dumps([messages, report.getvalue()]))
+"""
+
+
+def test_an_unsupported_torch_is_named_before_a_missing_api_is_met():
+    messages, report = run_python(OLD_TORCH)
+    assert len(messages) == 6
+    (message,) = set(messages.values())
+    assert "torch 2.11 to 2.16, and this is torch 2.3.0" in message
+    assert report.count(message) == 1
+    assert report.endswith("wrong with: torch.\n")
+
+
 def test_the_dump_folder_gets_each_stage_of_each_graph(tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_DUMP_DIR", str(tmp_path / "dump"))
     x = torch.randn(5, requires_grad=True)

@@ -7,7 +7,6 @@ import torch
 
 from ._compat import redistribution
 from ._compat.runtime import is_unallocated_zeros
-from ._compat.versions import check_torch_version
 from .collector import collection_postponed
 from .counters import Stats
 from .options import Options
@@ -30,7 +29,6 @@ class Backend:
         options: Mapping[str, object] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        check_torch_version(torch.__version__)
         parsed = Options.parse(mode, options)
         recorder = self.session.recorder
         # A guard judges what runs. Tracing backward is not a run of it.

@@ -14,6 +14,7 @@ from ..cache import open_store
 from .worker import Worker, WorkerError
 
 _VECTOR_FEATURES = ("sse2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "sve")
+_NEED_TORCH = ("CPU", "threads", "compile")
 
 
 def run() -> int:
@@ -33,7 +34,8 @@ def run() -> int:
     wrong = []
     for name, check in checks.items():
         try:
-            found = check()
+            skipped = "torch" in wrong and name in _NEED_TORCH
+            found = "not checked without a supported torch" if skipped else check()
         except Exception as error:
             wrong.append(name)
             found = f"PROBLEM: {error}"
