@@ -150,6 +150,8 @@ def test_the_innermost_frame_of_the_user_is_chosen(trace, text):
         ("getattr(getattr(L['self'].stage, '0').blocks, '1').conv", "stage.0.blocks.1.conv"),
         ("G['teacher'].heads[2]['a b']", "teacher.heads.2.a b"),
         ("encoder.L.0", "encoder.L.0"),
+        ("getattr(L['self'].conv 1 (3x3).é\\n, 'a')", "conv 1 (3x3).é\n.a"),
+        ("""L['self']._modules["it's"]._modules['\\'"[0]']""", """it's.'"[0]"""),
     ],
 )
 def test_module_paths_read_as_in_named_modules(source, path):

@@ -16,7 +16,7 @@ def open_store() -> Store:
         import platformdirs
 
         folder = platformdirs.user_cache_dir("firesteel")
-    return _store_in(Path(folder).expanduser().absolute())
+    return _store_in(Path(os.path.expanduser(folder)).absolute())
 
 
 @functools.cache

@@ -1,12 +1,17 @@
 """The `firesteel` command. Each subcommand is imported when it runs, since most need no torch."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A path may hold what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments.command == "demo":
             from . import demo

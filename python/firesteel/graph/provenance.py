@@ -11,10 +11,14 @@ from torch.fx import GraphModule, Node
 from .._core.graph import copy_forward_origins
 from ..frames import is_users_file
 
-_FRAME = re.compile(r' {0,2}File "(.*)", line (\d+), in (.*)')
+# A file's name may span lines.
+_FRAME = re.compile(r'^ {0,2}File "((?s:.*?))", line (\d+), in (.*)(?:\n {4}(.*))?', re.MULTILINE)
 # What is left of Dynamo's `L['self']._modules['layers'][0]` once its punctuation is dropped.
 _PATH_SYNTAX = re.compile(r"^(?:getattr\()*[LG](?=\[)|\._modules(?=\[)")
-_PATH_PART = re.compile(r"'([^']*)'|([^.,'\[\]() ]+)")
+# A name in quotes, or one from which Dynamo has taken them. Both have Python's escapes.
+_PATH_PART = re.compile(
+    r"""(['"])((?:\\.|[^\\])*?)\1|([^.,'"\[\]() ](?:[^.,'"\[\]()]|\([^.,'"()]+\))*)"""
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,22 +63,22 @@ def module_path(source: str) -> str:
     """`layers.0.mlp` from an entry of `nn_module_stack` such as `L['self'].layers[0].mlp`."""
     if "[" not in source:
         return source
-    parts = [key or name for key, name in _PATH_PART.findall(_PATH_SYNTAX.sub("", source))]
+    found = _PATH_PART.findall(_PATH_SYNTAX.sub("", source))
+    parts = [_unescaped(quoted or bare) for _, quoted, bare in found]
     return ".".join(parts[1:] if parts[:1] == ["self"] else parts)
 
 
+def _unescaped(name: str) -> str:
+    return name.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
+
+
 def _user_frame(stack_trace: str) -> tuple[str, int, str, str]:
-    innermost = None
-    below = ""
-    for text in reversed(stack_trace.split("\n")):
-        if header := _FRAME.match(text):
-            source = below.strip() if below.startswith("    ") else ""
-            frame = header[1], int(header[2]), header[3], source
-            if is_users_file(frame[0]):
-                return frame
-            innermost = innermost or frame
-        below = text
-    return innermost or ("", 0, "", "")
+    frames = _FRAME.findall(stack_trace)
+    if not frames:
+        return "", 0, "", ""
+    users = [frame for frame in frames if is_users_file(frame[0])]
+    file, line, function, source = (users or frames)[-1]
+    return file, int(line), function, source.strip()
 
 
 def attribute_backward(joint: GraphModule) -> None:
