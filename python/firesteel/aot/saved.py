@@ -29,12 +29,13 @@ def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_save
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     held = [*forward.graph.find_nodes(op="placeholder"), *output.all_input_nodes]
     holders = Counter(storage_of(node.meta.get("val")) for node in held)
+    returned = Counter(node for node in results if isinstance(node, Node))
     received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     shrinkable = {
         position: (saved, placeholder, dtype)
         for position, saved in enumerate(results[first_saved:], first_saved)
         if isinstance(saved, Node)
-        and results.count(saved) == holders[storage_of(saved.meta.get("val"))] == 1
+        and returned[saved] == holders[storage_of(saved.meta.get("val"))] == 1
         and (placeholder := received.get(saved.name))
         and (dtype := _smaller_type(saved, placeholder))
     }

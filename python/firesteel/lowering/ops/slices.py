@@ -157,7 +157,7 @@ def _overwritten(op: Op, x: View | None, window: View, part: View) -> View:
 
 def _result(op: Op, x: View | None) -> View:
     """These ops keep their input's layout and copy its whole storage. Kernels copy no gaps."""
-    loses_storage = x is not None and is_read_by_address(op.node) and not _fills_its_storage(op, x)
+    loses_storage = x is not None and not _fills_its_storage(op, x) and is_read_by_address(op.node)
     if loses_storage or _may_overlap(op.output()):
         raise Decline
     return op.output()
