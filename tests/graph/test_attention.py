@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from firesteel.graph import attention
+from firesteel.runtime.attention import hides_later_keys
 from tests.support import assert_all_match_eager
 
 FLASH = "aten._scaled_dot_product_flash_attention_for_cpu.default"
@@ -57,6 +58,19 @@ def test_results_are_eagers_for_masked_rows_and_odd_values(name):
         calls += [(spoiled(q, value), k, v, keep), (q, spoiled(k, value), v, keep)]
         calls.append((q, k, spoiled(v, value), keep))
     assert is_recognised(attend, *calls)
+
+
+def test_only_keys_that_are_hidden_are_skipped():
+    def attend(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    causal = torch.full((LENGTH, LENGTH), LOWEST).triu(1)
+    leaky = causal.clone().index_fill(0, torch.tensor(2), 0)
+    q, k, v = heads(), heads(), heads()
+    calls = [(q, k, v, causal), (q, k, v, leaky), (q, k, spoiled(v, math.nan), causal)]
+    assert is_recognised(attend, *calls)
+    answers = [hides_later_keys(bias[None, None], *rest, 1.0) for *rest, bias in calls]
+    assert answers == [True, False, False]
 
 
 def test_three_dims_shared_keys_and_any_length():

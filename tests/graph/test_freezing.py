@@ -127,20 +127,10 @@ def test_matmuls_of_one_input_are_joined_and_keep_their_strides():
     assert sum(firesteel.stats().library_ops.values()) == 1
 
 
-def test_attention_reads_a_joined_result_in_place(programs):
-    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
-
-    def forward(x):
-        heads = [layer(x).unflatten(2, (2, 4)).transpose(1, 2) for layer in layers]
-        return nn.functional.scaled_dot_product_attention(*heads)
-
-    ours = frozen(forward, dynamic=True)
-    for x in (torch.randn(2, 3, 8), torch.randn(5, 4, 8)):
-        check(ours, forward, x)
-    assert [op.split(".")[1] for op in ops_of(programs)] == [
-        "addmm",
-        "_scaled_dot_product_flash_attention_for_cpu",
-    ]
+def test_wide_matmuls_keep_their_own_weights(folded):
+    model = Gated(16)
+    check(frozen(model), model, torch.randn(3, 16))
+    assert [[x.shape for x in results] for results in folded] == [[(16,)]]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
@@ -211,15 +201,14 @@ def test_layers_share_a_block_and_a_cache_entry_but_no_weights(entry, folded):
 
 
 def step_fused(model):
-    weight = model[0].up.weight
+    weight = model[0].weight
     weight.grad = torch.zeros_like(weight)
     weight.grad[0, 5] = 1
     torch.optim.SGD([weight], lr=1, fused=True).step()
 
 
 def step_compiled(model):
-    model[0].up.weight.grad = torch.ones_like(model[0].up.weight)
-    compiled(lambda weight: weight.sub_(weight.grad))(model[0].up.weight)
+    compiled(lambda weight: weight[0, 5].sub_(1) * 2)(model[0].weight)
 
 
 def recalibrate(model):
@@ -228,17 +217,18 @@ def recalibrate(model):
 
 
 def wide_model():
-    return with_statistics(Gated(WIDTH), nn.Linear(WIDTH, 4), nn.BatchNorm1d(4))
+    return with_statistics(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
 
 
 WIDTH = 136
+# The weight's element [0, 5] is not among the contents that are compared.
 CHANGES = [
     lambda m: m.load_state_dict(wide_model().state_dict()),
     lambda m: m.load_state_dict(wide_model().state_dict(), assign=True),
-    lambda m: m[0].up.weight[0, 5].add_(1),
-    lambda m: setattr(m[0].up.weight, "data", torch.randn(WIDTH, WIDTH) / 8),
-    lambda m: m[0].up.weight.data.mul_(2),
-    lambda m: m[0].gain.data[3].add_(1),
+    lambda m: m[0].weight[0, 5].add_(1),
+    lambda m: setattr(m[0].weight, "data", torch.randn(WIDTH, WIDTH) / 8),
+    lambda m: m[0].weight.data.mul_(2),
+    lambda m: m[1].bias.data[3].add_(1),
     step_fused,
     step_compiled,
     recalibrate,
@@ -247,7 +237,7 @@ CHANGES = [
 
 def test_changed_weights_are_seen():
     model, x = wide_model(), torch.randn(3, WIDTH)
-    assert model[0].up.weight.nbytes > stamps.WHOLE_BYTES
+    assert model[0].weight.nbytes > stamps.WHOLE_BYTES
     ours = frozen(model)
     for change in CHANGES:
         before = ours(x)
@@ -301,7 +291,7 @@ def test_instances_of_a_module_keep_their_own_weights(folded):
 def test_graphs_for_other_sizes_share_what_was_folded(folded):
     model = Gated(bias=False)
     ours = frozen(model)
-    for rows in (1, 3):
+    for rows in (2, 3):
         check(ours, model, torch.randn(rows, 8))
     assert (firesteel.stats().graphs, len(folded)) == (2, 2)
 

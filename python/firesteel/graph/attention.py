@@ -15,20 +15,19 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._compat.examples import example_size, storage_of
-from ..runtime.attention import redo_doubtful_rows
+from ..runtime.attention import hides_later_keys, redo_doubtful_rows
 from .editing import Inserter, arguments, erase_unused, example, only_user
 from .metadata import same_sizes
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-# With fewer queries or keys, or with scores that stay in the cache, two matmuls around a fused
-# softmax are quicker.
+# With fewer queries or keys, or with fewer scores, two matmuls around a fused softmax are quicker.
 SHORTEST = 512
-FEWEST_SCORES = 1 << 23
+FEWEST_SCORES = 1 << 24
 # A fill above this is a score like any other, and most rows would be done twice.
 _HIGHEST_FILL = -1e4
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.expand.default)
-FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 @dataclass(slots=True)
@@ -179,7 +178,11 @@ def _replace(match: _Match, softmax: Node) -> None:
     heads = [_as_heads(insert, x) for x in (query, key, value)]
     mask = match.mask and _with_four_dims(insert, match.mask)
     bias = mask and _as_bias(insert, mask, match, example(softmax))
-    both = insert.call(FLASH, *heads, attn_mask=bias, scale=match.scale)
+    both = insert.call(_FLASH, *heads, 0.0, False, attn_mask=bias, scale=match.scale)
+    if bias is not None:
+        is_causal = Inserter(both).call_giving(None, hides_later_keys, bias, *heads, match.scale)
+        del is_causal.meta["val"]  # A bool there would be taken for a constant.
+        both.update_arg(4, is_causal)
     result, totals = (insert.call(operator.getitem, both, at) for at in range(2))
     settings = match.scale, mask, match.fill, match.fills_on
     result = insert.call_giving(

@@ -1,4 +1,4 @@
-"""Keeps the results of hand-written attention where the flash kernel's would differ."""
+"""What surrounds the flash kernel when it stands in for attention that was written by hand."""
 
 import math
 
@@ -7,6 +7,21 @@ from torch import Tensor
 
 # A score that lies this far below a row's total has no weight, even in float64.
 _NEGLIGIBLE = 50.0
+# A bias below `-_HIDING` hides any score that is smaller than `_LARGE`.
+_HIDING = 1e32
+_LARGE = 1e28
+
+
+def hides_later_keys(bias: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> bool:
+    """Whether the kernel may skip all that lies above the diagonal, which is up to half its work.
+
+    It may not if a NaN or an infinity there would reach the result.
+    """
+    if bias.shape[2:] != (query.size(2), key.size(2)) or not bias[0, 0, 0, -1] < -_HIDING:
+        return False
+    queries, keys, values = (torch.linalg.vector_norm(x).item() for x in (query, key, value))
+    is_bounded = queries * keys * max(scale, 1) < _LARGE and math.isfinite(values)
+    return is_bounded and not (bias < -_HIDING).logical_not_().triu_(1).any()
 
 
 def redo_doubtful_rows(
@@ -23,10 +38,10 @@ def redo_doubtful_rows(
     """`totals` has the logsumexp of each row's scores, which tells the rows to compute by hand.
 
     It is 0 for a row that is all masked, which the kernel makes zeros and `softmax` does not. It is
-    NaN if a score was, even one that `fill` would have replaced. And near a finite `fill`, masked
-    scores have some weight.
+    NaN if a score was, even one that `fill` would have replaced. And near a finite `fill`, or a
+    bias that hides, masked scores have some weight.
     """
-    is_sure = (totals != 0) & (totals > fill + _NEGLIGIBLE) & (totals < math.inf)
+    is_sure = (totals != 0) & (totals > max(fill + _NEGLIGIBLE, -2 * _LARGE)) & (totals < math.inf)
     if is_sure.all():
         return result
     for batch, head in (~is_sure).any(-1).nonzero().tolist():

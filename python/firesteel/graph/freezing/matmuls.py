@@ -1,4 +1,4 @@
-"""Lays the weights of matmuls out as [out, in], and joins the matmuls that share an input."""
+"""Lays the weights of matmuls out as [out, in], and joins narrow matmuls that share an input."""
 
 from collections.abc import Hashable
 
@@ -8,13 +8,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._compat.examples import storage_of
 from ...runtime import folds
-from ..attention import FLASH
-from ..editing import Inserter, arguments, erase_unused, example, only_user
+from ..editing import Inserter, arguments, example
 from .constants import Constants
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+# A matmul computes this many columns at a time. Wider ones are no quicker for being joined, and
+# their weights would be held twice.
+_NARROW = 16
 
 
 def arrange_matmul_weights(graph: Graph, constants: Constants) -> None:
@@ -23,9 +24,8 @@ def arrange_matmul_weights(graph: Graph, constants: Constants) -> None:
         if _is_linear(node, constants):
             x = example(node.args[-2])
             same_input = storage_of(x), str((x.shape, x.stride(), x.storage_offset(), x.dtype))
-            # Products of one row become kernels, which fuse without a copy of their weights.
-            is_alone = storage_of(x) in constants.written or statically_known_true(x.size(0) == 1)
-            groups.setdefault(node if is_alone else (node.target, same_input), []).append(node)
+            joins = _gains_by_joining(node) and storage_of(x) not in constants.written
+            groups.setdefault((node.target, same_input) if joins else node, []).append(node)
     for group in groups.values():
         if len(group) > 1:
             _join(group, constants)
@@ -44,6 +44,12 @@ def _is_linear(node: Node, constants: Constants) -> bool:
         and example(weight).size(0) > 1
         and all(b in constants and example(b).shape == example(weight).shape[1:] for b in biases)
     )
+
+
+def _gains_by_joining(node: Node) -> bool:
+    """Products of one row become kernels, which fuse as they are."""
+    rows, columns = example(node).shape
+    return columns < _NARROW and not statically_known_true(rows == 1)
 
 
 def _joined_weight(group: list[Node], constants: Constants) -> Node:
@@ -68,29 +74,7 @@ def _join(group: list[Node], constants: Constants) -> None:
     for node in group:
         insert, end = Inserter(node), start + example(node.args[-1]).size(1)
         columns = insert.call(aten.slice.Tensor, joined, 1, start, end)
-        if not _give_to_attention(node, columns):
-            # The copy has the strides that readers expect. Kernels read through it.
-            contiguous = {"memory_format": torch.contiguous_format}
-            copy = insert.call_giving(example(node), aten.clone.default, columns, **contiguous)
-            node.replace_all_uses_with(copy)
+        # The copy has the strides that readers expect. Kernels read through it.
+        node.replace_all_uses_with(insert.contiguous_copy(columns))
         node.graph.erase_node(node)
         start = end
-
-
-def _give_to_attention(node: Node, columns: Node) -> bool:
-    """If the node is only split into heads for attention, split `columns` in its place."""
-    chain = [node]
-    while (reader := only_user(chain[-1])) is not None and reader.target in _RESHAPES:
-        chain.append(reader)
-    if reader is None or reader.target is not aten.transpose.int or reader.args[1:] != (1, 2):
-        return False
-    attention, heads = only_user(reader), example(chain[-1])
-    if attention is None or attention.target is not FLASH or heads.dim() != 4:
-        return False
-    if not statically_known_true(heads.size(2) * heads.size(3) == example(node).size(1)):
-        return False
-    insert = Inserter(reader)
-    split = insert.call(aten.view.default, columns, chain[-1].args[1])
-    reader.replace_all_uses_with(insert.call(aten.transpose.int, split, 1, 2))
-    erase_unused([reader, *chain[:0:-1]])
-    return True
