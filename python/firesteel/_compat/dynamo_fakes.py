@@ -11,7 +11,7 @@ from .examples import example_of
 Size = int | torch.SymInt
 
 
-def expression_of(size: Size) -> Any:
+def canonical(size: Size) -> Any:
     """An int if the size is settled, and otherwise its sympy expression."""
     if isinstance(size, int):
         return size

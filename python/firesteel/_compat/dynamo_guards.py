@@ -12,6 +12,8 @@ from .dynamo_calls import Variable
 
 # The fields in which a source names an attribute or an item.
 _KEYS = ("member", "index")
+# Dynamo answers these from a fake tensor, and leaves no node or guard to show that it did.
+_HISTORY = frozenset({"_base", "_is_view", "_version", "grad_fn", "is_inference", "is_leaf"})
 
 
 class Reads:
@@ -20,6 +22,9 @@ class Reads:
     def __init__(self, tx: Any) -> None:
         self._output = tx.output
         self._earlier = set(map(id, tx.output.guards))
+        self._code = tx.output.tracing_context.traced_code
+        # Dynamo does not list the same code twice in a row.
+        self._earlier_code = len(self._code) - 1
 
     def _guards(self) -> list[Any]:
         return [guard for guard in self._output.guards if id(guard) not in self._earlier]
@@ -46,6 +51,10 @@ class Reads:
             except Exception:
                 continue  # A guard on global state, which names no object.
             yield value, guard.create_fn_name() == "ID_MATCH"
+
+    def may_ask_for_history(self) -> bool:
+        """Whether the code that was traced names a property of how a tensor was made."""
+        return any(_HISTORY.intersection(x.co_names) for x in self._code[self._earlier_code :])
 
     def drop_tensor_guards(self, inputs: Sequence[fx.Node]) -> bool:
         """Stop guarding these inputs. False if more than their metadata was read."""

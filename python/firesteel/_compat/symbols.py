@@ -4,7 +4,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -12,6 +12,22 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 def expression(value: Symbolic | int) -> sympy.Expr:
     return sympy.Integer(value) if isinstance(value, int) else value.node.expr
+
+
+def expression_of(scalar: Any) -> Any:
+    """In the light of the guards so far. None for the ragged size of a real nested tensor."""
+    return getattr(scalar.node, "expr", None)
+
+
+def original_expression(scalar: Any) -> Any:
+    """As it was made, before guards and assertions replaced any symbol."""
+    return getattr(scalar.node, "_expr", None)
+
+
+def range_text(scalar: Any, symbol: Any) -> str:
+    bounds = scalar.node.shape_env.var_to_range.get(symbol)
+    kind = symbol.name.rstrip("0123456789")
+    return kind if bounds is None else f"{kind}[{bounds.lower},{bounds.upper}]"
 
 
 def shape_env_of(value: Symbolic) -> Any:
@@ -42,6 +58,10 @@ def is_guarded_to_be_one(value: torch.SymInt) -> bool:
     return bool(value.node.hint == 1 and statically_known_true(value == 1))
 
 
-def python_text(expr: sympy.Expr) -> str:
-    """Needs `math`, `torch` and the expression's symbols in scope."""
+def python_source(expr: sympy.Expr) -> str:
+    """To be run among `python_names()`, with a variable for each symbol."""
     return PythonPrinter().doprint(expr)
+
+
+def python_names() -> dict[str, Any]:
+    return dict(SYMPY_INTERP)

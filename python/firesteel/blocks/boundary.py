@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._compat import dynamo_nodes as nodes
-from .._compat import graph_symbols as symbols
+from .._compat import symbols
 from .._compat.weights import is_weight
 from .describe import Describer, local
 from .flat import FlatGraph, storages_in

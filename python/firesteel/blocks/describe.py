@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from .._compat import dynamo_nodes as nodes
-from .._compat import graph_symbols as symbols
+from .._compat import symbols
 from .._compat.examples import plain_tensors
 
 # Marks what is known only by its address. `repr` escapes it, so no user's string holds it.

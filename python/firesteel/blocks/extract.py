@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .._compat import dynamo_nodes as nodes
-from .._compat import graph_symbols as symbols
+from .._compat import symbols
 from .boundary import is_size
 from .flat import FlatGraph
 from .order import Modes

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._compat import graph_symbols as symbols
+from .._compat import dynamo_floats, symbols
 from .flat import FlatGraph
 from .plan import Piece
 
@@ -36,22 +36,22 @@ class Floats:
             return
         own = self._floats[piece.start]
         try:
-            with symbols.floats_hidden(self._names - {name for name, _ in own}):
+            with dynamo_floats.floats_hidden(self._names - {name for name, _ in own}):
                 yield
-        except symbols.RetraceForFloats:
+        except dynamo_floats.RetraceForFloats:
             self._failed.add(piece.block)
         for position, (name, example) in enumerate(own):
-            if symbols.will_be_constant(name) or symbols.expression_of(example).is_number:
+            if dynamo_floats.will_be_constant(name) or symbols.expression_of(example).is_number:
                 self._failed.add(piece.block)
                 for other in (other for other in self._pieces if other.block == piece.block):
-                    symbols.make_constant(self._floats[other.start][position][0])
+                    dynamo_floats.make_constant(self._floats[other.start][position][0])
 
     def finish(self) -> None:
         if self._failed:
-            raise symbols.RetraceForFloats
+            raise dynamo_floats.RetraceForFloats
 
 
 def _floats_in(flat: FlatGraph, piece: Piece) -> list[tuple[str, Any]]:
     examples = flat.order.row_examples[piece.start : piece.end]
-    named = ((symbols.input_float_name(x), x) for x in examples if type(x) is torch.SymFloat)
+    named = ((dynamo_floats.input_float_name(x), x) for x in examples if type(x) is torch.SymFloat)
     return [(name, example) for name, example in named if name is not None]

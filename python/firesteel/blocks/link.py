@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .._compat import graph_symbols as symbols
+from .._compat import symbols
 from .._compat.runtime import is_profiling
 from .._compat.sharded import is_dtensor
 from ..aot import CompiledBlock

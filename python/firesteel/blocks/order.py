@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from .._compat import dynamo_floats, symbols
 from .._compat import dynamo_nodes as nodes
-from .._compat import graph_symbols as symbols
 from .._compat.examples import example_of
 from .calls import call_name
 from .describe import is_torch_function
@@ -213,7 +213,7 @@ class _Arranger:
             return False
         operands = node.all_input_nodes
         if call_name(node.target) == "item":
-            is_input = type(example) is torch.SymFloat and symbols.input_float_name(example)
+            is_input = type(example) is torch.SymFloat and dynamo_floats.input_float_name(example)
             if not is_input or operands[0].op != "placeholder":
                 return False
         elif not _is_arithmetic(node) or not all(map(self._is_scalar, operands)):

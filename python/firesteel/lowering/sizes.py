@@ -80,7 +80,7 @@ class Sizes:
             factor = term / wanted
             if factor.has(wanted) or not factor.is_integer or not factor.is_nonzero:
                 return False
-            text = f"({text} - ({compat.python_text(rest)})) // ({compat.python_text(factor)})"
+            text = f"({text} - ({compat.python_source(rest)})) // ({compat.python_source(factor)})"
         uses = {owner} | {s.name for s in expr.free_symbols - unknown}
         self._defined.add(wanted)
         if wanted.is_integer:
@@ -108,7 +108,7 @@ class Sizes:
             raise ValueError(f"nothing before it gives a value to {sorted(map(str, unknown))}")
         else:
             uses = {s.name for s in expr.free_symbols}
-            self._name(expr, f"e{len(self._known)}", f"int({compat.python_text(expr)})", uses)
+            self._name(expr, f"e{len(self._known)}", f"int({compat.python_source(expr)})", uses)
         return self._known[expr]
 
     def _name(self, expr: sympy.Expr, name: str, text: str, uses: set[str]) -> None:

@@ -27,9 +27,9 @@ def is_cache(cls: type | None) -> bool:
 
 def slot_index(layer: nn.Module) -> int | None:
     """The slot that the layer's parts agree on."""
-    found = {vars(module).get(INDEX_NAME) for module in layer.modules()} - {None}
-    index = found.pop() if len(found) == 1 else None
-    return index if type(index) is int and index >= 0 else None
+    found = [x for module in layer.modules() if (x := vars(module).get(INDEX_NAME)) is not None]
+    agree = all(type(index) is int and index == found[0] >= 0 for index in found)
+    return found[0] if found and agree else None
 
 
 def hide_index(stand_in: nn.Module, index: "OwnIndex") -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo_fakes import Size, expression_of, hint_of, known_contents, make_fake
+from .._compat.dynamo_fakes import Size, canonical, hint_of, known_contents, make_fake
 from .._compat.examples import storage_of
+from .._compat.global_state import autocast_state, kernel_choices
 
 Example = torch.Tensor | torch.SymInt
 
@@ -34,12 +35,13 @@ class Layout:
         if isinstance(example, torch.SymInt):
             return hints[0]
         kind = (isinstance(example, torch.nn.Parameter), example.dtype, example.device)
-        return hints, kind, self.requires_grad, known_contents(example)
+        bits = example.is_conj(), example.is_neg()
+        return hints, kind, bits, self.requires_grad, known_contents(example)
 
     def is_current(self) -> bool:
         now = Layout.of(self.example)
         return now.requires_grad == self.requires_grad and (
-            [*map(expression_of, now.numbers)] == [*map(expression_of, self.numbers)]
+            [*map(canonical, now.numbers)] == [*map(canonical, self.numbers)]
         )
 
     def fresh(self) -> Example:
@@ -59,11 +61,11 @@ def unify(traced: Sequence[Layout], given: Sequence[Layout]) -> bool:
         (ours, theirs)
         for one, other in zip(traced, given)
         for ours, theirs in zip(one.numbers, other.numbers)
-        if expression_of(ours) != expression_of(theirs)
+        if canonical(ours) != canonical(theirs)
     ]
-    if any(isinstance(a, int) or isinstance(expression_of(b), int) for a, b in pairs):
+    if any(isinstance(a, int) or isinstance(canonical(b), int) for a, b in pairs):
         return False
-    return all(expression_of(a) == expression_of(b) or bool(a == b) for a, b in pairs)
+    return all(canonical(a) == canonical(b) or bool(a == b) for a, b in pairs)
 
 
 def sharing_of(examples: Sequence[Any]) -> tuple[int, ...]:
@@ -75,16 +77,7 @@ def sharing_of(examples: Sequence[Any]) -> tuple[int, ...]:
 
 def current_modes() -> Hashable:
     """The global switches that traced code can flip."""
-    devices = ["cpu"]
-    if (accelerator := torch.accelerator.current_accelerator()) is not None:
-        devices.append(accelerator.type)
-    attention = torch.backends.cuda
-    return (
-        torch.is_grad_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        *((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in devices),
-        attention.flash_sdp_enabled(),
-        attention.mem_efficient_sdp_enabled(),
-        attention.math_sdp_enabled(),
-        attention.cudnn_sdp_enabled(),
-    )
+    accelerator = torch.accelerator.current_accelerator()
+    autocast = autocast_state(["cpu", accelerator.type] if accelerator else ["cpu"])
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    return repr((torch.is_grad_enabled(), is_deterministic, autocast, kernel_choices()))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.examples import plain_storage
 from .kv_cache import INDEX_NAME, OwnIndex
 from .stand_in import CONTAINERS, TABLES, StandIn, contents
 
@@ -25,10 +26,13 @@ class Likeness:
 
 
 def likeness_to(
-    stand_in: StandIn, names_read: Collection[object], tensors: list[torch.Tensor]
+    stand_in: StandIn, names_read: Collection[object], tensors: list[torch.Tensor], mutates: bool
 ) -> Likeness:
     """Compare the build, the tensors' metadata, and the attributes that the trace read."""
     writer = _Writer(stand_in, names_read)
+    writer.keep_apart(id, writer.distinct)
+    if mutates:
+        writer.keep_apart(plain_storage, tensors)
     fetched = "".join(f"{writer.paths[id(tensor)]}, " for tensor in tensors)
     source = "\n    ".join(["def holds_for(index, layer):", *writer.lines, "return True"])
     source += f"\ndef tensors_of(layer):\n    return ({fetched})"
@@ -43,10 +47,17 @@ class _Writer:
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {"__name__": __name__, "equivalent": equivalent}
         self.paths: dict[int, str] = {}
+        # Its modules and tensors, each once.
+        self.distinct: list[object] = []
         self._locals: dict[int, str] = {}
         self._own = stand_in.own
         self._names_read = names_read
         self._part(stand_in.module, "layer", "layer")
+
+    def keep_apart(self, identity: Callable[[Any], int], parts: Collection[object]) -> None:
+        """Refuse a layer in which two of these parts are tied."""
+        listed = "".join(f"{self._locals[id(part)]}, " for part in parts)
+        self._refuse_if(f"len(set(map({self._constant(identity)}, ({listed})))) != {len(parts)}")
 
     def _constant(self, value: object) -> str:
         name = f"c{len(self.scope)}"
@@ -68,6 +79,8 @@ class _Writer:
             self.paths[id(part)] = path
             self.lines.append(f"{name} = {expression}")
             self._refuse_if(f"type({name}) is not {self._constant(type(part))}")
+            if isinstance(part, torch.Tensor | nn.Module):
+                self.distinct.append(part)
             if isinstance(part, torch.Tensor):
                 self._tensor(part, name)
             elif isinstance(part, nn.Module):
@@ -97,6 +110,8 @@ class _Writer:
             f"{name}.shape != {tuple(tensor.shape)}",
             f"{name}.layout is not {self._constant(tensor.layout)}",
             f"{name}.stride() != {tensor.stride()}",
+            f"{name}.is_neg() is not {tensor.is_neg()}",
+            *[f"{name}.is_conj() is not {tensor.is_conj()}"] * tensor.is_complex(),
             f"not {name}.is_cpu"
             if tensor.is_cpu
             else f"{name}.device != {self._constant(tensor.device)}",

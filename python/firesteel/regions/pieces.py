@@ -8,13 +8,14 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .._compat import graph_symbols as symbols
-from .._compat.dynamo_fakes import backend_input, expression_of
+from .._compat import dynamo_floats, symbols
+from .._compat.dynamo_fakes import backend_input, canonical
 from .._compat.dynamo_modes import MODE_SWITCHES, Switchboard
 from .._compat.examples import example_of
 from ..blocks.link import with_strides
 from ..blocks.scope import call_for_layer
 from .cuts import Cuts, cut, inputs_of
+from .gradients import Gradients, detached
 from .template import Template, add_input
 from .tracer import call_layer
 from .values import CannotShare
@@ -48,7 +49,9 @@ class _Linker:
         self._cuts = cuts
         self._compiler = compiler
         self._floats = _floats_in(graph)
-        self._layers: dict[Template, Compiled] = {}
+        self._gradients = Gradients(graph)
+        # By template, and by which of its results are detached.
+        self._layers: dict[tuple[Template, frozenset[int]], Compiled] = {}
         self._driver = fx.Graph()
         self._modes = self._driver.placeholder("modes")
         inputs = graph.find_nodes(op="placeholder")
@@ -56,7 +59,7 @@ class _Linker:
             node: self._driver.placeholder(f"input{i}") for i, node in enumerate(inputs)
         }
         self._size_inputs = {
-            expression_of(example_of(node)): node
+            canonical(example_of(node)): node
             for node in inputs
             if isinstance(example_of(node), torch.SymInt)
         }
@@ -95,7 +98,8 @@ class _Linker:
                 if source not in copies:
                     copies[source] = graph.node_copy(source)
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(tuple(copies[node] for node in outputs))
+        missed = self._gradients.is_missed
+        graph.output(tuple(detached(copies[x]) if missed(x) else copies[x] for x in outputs))
         compiled = self._compile(graph, self._cuts.attributes, inputs)
 
         def run_stretch(*args: Any) -> Sequence[Any]:  # FX only calls what has a name.
@@ -109,24 +113,27 @@ class _Linker:
         template: Template = call.meta["stamp"].template
         inputs = template.graph.find_nodes(op="placeholder")
         sizes = self._sizes_for(inputs)
-        if template not in self._layers:
+        missed = self._gradients.missed_results(call)
+        if (template, missed) not in self._layers:
             graph = fx.Graph()
             copies = {node: add_input(graph, node) for node in [*inputs, *sizes]}
-            graph.output(graph.graph_copy(template.graph, copies))
+            results: Any = graph.graph_copy(template.graph, copies)
+            graph.output(tuple(detached(x) if at in missed else x for at, x in enumerate(results)))
             compiled = self._compile(graph, template.attributes, [*inputs, *sizes])
             tensors_of = template.likeness.tensors_of
 
             def run_layer(layer: torch.nn.Module, *args: Any) -> Sequence[Any]:
                 return call_for_layer(layer, compiled, *tensors_of(layer), *args)
 
-            self._layers[template] = run_layer
+            self._layers[template, missed] = run_layer
         given: list[Any] = [*call.args, *sizes]
-        return self._driver.call_function(self._layers[template], tuple(map(self._argument, given)))
+        arguments = tuple(map(self._argument, given))
+        return self._driver.call_function(self._layers[template, missed], arguments)
 
     def _compile(
         self, graph: fx.Graph, attributes: dict[str, object], inputs: list[fx.Node]
     ) -> Compiled:
-        with symbols.floats_hidden(self._floats - _floats_in(graph)):
+        with dynamo_floats.floats_hidden(self._floats - _floats_in(graph)):
             return self._compiler(fx.GraphModule(attributes, graph), [*map(backend_input, inputs)])
 
     def _sizes_for(self, inputs: Iterable[fx.Node]) -> list[fx.Node]:
@@ -134,7 +141,7 @@ class _Linker:
         examples = [
             x for x in map(example_of, inputs) if isinstance(x, torch.Tensor | torch.SymInt)
         ]
-        given = {expression_of(x) for x in examples if isinstance(x, torch.SymInt)}
+        given = {canonical(x) for x in examples if isinstance(x, torch.SymInt)}
         used = dict.fromkeys(symbol for x in examples for symbol in free_symbols(x))
         return [self._size_inputs[s] for s in used if s in self._size_inputs and s not in given]
 
@@ -150,7 +157,7 @@ class _Linker:
         if node.op == "placeholder" or not _has_strides(example):
             return self._value(node)
         if node not in self._checked:
-            strides = tuple(map(expression_of, example.stride()))
+            strides = tuple(map(canonical, example.stride()))
             used = sorted({s for x in strides for s in getattr(x, "free_symbols", ())}, key=str)
             if strides not in self._stride_checks:
                 self._stride_checks[strides] = _stride_check(strides, used)
@@ -185,4 +192,4 @@ def _switch_for(target: Any) -> Callable[..., Any]:
 
 def _floats_in(graph: fx.Graph) -> set[str]:
     floats = (x for x in map(example_of, graph.nodes) if isinstance(x, torch.SymFloat))
-    return {name for name in map(symbols.input_float_name, floats) if name is not None}
+    return {name for name in map(dynamo_floats.input_float_name, floats) if name is not None}

@@ -113,7 +113,7 @@ class _Recording:
                 for node in body
                 if isinstance(node.target, str) and node.op in ("get_attr", "call_module")
             },
-            likeness=likeness_to(stand_in, reads.names_under(module), tensors),
+            likeness=likeness_to(stand_in, reads.names_under(module), tensors, mutates),
             own_count=len(state),
             inputs=inputs,
             captured=captured,
@@ -159,6 +159,8 @@ class _Recording:
                 id(item) in plan.group_of or id(item) in plan.holders for item in _near(value)
             ):
                 raise CannotShare("it refers to the model or to another layer")
+        if reads.may_ask_for_history():
+            raise CannotShare("it may ask how a tensor was made")
         own = [node for node in self.trace.graph.find_nodes(op="placeholder") if self._is_own(node)]
         if not reads.drop_tensor_guards(own):
             raise CannotShare("it reads an attribute of one of its tensors")
@@ -213,6 +215,8 @@ def _check_graph(
                 raise CannotShare("a result is a view of an input or of another result")
             if (example.is_leaf and example.requires_grad) or known_contents(example) is not None:
                 raise CannotShare("a result is a constant or a new leaf")
+            if example.is_conj() or example.is_neg():
+                raise CannotShare("a result is a conjugated or negated view")
             taken.add(storage_of(example))
 
 
