@@ -32,7 +32,7 @@ def whole_of(cell: Cell, trace: Trace) -> Pending:
     contents = cell.contents
     if type(contents) is Pending and contents.trace is trace:
         return contents
-    return trace.enter(data_of(cell), cell.layout)
+    return trace.enter(contents if type(contents) is torch.Tensor else data_of(cell), cell.layout)
 
 
 def read(alias: Alias, trace: Trace) -> int:

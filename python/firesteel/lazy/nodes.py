@@ -101,6 +101,7 @@ class OpNode(Node):
         self.args = substitute(args, lambda value: value)
         self.kwargs = dict(zip(kwargs, substitute(tuple(kwargs.values()), lambda value: value)))
         self.results = results = results or infer(self.op, self.args, self.kwargs)
+        self.gives_views = results.are_views
         self.items = [
             Item(result, position) if isinstance(result, Layout) else None
             for position, result in enumerate(results.values if results.container else ())

@@ -1,6 +1,5 @@
 """Recording a call of an op that has a generated node, or of its in-place and `out=` variants."""
 
-import itertools
 import math
 import traceback
 from typing import Any
@@ -24,7 +23,6 @@ from .trace import Cell, Trace
 _MAX_KNOWN_CALLS = 4096
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HASHABLE = (str, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_NAMELESS = itertools.repeat("")
 _NO_NAMES = frozenset[str]()
 
 Args = tuple[Any, ...]
@@ -42,15 +40,15 @@ class Recorder:
         # None for a call whose numbers cannot be operands.
         self._nodes: dict[Any, OpNode | None] = {}
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+    def record(self, args: Args, kwargs: Kwargs) -> Any:
         with lock:
             trace = current_trace()
             node, sources = self.find(trace, args, kwargs)
             row = push(trace, node, sources)
-            results = node.results
-            base = args[0] if results.are_views else None
-            if results.container is None:
+            base = args[0] if node.gives_views else None
+            if node.layout is not None:
                 return _result(trace, row, node.layout, base)
+            results: Any = node.results
             return results.container(
                 value if item is None else _result(trace, trace.push(item, (row,)), value, base)
                 for value, item in zip(results.values, node.items)
@@ -64,7 +62,7 @@ class Recorder:
             values = (*args, *kwargs.values())
         for number_names in (self._number_names, _NO_NAMES):
             sources: list[Any] = []
-            key = (_key(trace, names, values, number_names, sources), keywords, trace.default_dtype)
+            key = _key(trace, names, values, number_names, sources, [keywords, trace.default_dtype])
             try:
                 node = self._nodes[key]
             except KeyError:
@@ -127,7 +125,7 @@ class Recorder:
     def in_place_view(self, args: Args, kwargs: Kwargs) -> Any:
         if not isinstance(args[0], LazyTensor):
             raise Unrecordable("it writes to a plain tensor")
-        rebind(args[0], self(args, kwargs)._alias)
+        rebind(args[0], self.record(args, kwargs)._alias)
         return args[0]
 
     def into(self, out_names: list[str], args: Args, kwargs: Kwargs) -> Any:
@@ -148,22 +146,23 @@ class Recorder:
         return outs[0] if len(outs) == 1 else tuple(outs)
 
 
-def _key(trace: Trace, names: Any, values: Any, number_names: Any, sources: list[Any]) -> Args:
-    """What tells this call from others of its op. Its operands are added to `sources`."""
-    key: list[Any] = []
-    for name, value in zip(names, values):
+def _key(
+    trace: Trace, names: Any, values: Any, number_names: Any, sources: list[Any], key: list[Any]
+) -> Args:
+    """`key`, and what tells this call from others of its op. `sources` gains its operands."""
+    for position, value in enumerate(values):
         kind = type(value)
         if kind is LazyTensor and not (alias := value._alias).is_reinterpreted:
             sources.append(alias)
             key.append(alias.layout)
-        elif (kind is float or kind is int) and name in number_names:
+        elif kind is list or kind is tuple:
+            are_sizes = not value or type(value[0]) is int
+            key.append(tuple(value) if are_sizes else _key(trace, (), value, (), sources, []))
+        elif (kind is float or kind is int) and number_names and names[position] in number_names:
             sources.append(value)
             key.append(kind)
         elif kind is int or value is None or kind in _HASHABLE:
             key.append(value)
-        elif kind is list or kind is tuple:
-            are_sizes = not value or type(value[0]) is int
-            key.append(tuple(value) if are_sizes else _key(trace, _NAMELESS, value, (), sources))
         elif kind is bool or kind is float or kind is complex:
             # `==` would confuse True with 1 and 0.0 with -0.0, and never match a NaN.
             key.append((kind, repr(value)))
@@ -209,8 +208,12 @@ def writable(tensor: Any) -> Alias:
 def push(trace: Trace, node: Any, sources: list[Any]) -> int:
     operands = []
     for source in sources:
-        is_tensor = type(source) is Alias
-        operands.append(read(source, trace) if is_tensor else trace.push_input(node.scalar, source))
+        if type(source) is not Alias:
+            operands.append(trace.push_input(node.scalar, source))
+        elif source.basis is source.cell.contents and source.basis.trace is trace:
+            operands.append(source.row)
+        else:
+            operands.append(read(source, trace))
     return trace.push(node, operands)
 
 
@@ -218,7 +221,7 @@ def _result(trace: Trace, row: int, layout: Layout, base: Any) -> LazyTensor:
     if base is None:
         cell = Cell(layout)
         trace.assign(cell, row)
-        return wrap(Alias(cell, layout))
+        return wrap(Alias(cell, layout, cell.contents, row))
     cell = base._alias.cell
     return wrap_view(Alias(cell, layout, whole_of(cell, trace), row), base)
 

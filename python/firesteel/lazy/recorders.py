@@ -9,6 +9,7 @@ from .._compat.dispatch import OpOverload
 from .._compat.operators import schema_of
 from .errors import Rejected, Unrecordable
 from .memory import Alias, owning, read, real, write
+from .nodes import node_type
 from .record import readable, writable
 from .run import current_trace, hold
 from .state import lock
@@ -152,8 +153,7 @@ def each_member(op: OpOverload, tensors: Sequence[Any], *args: Any, **kwargs: An
 
 
 def attention(record: Callable[..., Any], op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip((argument.name for argument in schema_of(op).arguments), args)) | kwargs
-    if named.get("dropout_p"):
+    if (dict(zip(node_type(op).positional_names, args)) | kwargs).get("dropout_p"):
         raise Unrecordable("it draws random numbers")
     return record(*args, **kwargs)
 

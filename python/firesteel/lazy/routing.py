@@ -71,11 +71,11 @@ class Router:
     def _listed(self, op: OpOverload) -> Handler | None:
         entry = self.entries.get(op)
         if entry is None or entry.function is None:
-            return Recorder(op) if entry else None
+            return Recorder(op).record if entry else None
         if entry.section == "handwritten":
             return functools.partial(_by_hand, functools.partial(entry.function, op))
-        recorder = Recorder(op)
-        function = functools.partial(entry.function, lambda *args, **kw: recorder(args, kw), op)
+        record = Recorder(op).record
+        function = functools.partial(entry.function, lambda *args, **kw: record(args, kw), op)
         return functools.partial(_by_hand, function)
 
     def _variant(self, op: OpOverload) -> Handler | None:
