@@ -6,6 +6,7 @@ from firesteel.lowering import driver
 from tests.support import assert_all_match_eager, assert_matches_eager, recorded_results
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+WHOLE = {"reuse_blocks": False}
 
 
 @pytest.fixture
@@ -15,9 +16,9 @@ def turned(monkeypatch):
     return lambda: {node.name for layouts in chosen for node in layouts.channels_last}
 
 
-def operands(image=(2, 4, 9, 10), grad=False):
+def operands(image=(2, 4, 9, 10)):
     torch.manual_seed(0)
-    weights = [(torch.randn(4, 4, 3, 3) / 6).requires_grad_(grad) for _ in range(3)]
+    weights = [torch.randn(4, 4, 3, 3) / 6 for _ in range(3)]
     return torch.randn(image), *weights
 
 
@@ -57,16 +58,16 @@ strides.register_fake(lambda x: torch.empty(4, dtype=torch.int64))
 
 def test_whatever_looks_at_memory_sees_eagers_layout(turned):
     def looking(x, a, b, c):
-        y = conv(conv(x, a).tanh(), b)
+        y = conv(conv(conv(conv(x, a).tanh(), b), c), a)
         seen = y.view(2, -1), y.as_strided((3, 5), (7, 2), 4), y[:, 1:, ::2], strides(y)
         y[:, 0] += 1
-        z = conv(conv(y, c), a)
+        z = conv(conv(conv(y, b), c), a)
         x.mul_(z)
         return *seen, y
 
     fallbacks = ["channels_last_test.strides.default"]
-    assert_matches_eager(looking, *operands(), fallbacks=fallbacks, **CLOSE)
-    assert {"convolution_1", "convolution_2"} <= turned()
+    assert_matches_eager(looking, *operands(), fallbacks=fallbacks, options=WHOLE, **CLOSE)
+    assert {"convolution_3", "convolution_6"} <= turned()
 
 
 def test_ops_between_convolutions(turned):
@@ -80,10 +81,22 @@ def test_ops_between_convolutions(turned):
     assert {"avg_pool2d", "cat", "constant_pad_nd"} <= turned()
 
 
-def test_gradients():
-    def trained(x, a, b, c):
-        y = F.batch_norm(conv(x, a), None, None, training=True).relu()
-        y = F.max_pool2d(y, 3, 2, 1)
-        return conv(conv(y, b).sigmoid(), c) + y
+def test_batch_statistics_are_taken_in_the_traced_layout(turned):
+    def normalised(x, *weights):
+        return [F.batch_norm(conv(x, weight), None, None, training=True) for weight in weights]
 
-    assert_matches_eager(trained, *operands(grad=True), rtol=1e-4, atol=1e-3)
+    assert_matches_eager(normalised, *operands(), options=WHOLE, **CLOSE)
+    assert not turned()
+
+
+def test_reused_blocks_are_trained(turned):
+    def layers(x, *weights):
+        for a, b, c, d in weights:
+            x = conv(conv(conv(conv(x, a).tanh(), b), c), d) + x
+        return x
+
+    x = operands()[0].requires_grad_()
+    weights = [[(torch.randn(4, 4, 3, 3) / 8).requires_grad_() for _ in range(4)] for _ in range(3)]
+    stats = assert_matches_eager(layers, x, *weights, rtol=1e-4, atol=1e-3)
+    assert (stats.blocks, stats.unique_blocks) == (3, 1)
+    assert {"convolution", "convolution_backward"} <= turned()

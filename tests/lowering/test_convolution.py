@@ -2,12 +2,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel.lowering.ops import convolution
 from tests.support import assert_all_match_eager, assert_matches_eager, compiled
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-4}
 LAST = torch.channels_last
 BACKWARD = "aten.convolution_backward.default"
 CALLS = {"aten.convolution.default", BACKWARD}
+
+
+@pytest.fixture(autouse=True)
+def small_convolutions_count(monkeypatch):
+    monkeypatch.setattr(convolution, "_LEAST_WORK", 0)
 
 
 def tensors(*shapes, last=(), grad=True):

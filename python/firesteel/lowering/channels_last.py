@@ -30,9 +30,10 @@ _UNTAGGED = frozenset(
         *("upsample_nearest2d", "upsample_bilinear2d"),
     }
 )
-# Beside the 1 that a convolution's own transposition costs. Above 1, so that a tie changes nothing.
-_EDGE_COST = 1.25
-_SLIGHT_GAIN = 0.125
+# For each element, where a convolution's own transposing costs 1.
+_AT_THE_CALLER = 1.25  # Above 1, so that a tie changes nothing.
+_AT_ANOTHER_OP = 2.5  # It may be a reduction, which transposes lane by lane.
+_AT_A_QUICK_MATMUL = 0.125
 
 
 def choose_layouts(graph: Graph) -> Layouts:
@@ -54,7 +55,7 @@ def choose_layouts(graph: Graph) -> Layouts:
         is_quick = node in convolutions and is_any_layout_quick(node)
         for image in images:
             if node in convolutions:
-                gains[image] += _size(image) * (_SLIGHT_GAIN if is_quick else 1)
+                gains[image] += _size(image) * (_AT_A_QUICK_MATMUL if is_quick else 1)
             stretches.join(image, image if is_quick else images[0])
         if images:
             # An op that is indifferent follows its result.
@@ -62,10 +63,7 @@ def choose_layouts(graph: Graph) -> Layouts:
 
     totals: dict[Node, float] = defaultdict(float)
     for image in stretches.parents:
-        totals[stretches.root(image)] += gains[image]
-        users = [u for u in image.users if not _asks_for_metadata(u)]
-        if order_of(image.meta["val"]) == CONTIGUOUS and not flexible.issuperset([image, *users]):
-            totals[stretches.root(image)] -= _EDGE_COST * _size(image)
+        totals[stretches.root(image)] += gains[image] - _edge_cost(image, flexible) * _size(image)
     turned = {node for node, image in stretches.ops.items() if totals[stretches.root(image)] > 0}
     return Layouts(frozenset(flexible), frozenset(turned))
 
@@ -116,8 +114,15 @@ def _ports(node: Node) -> Iterator[Node]:
         yield from (part for part in _parts(node) if part.args[1] == 0)
 
 
-def _asks_for_metadata(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt)
+def _edge_cost(image: Node, flexible: set[Node]) -> float:
+    outside = [
+        node
+        for node in (image, *image.users)
+        if node not in flexible and not isinstance(node.meta.get("val"), torch.SymInt)
+    ]
+    if not outside or order_of(image.meta["val"]) != CONTIGUOUS:
+        return 0
+    return _AT_ANOTHER_OP if any(x.op == "call_function" for x in outside) else _AT_THE_CALLER
 
 
 def _size(image: Node) -> int:

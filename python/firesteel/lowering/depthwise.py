@@ -22,8 +22,8 @@ def weight_gradient(op: Op, grad: View, x: View, geometry: Geometry, result: Vie
         total = loop.sum(weight * loop.load(x, [image, channel, *at]))
         loop.store(parts, total, [image, row, column, channel])
     loop = op.loop(parts.sizes, inner=[0])
-    _, row, column, channel = loop.index
-    loop.store(result, loop.sum(loop.read(parts)), [channel, 0, row, column])
+    _, *tap, channel = loop.index
+    loop.store(result, loop.sum(loop.read(parts)), [channel, 0, *tap])
     return result
 
 

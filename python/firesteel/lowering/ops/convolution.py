@@ -30,6 +30,8 @@ CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 # A patch with fewer elements gains too little from a matmul to pay for being copied.
 _SMALLEST_PATCH = 256
+# With fewer multiplications, what a matmul gains is not worth compiling kernels around it.
+_LEAST_WORK = 1 << 26
 # Over this many channels-last pixels, oneDNN sums a weight's gradient as quickly as a matmul.
 _LONG_SUM = 512
 # oneDNN has a quick weight gradient for narrower depthwise windows. Wider ones outgrow registers.
@@ -65,6 +67,11 @@ class _Traced(NamedTuple):
         return Geometry(size, *zip(*per_axis(2, self.stride, self.padding, self.dilation)))
 
     @property
+    def is_heavy(self) -> bool:
+        sizes = (*self.result.shape, *self.weight.shape[1:])
+        return math.prod(map(example_size, sizes)) >= _LEAST_WORK
+
+    @property
     def is_matmul(self) -> bool:
         geometry = self.geometry
         if geometry is None or self.groups != 1 or not cpu_float32_is_exact():
@@ -73,7 +80,7 @@ class _Traced(NamedTuple):
         patch = math.prod(map(example_size, self.weight.shape[1:]))
         # oneDNN copies the weight at every call, so patches that take less room than it are cheap.
         is_cheap = not geometry.overlaps or batch * math.prod(plane) <= channels
-        return geometry.is_pointwise or (is_cheap and patch >= _SMALLEST_PATCH)
+        return geometry.is_pointwise or (is_cheap and patch >= _SMALLEST_PATCH and self.is_heavy)
 
 
 def takes_any_layout(node: Node) -> bool:
@@ -146,7 +153,7 @@ def _own_gradients(
         if wanted[0] and not geometry.overlaps and _pays(op, geometry, op.output(0)):
             found[0] = patches.input_gradient(op, grad, weight, geometry, op.output(0))
         is_long_sum = typical(op, product(grad.sizes[2:])) >= _LONG_SUM
-        if wanted[1] and not (is_long_sum and lies_in(x, CHANNELS_LAST)):
+        if wanted[1] and traced.is_heavy and not (is_long_sum and lies_in(x, CHANNELS_LAST)):
             found[1] = patches.weight_gradient(op, grad, x, geometry, op.output(1))
     elif wanted[1] and is_depthwise and geometry.size[1] in _DEPTHWISE_WIDTHS:
         _require_fit(op, x, weight, grad, geometry, traced.groups)
@@ -176,9 +183,14 @@ def _require_fit(
 
 def _call_packed(op: Op, x: View, weight: View, bias: View | None) -> View:
     traced = _Traced.of(op.node)
-    settings = zip(*per_axis(2, traced.stride, traced.padding, traced.dilation))
+    stride, padding, dilation = zip(*per_axis(2, traced.stride, traced.padding, traced.dilation))
     operands = laid(op, x, CHANNELS_LAST), Ref(weight.buffer), bias
-    result = op.call("library", *onednn.convolution_call(*operands, *settings, traced.groups))
+    call = onednn.convolution_call(*operands, stride, padding, dilation, traced.groups)
+    return _expect_channels_last(op, op.call("library", *call))
+
+
+def _expect_channels_last(op: Op, result: View) -> View:
+    """The launcher checks that it is, as it would have checked the traced strides."""
     strides = strides_in(CHANNELS_LAST, result.sizes)
     buffer = op.draft.buffers[result.buffer]._replace(strides=strides)
     op.draft.buffers[buffer.name] = buffer
@@ -193,15 +205,12 @@ def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any
     order = CHANNELS_LAST if turned else CONTIGUOUS
     images = [laid(op, x, order) if turned or lies_in(x, CHANNELS_LAST) else x for x in images]
     # ATen copies a weight as quickly as a kernel would, and with nothing to compile.
-    if not is_image(traced.x) if turned else lies_in(weight, CHANNELS_LAST):
+    would_mislead = not is_image(traced.x) if turned else lies_in(weight, CHANNELS_LAST)
+    if would_mislead:
         weight = laid(op, weight, order)
     results = op.part(op.target, example).call("library", op.target, *images, weight, *rest)
 
     def placed(result: View | None, like: Any) -> View | None:
-        if result is None or not turned or not is_image(like):
-            return result
-        buffer = op.draft.buffers[result.buffer]._replace(strides=strides_in(order, result.sizes))
-        op.draft.buffers[buffer.name] = buffer
-        return buffer.view()
+        return _expect_channels_last(op, result) if result and turned and is_image(like) else result
 
     return tuple(map(placed, results, example)) if op.has_several else placed(results, example)
