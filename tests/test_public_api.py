@@ -2,15 +2,11 @@
 
 import dataclasses
 import inspect
-import re
 from pathlib import Path
-
-import pytest
 
 import firesteel
 from firesteel.options import Options
 
-ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
 
 
@@ -36,16 +32,3 @@ def public_api():
 
 def test_names_and_signatures_are_the_pinned_ones():
     assert list(public_api()) == PINNED.read_text().splitlines()
-
-
-def examples():
-    """The manual's Python blocks that start with an import are whole programs."""
-    for page in sorted((ROOT / "docs").glob("*.md")):
-        blocks = re.findall(r"^```python\n((?:import|from) .*?)^```", page.read_text(), re.M | re.S)
-        yield from (pytest.param(code, id=f"{page.stem}-{at}") for at, code in enumerate(blocks))
-
-
-@pytest.mark.parametrize("code", examples())
-def test_an_example_in_the_manual_runs(code, monkeypatch):
-    monkeypatch.setattr("firesteel.extensions._additions", {})
-    exec(code, {"__name__": "__main__"})

@@ -1,0 +1,41 @@
+"""The README and the pages under docs/ have examples that run and links that lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import firesteel
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples():
+    for page in PAGES:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+        yield from (pytest.param(code, id=f"{page.stem}-{at}") for at, code in enumerate(blocks))
+
+
+@pytest.mark.parametrize("code", list(examples()))
+def test_an_example_runs(code, monkeypatch, tmp_path):
+    """One that starts with an import is a whole program. Any other may take a model as given."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("firesteel.extensions._additions", {})
+    given = {"torch": torch, "firesteel": firesteel, "model": torch.nn.Linear(4, 4)}
+    exec(code, {"__name__": "__main__", **({} if code.startswith(("import", "from")) else given)})
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_within_the_project_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
