@@ -22,6 +22,7 @@ from firesteel._core.index import (
     maximum,
     merge_dims,
     minimum,
+    node_count,
     proves_divisible,
     proves_le,
     split_dims,
@@ -169,6 +170,7 @@ def test_queries():
     assert bounds(z % 5) == (0, 4)
     assert bounds(2**62 * i) == (0, None)
     assert bounds(7) == (7, 7)
+    assert [node_count(x) for x in (z, z + 1, z % 5, z % 5 + z // 7)] == [2, 3, 5, 10]
     assert proves_divisible(4 * s * i + 8 * s, 2 * s)
     assert proves_divisible(4 * i % 8, 4)
     assert not proves_divisible(4 * i + 2, 4)

@@ -96,3 +96,23 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size(plans):
     assert_matches_eager(fn, torch.randn(9), options={"reuse_blocks": False})
     assert 1 < len(kernels(plans[0])) < 20
     assert max(size_of(kernel.body) for kernel in kernels(plans[0])) <= LARGEST_KERNEL
+
+
+def shuffled(x, step):
+    return x.reshape([(60, 3003), (715, 252), (77, 2340)][step % 3]).t().contiguous()
+
+
+def reflected(x, step):
+    return F.pad(x.view(5, -1), (2, 1), mode="reflect")[:, 1:-2]
+
+
+@pytest.mark.parametrize("move", [shuffled, reflected])
+def test_a_long_chain_of_moves_keeps_its_indices_small(move, plans):
+    def fn(x):
+        for step in range(40):
+            x = move(x, step)
+        return x + 1
+
+    assert_matches_eager(fn, torch.randn(180_180), options={"reuse_blocks": False})
+    assert len(kernels(plans[0])) < 20
+    assert max(len(str(index)) for k in kernels(plans[0]) for index in k.indices()) < 10_000

@@ -19,6 +19,7 @@ __all__ = [
     "maximum",
     "merge_dims",
     "minimum",
+    "node_count",
     "proves_divisible",
     "proves_le",
     "split_dims",
@@ -80,6 +81,9 @@ def symbols(index: _Index) -> frozenset[Expr]:
 
 def bounds(index: _Index) -> tuple[int | None, int | None]:
     """Inclusive; `None` where there is no bound within 64 bits."""
+
+def node_count(index: _Index) -> int:
+    """Its terms and factors when written out. Each substitution into itself may multiply this."""
 
 def proves_le(a: _Index, b: _Index) -> bool:
     """Whether `a <= b` is certain. Using a var implies that its extent is at least 1."""

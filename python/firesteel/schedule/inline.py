@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from .._core.index import variables
 from ..ir.body import Body, needed
-from ..ir.kernel import WRITES, Index, Instr, Kernel, mask_of
+from ..ir.kernel import WRITES, Index, Instr, Kernel, index_of, mask_of
 from ..ir.layout import Layout, layout_of
 from ..ir.plan import Plan, Step, names_in, product, reads, writes
 from .masking import selected, under_mask
-from .size import LARGEST_KERNEL, size_of
+from .size import LARGEST_KERNEL, is_small, size_of
 
 # These bound the time to copy a formula into its readers, and the buffers that it keeps alive.
 _LARGEST_FORMULA = 128
@@ -95,6 +95,8 @@ def _pays(plan: Plan, formula: _Formula, repeats: float, stored_anyway: bool) ->
     loads = [instr for instr in instrs if instr.op == "load"]
     cost = size_of(instrs)
     if cost > _LARGEST_FORMULA or len(formula.sources) > _MOST_LOADS:
+        return False
+    if not all(is_small(index) for index in map(index_of, instrs) if index is not None):
         return False
     if stored_anyway:
         return not loads and cost <= 2

@@ -9,6 +9,7 @@ from ..ir.body import Body, pruned
 from ..ir.kernel import ACCESSES, EFFECTS, Index, Instr, Kernel, bound_var, points_of
 from ..ir.plan import Plan
 from ..ir.rows import dependencies
+from .size import is_small
 
 Reshape = Callable[[Sequence[Expr], Sequence[Index]], tuple[list[Expr], dict[Expr, Index]]]
 
@@ -64,7 +65,8 @@ def _simplified(kernel: Kernel) -> Kernel:
             if (nested := body.instrs[chosen]).op == "where" and nested.args[0] == mask:
                 instr = instr._replace(args=(mask, nested.args[1], otherwise))
         position = body.add(instr)
-        if instr.op == "bind" and (bound := body.instrs[instr.args[0]]).op == "index":
+        bound = body.instrs[instr.args[0]] if instr.op == "bind" else None
+        if bound is not None and bound.op == "index" and is_small(bound.attr):
             positions[bound_var(position, instr.attr)] = bound.attr
         return position
 

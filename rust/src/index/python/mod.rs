@@ -143,6 +143,11 @@ fn bounds(index: &Object<'_>) -> PyResult<(Option<i64>, Option<i64>)> {
 }
 
 #[pyfunction]
+fn node_count(index: &Object<'_>) -> PyResult<u64> {
+    Ok(read(index)?.size())
+}
+
+#[pyfunction]
 fn proves_le(a: &Object<'_>, b: &Object<'_>) -> PyResult<bool> {
     Ok(prove::proves_le(&*read(a)?, &*read(b)?))
 }
@@ -213,6 +218,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(variables, module)?)?;
     module.add_function(wrap_pyfunction!(symbols, module)?)?;
     module.add_function(wrap_pyfunction!(bounds, module)?)?;
+    module.add_function(wrap_pyfunction!(node_count, module)?)?;
     module.add_function(wrap_pyfunction!(proves_le, module)?)?;
     module.add_function(wrap_pyfunction!(proves_divisible, module)?)?;
     module.add_function(wrap_pyfunction!(stride, module)?)?;
