@@ -96,6 +96,28 @@ def test_a_view_and_its_base_do_not_cross_before_an_update():
     assert counts(model, inputs()) == (1, 1)
 
 
+def renormalize(table):
+    return F.embedding(torch.arange(3), table, max_norm=0.5)
+
+
+def observe(table):
+    on, scale, zero = torch.ones(1, dtype=torch.long), torch.ones(1), torch.zeros(1).int()
+    statistics = table[1, :1], table[1, 1:2], scale, zero
+    return torch.fused_moving_avg_obs_fake_quant(table * 3, on, on, *statistics, 0.5, 0, 255, 0)
+
+
+@pytest.mark.parametrize("update", [renormalize, observe])
+def test_an_update_that_no_name_shows_reaches_a_view(update):
+    def model(x, weights, table):
+        row = table[1]
+        return stack(lambda x, weight: layer(x + update(table) + row, weight))(x, weights)
+
+    assert counts(model, (*inputs(), torch.ones(3, 4)), tolerance={"atol": 1e-4, "rtol": 0}) == (
+        1,
+        1,
+    )
+
+
 def test_a_value_is_reshaped_in_place_after_the_layers_have_read_it():
     def model(x, weights):
         shift = x.exp()

@@ -70,6 +70,8 @@ _REDUCTION_PARTS = ("_norm", "softmax", "pool")
 _IN_PLACE = _names(
     "iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor setitem"
 )
+# These update statistics or noise, as an embedding with `max_norm` does its table.
+_WRITE_STATE = ("batch_norm", "instance_norm", "fused_moving_avg_obs", "rrelu_with_noise")
 _METADATA_WRITES = _names(
     "as_strided_ detach_ rename_ requires_grad_ resize_ resize_as_ squeeze_ swapaxes_ swapdims_ "
     "t_ transpose_ unsqueeze_"
@@ -154,9 +156,8 @@ def _written(node: Node, name: str) -> tuple[int | str, ...]:
     target, given = node.target, _all_arguments(node)
     if name.startswith(nodes.TRITON_CALL):
         return given
-    if "batch_norm" in name or "instance_norm" in name:
-        # No schema says that the running statistics are updated.
-        return given[1:]
+    if any(part in name for part in _WRITE_STATE) or _argument(node, "max_norm") is not None:
+        return given[1:] if node.args else given
     if isinstance(target, (nodes.Operator, nodes.OperatorPacket)):
         parameters = nodes.written_parameters(target)
         return tuple({place for places in parameters for place in places if place in given})
@@ -166,13 +167,14 @@ def _written(node: Node, name: str) -> tuple[int | str, ...]:
         # Fused optimisers update several lists of tensors.
         writes_many = name.startswith("_") and not name.startswith("_foreach")
         return given if writes_many or not node.args else (0,)
-    if name.strip("_") in _IN_PLACE or _is_asked_to_work_in_place(node):
+    if name.strip("_") in _IN_PLACE or _argument(node, "inplace"):
         return (0,) if node.args else given
     return ()
 
 
-def _is_asked_to_work_in_place(node: Node) -> bool:
+def _argument(node: Node, name: str) -> Any:
+    """What a Python function is given for this parameter, if anything."""
     if not isinstance(node.target, types.FunctionType):
-        return False
+        return None
     by_position = dict(zip(node.target.__code__.co_varnames, node.args))
-    return bool({**by_position, **node.kwargs}.get("inplace"))
+    return {**by_position, **node.kwargs}.get(name)
