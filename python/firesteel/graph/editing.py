@@ -8,8 +8,7 @@ from torch.fx import Node, map_arg
 
 from .._compat.fake_ops import fake_mode_of, faking
 from ..pytree import tree_leaves
-
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+from .provenance import inherited_meta
 
 
 class Inserter:
@@ -32,7 +31,7 @@ class Inserter:
         anchor = self._anchor
         with anchor.graph.inserting_before(anchor):
             node = anchor.graph.call_function(target, args, kwargs)
-        node.meta = {key: anchor.meta[key] for key in _PROVENANCE if key in anchor.meta}
+        node.meta = inherited_meta(anchor)
         node.meta["val"] = value
         return node
 

@@ -50,6 +50,12 @@ def origin_of(node: Node) -> Origin:
     return origin_in(modules, stack_trace, meta.get("partitioner_tag") == "is_backward")
 
 
+def inherited_meta(node: Node) -> dict[str, Any]:
+    """For a new node that is to count as coming from the same line as `node`."""
+    keys = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+    return {key: node.meta[key] for key in keys if key in node.meta}
+
+
 def origin_in(modules: Any, stack_trace: str | None, backward: bool = False) -> Origin:
     """From a node's `nn_module_stack` and `stack_trace`."""
     paths = [path for path, _ in modules.values()] if modules else []

@@ -10,10 +10,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .metadata import same_sizes
+from .provenance import inherited_meta
 
 aten = torch.ops.aten
-
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten")
 
 
 def same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -59,5 +58,5 @@ def copy_with_strides(node: Node) -> Node:
 def call_on(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
     """Insert a call that comes from the same line as its first argument."""
     result = source.graph.call_function(op, (source, *args), kwargs)
-    result.meta = {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
+    result.meta = inherited_meta(source)
     return result
