@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import firesteel
+from tests.blocks import layers
 
 DEPTH = 3
 WIDTH = 8
@@ -51,20 +52,12 @@ def layer(x, weight):
 
 
 def stack(step=layer):
-    def model(x, weights):
-        for weight in weights:
-            x = step(x, weight)
-        return x
-
-    return model
+    return layers.stack(step)
 
 
 def inputs(rows=4, grad=True):
     """The same `(x, weights)` on every call."""
-    generator = torch.Generator().manual_seed(rows)
-    x = torch.randn(rows, WIDTH, generator=generator)
-    weights = [torch.randn(WIDTH, WIDTH, generator=generator) / WIDTH for _ in range(DEPTH)]
-    return x.requires_grad_(grad), [weight.requires_grad_(grad) for weight in weights]
+    return layers.inputs(DEPTH, grad, rows, WIDTH)
 
 
 def gradients(x, weights):
