@@ -12,7 +12,7 @@ from firesteel.targets.llvm.assemble import Assembler
 from firesteel.targets.llvm.function import write_function
 from firesteel.targets.llvm.isa import CPUS
 from firesteel.targets.llvm.link import link
-from tests.ir.kernels import BY_NAME, CASES
+from tests.ir.kernels import BY_NAME, CASES, OP_CASES
 from tests.targets.llvm.cases import TUNED_CASES
 
 ALL = BY_NAME | {case.name: case for case in TUNED_CASES}
@@ -29,12 +29,15 @@ def assembly(name, cpu):
         ("avx2", "symbolic", r"vmaskmovps"),
         ("avx2", "transposed_f32_133_70", r"vunpcklps.*%ymm"),
         ("avx2", "casts_from_f32", r"vcvtps2ph"),
+        ("avx2", "mulhi_i32", r"vpmuludq.*%ymm"),
         ("avx512", "softmax", r"vfmadd\d+ps.*%zmm"),
         ("avx512", "kept_on_heap", r"vpmov\w+.*\{%k\d\}"),
         ("avx512", "column_sum", r"vaddps.*%zmm"),
         ("neon", "softmax", r"fmla\s+v\d+\.4s"),
         ("neon", "transposed_f32_133_70", r"zip1\s+v\d+\.4s"),
         ("neon", "casts_from_f32", r"fcvtn\s+v\d+\.4h"),
+        ("neon", "maximum_f32", r"fmax\s+v\d+\.4s"),
+        ("neon", "mulhi_i32", r"umull2\s+v\d+\.2d"),
     ],
 )
 def test_code_uses_the_vector_instructions(cpu, name, instruction):
@@ -50,6 +53,8 @@ def test_nothing_is_contracted(cpu):
 def test_code_links_and_needs_no_helper_of_the_compiler(cpu):
     cases = [case for case in CASES if case.name.startswith(("casts", "folds"))]
     cases += [ALL[name] for name in ("index_arithmetic", "accesses_i16_13", "sin_f32", "quot_i64")]
+    if cpu in ("avx512", "neon"):  # On most hosts, no other test compiles for these.
+        cases = CASES + OP_CASES + TUNED_CASES
     for generated in compile_kernels([case.request() for case in cases], Options(), CPUS[cpu]):
         for name, _ in generated.kernel.imports:
             assert address_of(name) and not name.startswith("__"), generated.kernel.name
