@@ -86,7 +86,9 @@ def _call_traffic(plan: Plan, call: Call) -> tuple[int, int]:
     def total(values: Any) -> int:
         return sum(_bytes(plan, x) for x in leaves(values) if isinstance(x, View))
 
-    operands = [call.args, [value for name, value in call.kwargs.items() if name != "out"]]
+    operands: Any = [call.args, [value for name, value in call.kwargs.items() if name != "out"]]
+    if call.kind == "library":  # A kernel of our own takes its result among its arguments.
+        operands = [x for x in leaves(operands) if getattr(x, "buffer", None) not in call.writes]
     written = [*leaves(call.results), *call.writes]
     return total(operands), total([plan.buffers[n].view() for n in written if n in plan.buffers])
 
