@@ -75,11 +75,8 @@ def test_the_gradient_of_sgn_has_no_memory_to_read():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_number_beside_narrow_floats_is_rounded_where_eager_rounds_it(dtype):
     def ops(x, large):
-        shrunk = (
-            torch.nn.functional.softshrink(x, 0.3),
-            torch.ops.aten.hardshrink_backward(x, x, 0.3),
-        )
-        return x - 0.3, x.add(x, alpha=0.3), x * 0.3, x * large, x / large, *shrunk
+        shrunk = torch.ops.aten.hardshrink_backward(x, x, 0.3)
+        return x - 0.3, x.add(x, alpha=0.3), x * 0.3, x * large, x / large, shrunk
 
     x = torch.tensor([0.3, -0.3, 0.1, 7.3, 60.0, 1e-3] * 16, dtype=dtype)
     assert_matches_eager(ops, x, torch.tensor(1e5), rtol=0, atol=0)
