@@ -98,6 +98,18 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size(plans):
     assert max(size_of(kernel.body) for kernel in kernels(plans[0])) <= LARGEST_KERNEL
 
 
+def test_a_kernel_holds_few_functions_that_are_slow_to_compile(plans):
+    def fn(x):
+        for step in range(30):
+            x = (x + step).sin()
+        return x
+
+    assert_matches_eager(fn, torch.randn(9, dtype=torch.float64), options={"reuse_blocks": False})
+    counts = [[instr.op for instr in kernel.body].count("sin") for kernel in kernels(plans[0])]
+    assert sum(counts) == 30
+    assert 4 < max(counts) <= 10
+
+
 def shuffled(x, step):
     return x.reshape([(60, 3003), (715, 252), (77, 2340)][step % 3]).t().contiguous()
 

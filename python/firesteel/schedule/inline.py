@@ -10,7 +10,7 @@ from ..ir.kernel import WRITES, Index, Instr, Kernel, index_of, mask_of
 from ..ir.layout import Layout, layout_of
 from ..ir.plan import Plan, Step, names_in, product, reads, writes
 from .masking import selected, under_mask
-from .size import LARGEST_KERNEL, is_small, size_of
+from .size import is_small, is_too_large, size_of
 
 # These bound the time to copy a formula into its readers, and the buffers that it keeps alive.
 _LARGEST_FORMULA = 128
@@ -115,7 +115,7 @@ def _expanded(plan: Plan, kernel: Kernel, formulas: dict[str, _Formula]) -> Kern
 
     def emit(instr: Instr) -> int:
         formula = formulas.get(instr.attr.buffer) if instr.op == "load" else None
-        if formula is None or size_of(body.instrs) > LARGEST_KERNEL:
+        if formula is None or is_too_large(body.instrs):
             return body.add(instr)
         origins.update(dict.fromkeys(formula.kernel.origins))
         address, mask = instr.attr.index, mask_of(instr)

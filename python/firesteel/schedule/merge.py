@@ -10,7 +10,7 @@ from ..ir.kernel import ACCESSES, Access, Index, Instr, Kernel, mask_of, points_
 from ..ir.layout import layout_of
 from ..ir.plan import Plan, writes
 from .masking import selected
-from .size import LARGEST_KERNEL, size_of
+from .size import is_too_large
 
 # Past this, a kernel has more streams than the hardware can prefetch.
 _MOST_BUFFERS = 24
@@ -27,7 +27,7 @@ def merged(plan: Plan, first: Kernel, second: Kernel) -> Kernel | None:
     instrs = first.body + second.body
     if (
         first.device != second.device
-        or size_of(instrs) > LARGEST_KERNEL
+        or is_too_large(instrs)
         or len({i.attr.buffer for i in instrs if i.op in ACCESSES}) > _MOST_BUFFERS
         or any(instr.op == "scatter" for instr in instrs)  # Its rows run one point at a time.
         or _updates_despite_failure(plan, first, second)
