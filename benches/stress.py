@@ -104,7 +104,7 @@ def growth(action, count):
     found = []
     for name in ("eager", "firesteel"):
         step = action(name)
-        for _ in range(count // 10):
+        for _ in range(count // 5):
             step()
         before = resident_megabytes()
         for _ in range(count):
@@ -171,10 +171,10 @@ def selection(text):
     return case, [int(size) for size in sizes.split(",")] if sizes else usual
 
 
-def warm_up():
+def warm_up(cache):
     """Imports the compiler."""
-    with torch.compiler.config.patch(force_disable_caches=True):
-        torch.compile(lambda x: x.sin(), backend="firesteel")(torch.ones(2, requires_grad=True))
+    os.environ["FIRESTEEL_CACHE_DIR"] = cache
+    torch.compile(lambda x: x.sin(), backend="firesteel")(torch.ones(2, requires_grad=True))
     torch.compiler.reset()
     firesteel.reset()
 
@@ -189,8 +189,7 @@ def main():
     for case, sizes in chosen:
         for size in sizes:
             with tempfile.TemporaryDirectory() as cache:
-                os.environ["FIRESTEEL_CACHE_DIR"] = cache
-                with ProcessPoolExecutor(1, context, warm_up) as process:
+                with ProcessPoolExecutor(1, context, warm_up, (cache,)) as process:
                     result = process.submit(case, size).result()
             print(f"{case.__name__:8} {size:7,}  {result}", flush=True)
 
