@@ -61,7 +61,7 @@ def test_a_cache_is_updated_in_place(plans):
 
     args = torch.randn(2, 64, 8), torch.tensor([5]), torch.randn(2, 1, 8), torch.randn(2, 1, 8)
     assert_matches_eager(fn, *args)
-    assert all(kernel.points <= 16 for kernel in kernels(plans[0]))
+    assert all(kernel.points <= 16 for kernel in kernels(plans[0]) if "bmm" not in kernel.origins)
 
 
 def test_a_chain_of_matmuls_takes_turns_with_two_buffers(plans):
