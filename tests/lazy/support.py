@@ -57,6 +57,7 @@ class _Join(torch.autograd.Function):
     def backward(context, *tangents):
         tangents = [lazy.to_lazy(x) if can_be_lazy(x) else x for x in tangents]
         found = torch.autograd.grad(context.outputs, context.twins, tangents, allow_unused=True)
-        # Together, so that gradients which share memory still do.
-        copies = iter(_plain_copies([x for x in found if isinstance(x, LazyTensor)]))
-        return None, *[next(copies) if isinstance(x, LazyTensor) else x for x in found]
+        # Together, so that gradients which share memory, or are one tensor, stay so.
+        distinct = {id(x): x for x in found if isinstance(x, LazyTensor)}
+        copies = dict(zip(distinct, _plain_copies([*distinct.values()])))
+        return None, *[copies.get(id(x), x) for x in found]
