@@ -10,7 +10,7 @@ PACKED = "firesteel_packed"
 
 
 def is_enabled() -> bool:
-    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()  # type: ignore[no-untyped-call]
+    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
 
 
 def packed_weight(

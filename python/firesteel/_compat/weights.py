@@ -28,5 +28,5 @@ def traced_positions(graph: Graph, given: Collection[int]) -> frozenset[int]:
     return frozenset(
         position
         for position, origin in enumerate(origins)
-        if type(origin).__name__ == "PlainAOTInput" and origin.idx in given  # type: ignore[union-attr]
+        if type(origin).__name__ == "PlainAOTInput" and origin.idx in given
     )

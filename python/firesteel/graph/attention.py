@@ -48,16 +48,17 @@ def recognise_attention(graph: Graph) -> None:
 
 
 def _is_worth_it(softmax: Node) -> bool:
-    scores = softmax.meta.get("val")
-    if storage_of(scores) is None or (scores := example(softmax)).dim() not in (3, 4):
+    scores: Any = softmax.meta.get("val")
+    if storage_of(scores) is None or scores.dim() not in (3, 4):
         return False
+    sizes = [example_size(size) for size in scores.shape]
     return (
         scores.device.type == "cpu"
         # In half types eager rounds the scores, and the kernel does not.
         and scores.dtype in (torch.float32, torch.float64)
         and softmax.args[1] in (-1, scores.dim() - 1)
-        and min(map(example_size, scores.shape[-2:])) >= SHORTEST
-        and math.prod(map(example_size, scores.shape)) >= FEWEST_SCORES
+        and min(sizes[-2:]) >= SHORTEST
+        and math.prod(sizes) >= FEWEST_SCORES
         and all(statically_known_true(size > 0) for size in scores.shape)
     )
 

@@ -24,7 +24,7 @@ def fold_batch_norms(graph: Graph, constants: Constants) -> None:
         if (
             result is not None
             and result.args == (norm, 0)
-            and only_user(layer) is norm
+            and len(layer.users) == 1
             and layer not in constants
             and same_layout(example(layer), example(result))
             and _fold(layer, norm, constants)
