@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.lowering.samples import floats, integers, leaf, transposed
@@ -41,6 +42,19 @@ def test_hundreds_of_pieces_share_a_kernel():
         lambda x, y: torch.cat([x, y] * 100, dim=1), floats(2, 3), floats(2, 3, seed=1)
     )
     assert stats.kernels == 1
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_many_pieces_of_dynamic_sizes_share_kernels(dim):
+    def pieces(first):
+        return [
+            floats(n, 3, seed=n).transpose(0, dim).contiguous() for n in range(first, first + 12)
+        ]
+
+    calls = [pieces(4), pieces(9)]
+    stats = assert_all_match_eager(lambda *xs: torch.cat(xs, dim), calls, dynamic=True)
+    assert stats.graphs == 1
+    assert stats.kernels <= 2
 
 
 def test_one_compile_serves_all_lengths_with_gradients():

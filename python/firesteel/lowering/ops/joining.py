@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from ..._core.index import bounds, symbol
+from ..._core.index import bounds, evaluate, symbol, symbols
 from ...ir.kernel import Index
 from ...ir.math import where
 from ...ir.plan import Let, View
@@ -25,6 +25,8 @@ def cat(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
     result = op.output()
     dim %= result.rank
     pieces = [x for x in tensors if 0 not in x.sizes]
+    if len(pieces) > _MOST_DISTINCT_KERNELS:
+        return _with_shared_kernels(op, pieces, dim)
     starts = itertools.accumulate([x.sizes[dim] for x in pieces], initial=0)
     placed = list(zip(pieces, starts))
     if 1 < len(pieces) <= _MOST_MASKED_PIECES and feeds_only_kernels(op.node):
@@ -37,8 +39,6 @@ def cat(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
             loop.store(result.narrowed(dim, start, piece.sizes[dim]), loop.read(piece))
         return result
     for piece, start in placed:
-        if len(pieces) > _MOST_DISTINCT_KERNELS:
-            start = _as_launch_argument(op, start, result.sizes[dim])
         op.copy(result.narrowed(dim, start, piece.sizes[dim]), piece)
     return result
 
@@ -60,10 +60,28 @@ def _as_masked_map(op: Op, placed: list[tuple[View, Index]], dim: int) -> View:
     return loop.write(value)
 
 
-def _as_launch_argument(op: Op, start: Index, limit: Index) -> Index:
-    if not isinstance(start, int):
-        return start
-    name = op.draft.fresh_name("start")
-    op.emit(Let(name, str(start), frozenset()))
-    op.draft.sizes.hints[name] = start
-    return symbol(name, 0, bounds(limit)[1])
+def _with_shared_kernels(op: Op, pieces: list[View], dim: int) -> View:
+    """A sum of the pieces' dynamic sizes is passed as one number, not as each of its terms."""
+    result = op.output()
+    strides = [
+        _as_launch_argument(op, step, *bounds(step)) if _is_sum(step) else step
+        for step in result.strides
+    ]
+    whole, limit = result.restrided(result.sizes, strides), bounds(result.sizes[dim])[1]
+    start: Index = 0
+    for piece in pieces:
+        named = _as_launch_argument(op, start, 0, limit)
+        op.copy(whole.narrowed(dim, named, piece.sizes[dim]), piece)
+        start = (start if isinstance(start, int) else named) + piece.sizes[dim]
+    return result
+
+
+def _is_sum(value: Index) -> bool:
+    return not isinstance(value, int) and value.kind == "add"
+
+
+def _as_launch_argument(op: Op, value: Index, low: int | None, high: int | None) -> Index:
+    name, hints = op.draft.fresh_name("place"), op.draft.sizes.hints
+    op.emit(Let(name, str(value), frozenset(size.name for size in symbols(value))))
+    hints[name] = evaluate(value, hints)
+    return symbol(name, low, high)
