@@ -110,7 +110,8 @@ def _facts(value, everything):
 
 
 def _share_memory(other, tensor):
-    return isinstance(other, torch.Tensor) and storage_of(other) == storage_of(tensor)
+    has_elements = isinstance(other, torch.Tensor) and other.numel() > 0
+    return has_elements and storage_of(other) == storage_of(tensor)
 
 
 def _value_difference(ours, theirs, exact, name):
