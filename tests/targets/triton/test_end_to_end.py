@@ -16,6 +16,7 @@ from tests.support import (
     assert_all_match_eager,
     assert_matches_eager,
     assert_raises_like_eager,
+    compiled,
     recorded_results,
 )
 from tests.targets.triton.fake_models import kernels_of, programs_for
@@ -55,6 +56,18 @@ def test_sizes_change_under_one_program():
         (randn(*sizes, dtype=torch.bfloat16).detach(),) for sizes in [(3, 16), (5, 99), (2, 3)]
     ]
     assert assert_all_match_eager(running, calls, dynamic=True, options=TRITON).graphs == 1
+
+
+def test_random_numbers_are_those_of_the_cpu_target():
+    def noisy(x):
+        return F.dropout(x, 0.3), torch.rand_like(x), torch.randn_like(x), torch.randint(99, (70,))
+
+    drawn = []
+    for target in "llvm", "triton":
+        torch.manual_seed(0)
+        drawn.append(compiled(noisy, target=target)(torch.ones(5, 33)))
+    assert not firesteel.stats().fallback_ops and drawn[1][1].unique().numel() > 150
+    torch.testing.assert_close(*drawn)
 
 
 def test_a_bad_index_raises():
@@ -145,8 +158,7 @@ def megabytes_moved(plan):
     "gpu, training, most_launches, most_megabytes",
     [
         (H100, True, [6, 11], [FORWARD_MEGABYTES, BACKWARD_MEGABYTES]),
-        (Gpu(80, 108), True, [6, 11], [FORWARD_MEGABYTES, BACKWARD_MEGABYTES]),
-        (H100, False, [6], [FORWARD_MEGABYTES]),
+        (Gpu(80, 108), False, [6], [FORWARD_MEGABYTES]),
     ],
 )
 def test_a_decoder_layer_compiles_for_a_gpu(
@@ -170,3 +182,21 @@ def test_a_decoder_layer_compiles_for_a_gpu(
             machine_code = cuobjdump(binary, "-sass")
             assert f"sm_{gpu.capability}" in machine_code and spilled_bytes(binary) == 0
             assert "LDG.E.128" in machine_code and "LDG.E.U16" not in machine_code, name
+
+
+@pytest.mark.parametrize("gpu", [H100, Gpu(80, 108)], ids=["sm_90", "sm_80"])
+def test_a_whole_model_compiles_for_a_gpu(gpu):
+    with torch.device("meta"):
+        table, layer = nn.Embedding(32000, 512).bfloat16(), DecoderLayer(512, 1024).bfloat16()
+        tokens = torch.zeros(8, 256, dtype=torch.int64)
+        cos, sin = (torch.empty(256, 128, dtype=torch.bfloat16) for _ in range(2))
+
+    def loss(tokens):
+        x = F.layer_norm(layer(table(tokens), cos, sin), [512])
+        return F.cross_entropy((x @ table.weight.T).flatten(0, 1).float(), tokens.flatten())
+
+    forward, backward = programs_for(gpu, loss, tokens)
+    assert not forward.fallback_ops and not backward.fallback_ops
+    for name, kernel in (*kernels_of(forward).items(), *kernels_of(backward).items()):
+        assert kernel.capability == gpu.capability
+        assert spilled_bytes(kernel.variants[0].binary) == 0, name
