@@ -17,7 +17,7 @@ export UV_SYSTEM_CERTS ?= 1
 INSTALL := $(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml $(PINS:%='%')
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
-.PHONY: demo test conformance bench gpu-check setup lint test-rust format
+.PHONY: demo test conformance bench gpu-check setup lint test-rust test-dist format
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/firesteel demo $(ARGS)
@@ -49,6 +49,9 @@ lint: setup
 # The test binary links libpython, which may be outside the loader's path.
 test-rust: $(VENV)/.tools
 	LD_LIBRARY_PATH="$$(python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" cargo test
+
+test-dist: setup
+	.ci/dist
 
 format: setup
 	$(BIN)/ruff check --fix-only
