@@ -188,9 +188,11 @@ def main():
     context.set_forkserver_preload(["torch._dynamo"])
     for case, sizes in chosen:
         for size in sizes:
-            with tempfile.TemporaryDirectory() as cache:
-                with ProcessPoolExecutor(1, context, warm_up, (cache,)) as process:
-                    result = process.submit(case, size).result()
+            with (
+                tempfile.TemporaryDirectory() as cache,
+                ProcessPoolExecutor(1, context, warm_up, (cache,)) as process,
+            ):
+                result = process.submit(case, size).result()
             print(f"{case.__name__:8} {size:7,}  {result}", flush=True)
 
 
