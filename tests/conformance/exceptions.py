@@ -13,7 +13,10 @@ class Excuse(NamedTuple):
 # By a pattern of cases.
 EXCEPTIONS = {
     "op/unique/*": Excuse(
-        179, ("strides",), "With `dim`, the result has the strides that torch traced, not ATen's."
+        179,
+        ("strides", "error: RuntimeError: firesteel got torch.int64"),
+        "With `dim`, the result has the strides that torch traced, not ATen's. torch 2.11 also "
+        "traces the wrong type for the inverse and the counts, and we raise.",
     ),
     "op/unique_consecutive/*": Excuse(
         186,

@@ -22,7 +22,9 @@ scale.register_autograd(
 )
 
 
-@torch.library.custom_op("fs_test::dense", mutates_args=(), tags=torch.Tag.needs_contiguous_strides)
+@torch.library.custom_op(
+    "fs_test::dense", mutates_args=(), tags=[torch.Tag.needs_contiguous_strides]
+)
 def dense(x: torch.Tensor) -> torch.Tensor:
     seen.append(x.stride())
     return x.contiguous() + 1

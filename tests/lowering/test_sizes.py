@@ -75,7 +75,8 @@ def test_a_check_on_data_fires(check):
 
     ours = compiled(fn)
     assert ours(torch.tensor([1, 0, 1, 1, 0])).flatten().tolist() == [0, 4, 6]
-    with pytest.raises(RuntimeError, match=r"[Aa]ssert|Expected"):
+    # torch 2.11 traces a size that is checked for equality as that number.
+    with pytest.raises(RuntimeError, match=r"[Aa]ssert|Expected|promised torch.int64\[3, 1\]"):
         ours(torch.ones(5, dtype=torch.int64))
 
 
