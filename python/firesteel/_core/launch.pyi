@@ -3,8 +3,8 @@ from typing import Any, Self, final
 
 __all__ = ["ARENA_BYTES", "Launch", "Sequence", "matmul_address"]
 
-def matmul_address() -> int | None:
-    """Where the built-in matmul starts, if this CPU can run it."""
+def matmul_address(instruction_set: str) -> int | None:
+    """Where the built-in matmul for an instruction set starts, if this CPU can run one."""
 
 ARENA_BYTES: int
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from .._compat.native import THREAD_COUNT, address_of, direct_data_pointers
 from .._core.launch import Launch, matmul_address
+from .machine import instruction_set
 from .program import CompiledKernel
 
 # The one function that a kernel imports from the extension, not from torch.
@@ -32,7 +33,7 @@ class CpuKernel(CompiledKernel):
             raise ValueError(f"the machine code of {self.name} is damaged")
         code = bytearray(self.code)
         for name, place in self.imports:
-            address = matmul_address() if name == MATMUL else address_of(name)
+            address = matmul_address(instruction_set()) if name == MATMUL else address_of(name)
             if address is None:
                 raise ValueError(f"{self.name} calls {name}, which this build of torch lacks")
             struct.pack_into("<Q", code, place, address)

@@ -116,11 +116,12 @@ fn note_fork() {
     FORKED.store(true, Ordering::Relaxed);
 }
 
-/// Where the built-in matmul starts, if this CPU can run it.
+/// Where the built-in matmul for an instruction set starts, if this CPU can run one.
 #[pyfunction]
-fn matmul_address() -> Option<usize> {
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn matmul_address(instruction_set: &str) -> Option<usize> {
     #[cfg(target_arch = "x86_64")]
-    return crate::matmul::address();
+    return crate::matmul::entry_for(instruction_set).map(|entry| entry as usize);
     #[cfg(not(target_arch = "x86_64"))]
     None
 }

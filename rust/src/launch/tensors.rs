@@ -48,17 +48,17 @@ pub fn words_of(
 /// Without the cost of calling the tensor's Python method, where that is safe.
 pub fn data_pointer(tensor: &Bound<'_, PyAny>, direct: Option<&Direct>) -> PyResult<i64> {
     let class = tensor.get_type_ptr().cast();
-    if let Some(Direct(read, offset, plain)) = direct.filter(|direct| direct.0 != 0) {
-        if plain.iter().any(|plain| plain.as_ptr() == class) {
-            let mut pointer = 0;
-            // SAFETY: the loader has checked the offset on an object of this type.
-            let status = unsafe {
-                let held = tensor.as_ptr().byte_add(*offset).cast();
-                transmute::<usize, Read>(*read)(held, &mut pointer)
-            };
-            if status == 0 {
-                return Ok(pointer);
-            }
+    if let Some(Direct(read, offset, plain)) = direct.filter(|direct| direct.0 != 0)
+        && plain.iter().any(|plain| plain.as_ptr() == class)
+    {
+        let mut pointer = 0;
+        // SAFETY: the loader has checked the offset on an object of this type.
+        let status = unsafe {
+            let held = tensor.as_ptr().byte_add(*offset).cast();
+            transmute::<usize, Read>(*read)(held, &mut pointer)
+        };
+        if status == 0 {
+            return Ok(pointer);
         }
     }
     // Also for a tensor that has no storage, so that torch words the error.

@@ -2,9 +2,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-use super::matrix::Matrix;
-
-const LINE: usize = 16;
+use super::matrix::{LINE, Matrix};
 
 pub struct Ahead {
     /// The matrix as runs of adjacent elements, `pitch` apart.
@@ -32,7 +30,7 @@ impl Ahead {
             runs,
             lines_in_run,
             line: 0,
-            lines_a_step: (runs * lines_in_run).div_ceil(steps),
+            lines_a_step: (runs * lines_in_run).div_ceil(steps.max(1)),
         }
     }
 

@@ -4,37 +4,41 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::ahead::Ahead;
-use super::matrix::Product;
+use super::matrix::{LINE, Product};
 use super::pack::{self, BAND};
-use super::tile::{self, COLUMNS, ROWS, Tile};
+use super::tile::{self, ROWS, Tile};
+use super::vector::Vector;
 
 /// The rows and columns of a region of the result, which stays in a cache until it is complete.
 const REGION: (usize, usize) = (768, 512);
-/// The most terms and columns of a block of the right operand. Narrow blocks are packed straight
-/// into the first cache, and need little fetched before the work can start.
-const NARROW: (usize, usize) = (768, 32);
-/// For a left operand that is packed again for each block.
-const WIDE: (usize, usize) = (256, 256);
 
-const SCRATCH_LINES: usize = WIDE.0 * (WIDE.1 + BAND) / COLUMNS;
-const _: () = assert!(NARROW.0 * NARROW.1 <= WIDE.0 * WIDE.1);
+const SCRATCH_LINES: usize = 256 * (256 + BAND) / LINE;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([f32; COLUMNS]);
+struct Line([f32; LINE]);
 
 thread_local! {
-    static SCRATCH: Vec<Cell<Line>> = vec![Cell::new(Line([0.0; COLUMNS])); SCRATCH_LINES];
+    static SCRATCH: Vec<Cell<Line>> = vec![Cell::new(Line([0.0; LINE])); SCRATCH_LINES];
 }
 
 /// # Safety
 /// As for `entry`.
-pub unsafe fn multiply(product: &Product) {
+pub unsafe fn multiply<V: Vector>(product: &Product) {
+    const {
+        assert!(V::WIDE.0 * (V::WIDE.1 + BAND) <= SCRATCH_LINES * LINE);
+        assert!(V::NARROW.0 * V::NARROW.1 <= SCRATCH_LINES * LINE);
+    }
     let scratch = SCRATCH.with(|lines| lines.as_ptr().cast_mut().cast());
-    let mut blocks = blocks(*product).peekable();
+    let mut blocks = blocks::<V>(*product).peekable();
     while let Some(block) = blocks.next() {
         // SAFETY: a block is a part of the product, and fits in this thread's scratch memory.
-        unsafe { multiply_block(&block, blocks.peek(), scratch) }
+        unsafe {
+            V::enabled(
+                #[inline(always)]
+                || multiply_block::<V>(&block, blocks.peek(), scratch),
+            )
+        }
     }
 }
 
@@ -42,20 +46,25 @@ fn packs_left(product: &Product) -> bool {
     product.left.row == 1 && product.left.column > BAND as isize
 }
 
-fn blocks(product: Product) -> impl Iterator<Item = Product> {
-    let (deepest, widest) = if packs_left(&product) { WIDE } else { NARROW };
+fn blocks<V: Vector>(product: Product) -> impl Iterator<Item = Product> {
+    let by_rows = V::PREFERS_LONG_ROWS && product.right.column == 1;
+    let (deepest, widest) = if by_rows || packs_left(&product) {
+        V::WIDE
+    } else {
+        V::NARROW
+    };
     let regions = pieces(product.rows, REGION.0, BAND).flat_map(move |rows| {
-        let columns = pieces(product.columns, REGION.1, COLUMNS);
+        let columns = pieces(product.columns, REGION.1, V::COLUMNS);
         columns.map(move |columns| product.part(rows.clone(), columns))
     });
     // With no terms at all, the result is still to be written.
     let layers = regions.flat_map(move |region| {
-        let depths = pieces(region.depth.max(1), deepest, COLUMNS);
+        let depths = pieces(region.depth.max(1), deepest, LINE);
         depths.map(move |depths| region.terms(depths.start..depths.end.min(region.depth)))
     });
     layers.flat_map(move |layer| {
-        let width = (widest * (deepest / layer.depth.max(1))).min(WIDE.1);
-        let columns = pieces(layer.columns, width, COLUMNS);
+        let width = (widest * (deepest / layer.depth.max(1))).min(V::WIDE.1);
+        let columns = pieces(layer.columns, width, V::COLUMNS);
         columns.map(move |columns| layer.part(0..layer.rows, columns))
     })
 }
@@ -68,20 +77,28 @@ fn pieces(length: usize, longest: usize, unit: usize) -> impl Iterator<Item = Ra
     starts.map(move |start| start..length.min(start + step))
 }
 
-#[target_feature(enable = "avx2,fma")]
-unsafe fn multiply_block(block: &Product, next: Option<&Product>, scratch: *mut f32) {
+#[inline(always)]
+unsafe fn multiply_block<V: Vector>(block: &Product, next: Option<&Product>, scratch: *mut f32) {
     let (rows, columns, depth) = (block.rows, block.columns, block.depth);
-    let panels = columns.div_ceil(COLUMNS);
-    let tiles = rows.div_ceil(ROWS) * panels;
-    let mut ahead = next.map(|next| Ahead::new(next.right, next.depth, next.columns, tiles));
+    let panels = columns.div_ceil(V::COLUMNS);
+    let steps = rows.div_ceil(ROWS) * panels * depth.div_ceil(V::TERMS_BETWEEN_FETCHES);
+    let mut ahead = match next {
+        Some(next) => Ahead::new(next.right, next.depth, next.columns, steps),
+        None => Ahead::new(block.right, 0, 0, steps),
+    };
     // SAFETY: the ranges below stay within the block.
     unsafe {
-        pack::right(block.right, depth, columns, scratch);
+        pack::right::<V>(block.right, depth, columns, scratch);
         for top in (0..rows).step_by(BAND) {
             let height = BAND.min(rows - top);
             let mut left = block.left.from(top, 0);
             if packs_left(block) {
-                left = pack::left(left, height, depth, scratch.add(depth * panels * COLUMNS));
+                left = pack::left(
+                    left,
+                    height,
+                    depth,
+                    scratch.add(depth * panels * V::COLUMNS),
+                );
             }
             let mut row = 0;
             while row < height {
@@ -90,19 +107,18 @@ unsafe fn multiply_block(block: &Product, next: Option<&Product>, scratch: *mut 
                     7 | 8 => 4,
                     remaining => remaining.min(ROWS),
                 };
-                for column in (0..columns).step_by(COLUMNS) {
-                    if let Some(ahead) = &mut ahead {
-                        ahead.step();
-                    }
-                    let tile = Tile {
+                for column in (0..columns).step_by(V::COLUMNS) {
+                    let mut tile = Tile {
                         result: block.result.from(top + row, column),
                         bias: block.bias.map(|bias| bias.from(top + row, column)),
                         left: left.from(row, 0),
                         panel: scratch.add(column * depth),
-                        columns: COLUMNS.min(columns - column),
+                        rows: tall,
+                        columns: V::COLUMNS.min(columns - column),
                         depth,
+                        ahead: &mut ahead,
                     };
-                    tile::compute(&tile, tall);
+                    tile::compute::<V>(&mut tile);
                 }
                 row += tall;
             }

@@ -1,5 +1,8 @@
 use std::ops::Range;
 
+/// The elements in a cache line.
+pub const LINE: usize = 16;
+
 /// Where a matrix starts, and its strides in elements.
 #[derive(Clone, Copy)]
 pub struct Matrix {

@@ -1,4 +1,4 @@
-//! A float32 matmul for AVX2. It is built ahead of time, so it adds nothing to a compile.
+//! A float32 matmul for AVX2 and AVX-512. It is built ahead of time, so it adds nothing to a compile.
 //!
 //! A model's weights come from main memory and meet only a few rows of activations each. BLAS
 //! libraries wait while they repack them. Here the next block is fetched during the arithmetic.
@@ -11,8 +11,10 @@ mod shares;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod vector;
 
 use matrix::{Matrix, Product};
+use vector::{Avx2, Avx512, Vector};
 
 /// A batch of matrices, as a launch gives it. All but the address counts elements.
 #[repr(C)]
@@ -58,28 +60,33 @@ impl Arguments {
     }
 }
 
-/// The address of `entry`, if this CPU can run it.
-pub fn address() -> Option<usize> {
-    let runs = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-    runs.then_some(entry as *const () as usize)
+type Entry = unsafe extern "C" fn(*const i64, i64, i64) -> u32;
+
+/// The matmul for an instruction set, if there is one and this CPU can run it.
+pub fn entry_for(instruction_set: &str) -> Option<Entry> {
+    match instruction_set {
+        "avx2" if Avx2::is_supported() => Some(entry::<Avx2>),
+        "avx512" if Avx512::is_supported() => Some(entry::<Avx512>),
+        _ => None,
+    }
 }
 
 /// Called as a generated kernel is: runs share `part` of `parts`, or with `parts == 0` says how
 /// many shares the work is worth.
 ///
 /// # Safety
-/// The CPU has AVX2 and FMA, and `arguments` are `Arguments` that describe live memory. The
+/// The CPU supports `V`, and `arguments` are `Arguments` that describe live memory. The
 /// elements of a row of the result are adjacent.
-unsafe extern "C" fn entry(arguments: *const i64, part: i64, parts: i64) -> u32 {
+unsafe extern "C" fn entry<V: Vector>(arguments: *const i64, part: i64, parts: i64) -> u32 {
     // SAFETY: the caller's promise.
     let arguments = unsafe { &*arguments.cast::<Arguments>() };
     let size = (arguments.batches, arguments.rows, arguments.columns);
     if parts == 0 {
         return shares::worth(size, arguments.depth);
     }
-    for (batch, rows, columns) in shares::share(size, part as usize, parts as usize) {
+    for (batch, rows, columns) in shares::share::<V>(size, part as usize, parts as usize) {
         // SAFETY: the caller's promise. No other share has these elements of the result.
-        unsafe { blocks::multiply(&arguments.product(batch).part(rows, columns)) }
+        unsafe { blocks::multiply::<V>(&arguments.product(batch).part(rows, columns)) }
     }
     0
 }

@@ -1,40 +1,42 @@
 //! Copies blocks of the operands into the order in which tiles read them.
 
-use std::arch::x86_64::*;
-
 use super::matrix::Matrix;
-use super::tile::{COLUMNS, LANES};
+use super::vector::Vector;
 
-/// Writes panels of `COLUMNS` columns, one after the other. The last is filled up with zeros.
+/// Writes panels of `V::COLUMNS` columns, one after the other. The last vector is filled up with zeros.
 ///
 /// # Safety
 /// `right` has `depth` rows and `columns` columns, and `panels` has room for them all.
-#[target_feature(enable = "avx2,fma")]
-pub unsafe fn right(right: Matrix, depth: usize, columns: usize, panels: *mut f32) {
+#[inline(always)]
+pub unsafe fn right<V: Vector>(right: Matrix, depth: usize, columns: usize, panels: *mut f32) {
     let place = |term: usize, column: usize| {
-        panels.wrapping_add((column / COLUMNS * depth + term) * COLUMNS + column % COLUMNS)
+        panels.wrapping_add((column / V::COLUMNS * depth + term) * V::COLUMNS + column % V::COLUMNS)
     };
-    let wide = columns / LANES * LANES;
-    // SAFETY: every load is of `LANES` elements of one row or one column of `right`.
+    let wide = columns / V::LANES * V::LANES;
+    // SAFETY: every load is of `V::LANES` elements of one row or one column of `right`.
     unsafe {
-        if columns % COLUMNS != 0 {
-            place(0, columns / COLUMNS * COLUMNS).write_bytes(0, depth * COLUMNS);
+        if wide < columns {
+            place(0, columns / V::COLUMNS * V::COLUMNS).write_bytes(0, depth * V::COLUMNS);
         }
         let mut deep = 0;
         if right.column == 1 {
             deep = depth;
             for term in 0..depth {
                 let row = right.at(term, 0);
-                for column in (0..wide).step_by(LANES) {
-                    _mm256_storeu_ps(place(term, column), _mm256_loadu_ps(row.add(column)));
+                for column in (0..wide).step_by(V::LANES) {
+                    V::load(row.add(column)).store(place(term, column));
                 }
             }
         } else if right.row == 1 {
             deep = depth / 4 * 4;
-            for column in (0..wide).step_by(LANES) {
+            for column in (0..wide).step_by(V::LANES) {
                 let (source, target) = (right.at(0, column), place(0, column));
                 for term in (0..deep).step_by(4) {
-                    turn(source.add(term), right.column, target.add(term * COLUMNS));
+                    turn::<V>(
+                        source.add(term),
+                        right.column,
+                        target.add(term * V::COLUMNS),
+                    );
                 }
             }
         }
@@ -48,24 +50,18 @@ pub unsafe fn right(right: Matrix, depth: usize, columns: usize, panels: *mut f3
     }
 }
 
-/// Transposes 8 runs of 4 elements, `pitch` apart, into 4 rows of a panel.
+/// Transposes `V::LANES` runs of 4 elements, `pitch` apart, into 4 rows of a panel.
 #[inline(always)]
-unsafe fn turn(source: *const f32, pitch: isize, target: *mut f32) {
+unsafe fn turn<V: Vector>(source: *const f32, pitch: isize, target: *mut f32) {
     // SAFETY: as in `right`.
     unsafe {
-        let pair = |at: isize| (source.offset((at + 4) * pitch), source.offset(at * pitch));
-        let mut runs = [_mm256_setzero_ps(); 4];
-        for (at, run) in runs.iter_mut().enumerate() {
-            let (high, low) = pair(at as isize);
-            *run = _mm256_loadu2_m128(high, low);
+        let mut runs = [V::splat(0.0); 4];
+        for (at, run) in (0..).zip(&mut runs) {
+            *run = V::load_quads(source.offset(at * pitch), 4 * pitch);
         }
-        let [a, b, c, d] = runs;
-        let (ab, cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-        _mm256_storeu_ps(target, _mm256_shuffle_ps::<0x44>(ab, cd));
-        _mm256_storeu_ps(target.add(COLUMNS), _mm256_shuffle_ps::<0xEE>(ab, cd));
-        let (ab, cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
-        _mm256_storeu_ps(target.add(2 * COLUMNS), _mm256_shuffle_ps::<0x44>(ab, cd));
-        _mm256_storeu_ps(target.add(3 * COLUMNS), _mm256_shuffle_ps::<0xEE>(ab, cd));
+        for (at, row) in V::turn_quads(runs).into_iter().enumerate() {
+            row.store(target.add(at * V::COLUMNS));
+        }
     }
 }
 
@@ -76,7 +72,7 @@ pub const BAND: usize = 48;
 ///
 /// # Safety
 /// `left` has `rows <= BAND` adjacent rows and `depth` columns, and `band` has room for them.
-#[target_feature(enable = "avx2,fma")]
+#[inline(always)]
 pub unsafe fn left(left: Matrix, rows: usize, depth: usize, band: *mut f32) -> Matrix {
     let packed = Matrix {
         data: band,

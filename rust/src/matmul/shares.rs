@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::tile::{COLUMNS, ROWS};
+use super::tile::ROWS;
+use super::vector::Vector;
 
 /// Batches, rows and columns.
 pub type Size = (usize, usize, usize);
@@ -21,29 +22,30 @@ pub fn worth((batches, rows, columns): Size, depth: usize) -> u32 {
 }
 
 /// The rectangles of one share, each with its batch.
-pub fn share(
+pub fn share<V: Vector>(
     (batches, rows, columns): Size,
     part: usize,
     parts: usize,
 ) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
     // Each matrix is cut into as few pieces as give every thread about the same number.
-    let is_even = |pieces: &usize| (batches * pieces) % parts == 0 || batches * pieces >= 8 * parts;
+    let is_even =
+        |pieces: &usize| (batches * pieces).is_multiple_of(parts) || batches * pieces >= 8 * parts;
     let pieces = (1..parts).find(is_even).unwrap_or(parts);
-    let (down, across) = grid(rows, columns, pieces);
+    let (down, across) = grid::<V>(rows, columns, pieces);
     let tasks = batches * pieces;
     (tasks * part / parts..tasks * (part + 1) / parts).map(move |task| {
         let piece = task % pieces;
         let rows = cut(rows, ROWS, piece / across, down);
-        let columns = cut(columns, COLUMNS, piece % across, across);
+        let columns = cut(columns, V::COLUMNS, piece % across, across);
         (task / pieces, rows, columns)
     })
 }
 
 /// How many pieces go down and across, such that the largest is done soonest.
-fn grid(rows: usize, columns: usize, pieces: usize) -> (usize, usize) {
+fn grid<V: Vector>(rows: usize, columns: usize, pieces: usize) -> (usize, usize) {
     let time = |&(down, across): &(usize, usize)| {
         let height = rows.div_ceil(ROWS).div_ceil(down) * ROWS;
-        let width = columns.div_ceil(COLUMNS).div_ceil(across) * COLUMNS;
+        let width = columns.div_ceil(V::COLUMNS).div_ceil(across) * V::COLUMNS;
         (height.min(rows) + PACKING).saturating_mul(width + READING)
     };
     let grids = (1..=pieces).map(|down| (down, pieces / down));

@@ -61,7 +61,7 @@ fn sizes() -> impl Strategy<Value = [usize; 3]> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 150,
+        cases: 250,
         rng_seed: RngSeed::Fixed(0),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -74,8 +74,10 @@ proptest! {
         kinds in [0..6_usize, 0..6_usize, 0..6_usize],
         has_bias: bool,
         parts in 1..12_i64,
+        is_wide: bool,
     ) {
-        prop_assume!(address().is_some());
+        let wide = entry_for("avx512").filter(|_| is_wide);
+        let Some(entry) = wide.or(entry_for("avx2")) else { return Ok(()) };
         let mut operands = [
             Operand::new([batches, rows, columns], 0),
             Operand::new([batches, rows, depth], kinds[0]),

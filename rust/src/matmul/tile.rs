@@ -1,145 +1,169 @@
 //! The innermost loop: a tile of the result, held in registers.
 
-use std::arch::x86_64::*;
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
-use super::matrix::Matrix;
+use super::ahead::Ahead;
+use super::matrix::{LINE, Matrix};
 use super::pack::BAND;
+use super::vector::Vector;
 
 pub const ROWS: usize = 6;
-pub const LANES: usize = 8;
-pub const COLUMNS: usize = 2 * LANES;
 
 const UNROLL: usize = 4;
 
-pub struct Tile {
+pub struct Tile<'a> {
     pub result: Matrix,
     pub bias: Option<Matrix>,
     pub left: Matrix,
-    /// `depth` rows of `COLUMNS` elements each, of which the first `columns` count.
+    /// `depth` rows of `Vector::COLUMNS` elements each, of which the first `columns` count.
     pub panel: *const f32,
+    pub rows: usize,
     pub columns: usize,
     pub depth: usize,
+    pub ahead: &'a mut Ahead,
 }
 
 /// # Safety
-/// The tile's matrices have `rows` rows, from 1 to `ROWS`.
-#[target_feature(enable = "avx2,fma")]
-pub unsafe fn compute(tile: &Tile, rows: usize) {
+/// The tile has from 1 to `ROWS` rows, and its matrices hold all that it reaches.
+#[inline(always)]
+pub unsafe fn compute<V: Vector>(tile: &mut Tile) {
     // SAFETY: the caller's promise.
     unsafe {
-        match rows {
-            6 => compute_rows::<6>(tile),
-            5 => compute_rows::<5>(tile),
-            4 => compute_rows::<4>(tile),
-            3 => compute_rows::<3>(tile),
-            2 => compute_rows::<2>(tile),
-            _ => compute_rows::<1>(tile),
+        match tile.columns.min(V::COLUMNS).div_ceil(V::LANES) {
+            4 => compute_vectors::<V, 4>(tile),
+            3 => compute_vectors::<V, 3>(tile),
+            2 => compute_vectors::<V, 2>(tile),
+            _ => compute_vectors::<V, 1>(tile),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn compute_rows<const HEIGHT: usize>(tile: &Tile) {
+unsafe fn compute_vectors<V: Vector, const WIDTH: usize>(tile: &mut Tile) {
+    // SAFETY: as in `compute`.
+    unsafe {
+        V::enabled(
+            #[inline(always)]
+            || match tile.rows {
+                6 => compute_rows::<V, 6, WIDTH>(tile),
+                5 => compute_rows::<V, 5, WIDTH>(tile),
+                4 => compute_rows::<V, 4, WIDTH>(tile),
+                3 => compute_rows::<V, 3, WIDTH>(tile),
+                2 => compute_rows::<V, 2, WIDTH>(tile),
+                _ => compute_rows::<V, 1, WIDTH>(tile),
+            },
+        )
+    }
+}
+
+#[inline(always)]
+unsafe fn compute_rows<V: Vector, const HEIGHT: usize, const WIDTH: usize>(tile: &mut Tile) {
+    let Tile {
+        result,
+        bias,
+        left,
+        columns,
+        ..
+    } = *tile;
     // SAFETY: every access is to an element of the tile's matrices, or of its panel.
     unsafe {
         for row in 0..HEIGHT {
-            _mm_prefetch::<_MM_HINT_T0>(tile.result.at(row, 0).cast());
+            for line in 0..(WIDTH * V::LANES).div_ceil(LINE) {
+                _mm_prefetch::<_MM_HINT_T0>(result.at(row, 0).wrapping_add(line * LINE).cast());
+            }
         }
         // Where a stride is known, addresses take fewer instructions.
-        let sums = if tile.left.column == 1 {
-            sums::<HEIGHT>(
+        let (row, column) = (1, BAND as isize);
+        let sums: [[V; WIDTH]; HEIGHT] = if left.column == 1 {
+            sums(Matrix { column: 1, ..left }, tile)
+        } else if (left.row, left.column) == (row, column) {
+            sums(
                 Matrix {
-                    column: 1,
-                    ..tile.left
-                },
-                tile,
-            )
-        } else if (tile.left.row, tile.left.column) == (1, BAND as isize) {
-            sums::<HEIGHT>(
-                Matrix {
-                    row: 1,
-                    column: BAND as isize,
-                    ..tile.left
+                    row,
+                    column,
+                    ..left
                 },
                 tile,
             )
         } else {
-            sums::<HEIGHT>(tile.left, tile)
+            sums(left, tile)
         };
-        let is_plain = tile
-            .bias
-            .is_none_or(|bias| bias.column == 1 || bias.column == 0);
-        if tile.columns < COLUMNS || !is_plain {
+        if columns < WIDTH * V::LANES || bias.is_some_and(|bias| !matches!(bias.column, 0 | 1)) {
             let spilled = sums; // A copy, so that the sums themselves stay in registers.
             return finish_each(tile, &spilled);
         }
-        for (row, halves) in sums.into_iter().enumerate() {
-            for (half, sum) in halves.into_iter().enumerate() {
-                let total = match tile.bias {
+        for (row, vectors) in sums.into_iter().enumerate() {
+            for (at, sum) in vectors.into_iter().enumerate() {
+                let total = match bias {
                     None => sum,
-                    Some(bias) if bias.column == 0 => {
-                        _mm256_add_ps(sum, _mm256_set1_ps(*bias.at(row, 0)))
-                    }
-                    Some(bias) => {
-                        _mm256_add_ps(sum, _mm256_loadu_ps(bias.at(row, 0).add(half * LANES)))
-                    }
+                    Some(bias) if bias.column == 0 => sum.plus(V::splat(*bias.at(row, 0))),
+                    Some(bias) => sum.plus(V::load(bias.at(row, 0).add(at * V::LANES))),
                 };
-                _mm256_storeu_ps(tile.result.at(row, 0).add(half * LANES), total);
+                total.store(result.at(row, 0).add(at * V::LANES));
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn sums<const HEIGHT: usize>(left: Matrix, tile: &Tile) -> [[__m256; 2]; HEIGHT] {
+unsafe fn sums<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
+    mut left: Matrix,
+    tile: &mut Tile,
+) -> [[V; WIDTH]; HEIGHT] {
     // SAFETY: as in `compute_rows`.
     unsafe {
-        let mut sums = [[_mm256_setzero_ps(); 2]; HEIGHT];
-        let (mut left, mut panel) = (left, tile.panel);
-        for _ in 0..tile.depth / UNROLL {
-            add_terms::<HEIGHT, UNROLL>(&mut sums, left, panel);
-            (left, panel) = (left.from(0, UNROLL), panel.add(UNROLL * COLUMNS));
+        let mut sums = [[V::splat(0.0); WIDTH]; HEIGHT];
+        let (mut panel, mut rounds) = (tile.panel, tile.depth / UNROLL);
+        while rounds > 0 {
+            tile.ahead.step();
+            let stretch = rounds.min(V::TERMS_BETWEEN_FETCHES / UNROLL);
+            for _ in 0..stretch {
+                add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, left, panel);
+                (left, panel) = (left.from(0, UNROLL), panel.add(UNROLL * V::COLUMNS));
+            }
+            rounds -= stretch;
         }
         for _ in 0..tile.depth % UNROLL {
-            add_terms::<HEIGHT, 1>(&mut sums, left, panel);
-            (left, panel) = (left.from(0, 1), panel.add(COLUMNS));
+            add_terms::<V, HEIGHT, WIDTH, 1>(&mut sums, left, panel);
+            (left, panel) = (left.from(0, 1), panel.add(V::COLUMNS));
         }
         sums
     }
 }
 
 #[inline(always)]
-unsafe fn add_terms<const HEIGHT: usize, const TERMS: usize>(
-    sums: &mut [[__m256; 2]; HEIGHT],
+unsafe fn add_terms<V: Vector, const HEIGHT: usize, const WIDTH: usize, const TERMS: usize>(
+    sums: &mut [[V; WIDTH]; HEIGHT],
     left: Matrix,
     panel: *const f32,
 ) {
     for term in 0..TERMS {
-        // SAFETY: as in `compute_rows`.
+        // SAFETY: as in `compute_rows`. Rows of a panel are aligned to cache lines.
         unsafe {
-            let low = _mm256_loadu_ps(panel.add(term * COLUMNS));
-            let high = _mm256_loadu_ps(panel.add(term * COLUMNS + LANES));
-            for (row, sum) in sums.iter_mut().enumerate() {
-                let factor = _mm256_set1_ps(*left.at(row, term));
-                sum[0] = _mm256_fmadd_ps(factor, low, sum[0]);
-                sum[1] = _mm256_fmadd_ps(factor, high, sum[1]);
+            let right = panel.add(term * V::COLUMNS).cast::<[V; WIDTH]>().read();
+            for (row, vectors) in sums.iter_mut().enumerate() {
+                let factor = V::splat(*left.at(row, term));
+                for at in 0..WIDTH {
+                    vectors[at] = vectors[at].plus_product(factor, right[at]);
+                }
             }
         }
     }
 }
 
-/// An element at a time, for the last columns and for a bias with gaps.
+/// For a last vector that is not full, and for a bias with gaps.
 #[inline(never)]
-unsafe fn finish_each(tile: &Tile, sums: &[[__m256; 2]]) {
-    for (row, halves) in sums.iter().enumerate() {
-        for column in 0..tile.columns {
-            // SAFETY: as in `compute_rows`.
-            unsafe {
-                let sum = *halves.as_ptr().cast::<f32>().add(column);
-                *tile.result.at(row, column) = match tile.bias {
-                    Some(bias) => sum + *bias.at(row, column),
-                    None => sum,
-                };
+unsafe fn finish_each<V: Vector, const WIDTH: usize>(tile: &Tile, sums: &[[V; WIDTH]]) {
+    for (row, vectors) in sums.iter().enumerate() {
+        let (source, target) = (vectors.as_ptr().cast::<f32>(), tile.result.at(row, 0));
+        // SAFETY: as in `compute_rows`.
+        unsafe {
+            let Some(bias) = tile.bias else {
+                source.copy_to_nonoverlapping(target, tile.columns);
+                continue;
+            };
+            for column in 0..tile.columns {
+                *target.add(column) = *source.add(column) + *bias.at(row, column);
             }
         }
     }

@@ -285,10 +285,11 @@ impl Kind {
             return Ok(false);
         }
         for pair in self.objects().into_iter().zip(other.objects()) {
-            if let (Some(mine), Some(theirs)) = pair {
-                if !mine.is(theirs) && !mine.bind(py).eq(theirs)? {
-                    return Ok(false);
-                }
+            if let (Some(mine), Some(theirs)) = pair
+                && !mine.is(theirs)
+                && !mine.bind(py).eq(theirs)?
+            {
+                return Ok(false);
             }
         }
         Ok(true)

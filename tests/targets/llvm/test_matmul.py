@@ -5,7 +5,9 @@ from firesteel import pipeline
 from firesteel.runtime.machine import instruction_set
 from tests.support import assert_all_match_eager, assert_matches_eager, compiled, recorded_results
 
-pytestmark = pytest.mark.skipif(instruction_set() != "avx2", reason="the kernel is for AVX2")
+pytestmark = pytest.mark.skipif(
+    instruction_set() not in ("avx2", "avx512"), reason="the kernel is for AVX2 and AVX-512"
+)
 
 
 def integers(*sizes):

@@ -12,14 +12,13 @@ from ...runtime.machine import instruction_set
 from .link import jump_to
 
 _MATMULS = frozenset(f"aten.{op}.default" for op in ("mm", "addmm", "bmm", "baddbmm"))
-# The kernel computes 16 columns at a time, so most of its work on a narrower result is wasted.
+# The kernel computes a whole vector of columns, so most of its work on a narrower result is wasted.
 _FEWEST_COLUMNS = 8
 _SMALL = 1 << 12  # With so few multiplications, the cost of the call is all that counts.
 
 
 def use_own_matmul(plan: Plan) -> Plan:
-    # With wider vectors than the kernel's, the library has the advantage.
-    if instruction_set() != "avx2" or matmul_address() is None:
+    if matmul_address(instruction_set()) is None:
         return plan
     code, imports = jump_to(MATMUL)
     kernel = CpuKernel("matmul", code, checksum_of(code), imports, (4, 21, 0), None, ())
