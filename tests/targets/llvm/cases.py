@@ -65,6 +65,8 @@ TUNED_CASES = [
     transposed("f64", 64, 64),
     transposed("bool", 17, 37),
     transposed("i16", "n0", "n1", *sizes((140, 131), (7, 40), (40, 7), (8, 16), (1, 1), (0, 9))),
+    transposed("f32", 371, 357),
+    transposed("f32", "n0", "n1", *sizes((357, 371), (3, 40), (40, 3))),
     case("transposed_in_place", "outer(i0=20, i1=3, i2=75)", """
         x = add(load(f32, p0[i0 + 20*i1 + 60*i2]), cast(f32, load(f16, p1[i0 + 20*i2])))
         store(p2[225*i0 + 75*i1 + i2], add(x, load(f32, p2[225*i0 + 75*i1 + i2])))

@@ -45,6 +45,12 @@ def test_code_uses_the_vector_instructions(cpu, name, instruction):
 
 
 @pytest.mark.parametrize("cpu", CPUS)
+def test_only_large_transposes_prefetch(cpu):
+    assert re.search(r"prefetcht1|prfm", assembly("transposed_f32_371_357", cpu))
+    assert not re.search(r"prefetcht1|prfm", assembly("transposed_f32_133_70", cpu))
+
+
+@pytest.mark.parametrize("cpu", CPUS)
 def test_nothing_is_contracted(cpu):
     assert not re.search(r"fmadd|fmla", assembly("contiguous", cpu))
 

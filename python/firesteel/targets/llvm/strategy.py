@@ -138,6 +138,10 @@ class Strategy:
         is_short = 32 * self._points // self._rows < _CACHED_BYTES
         return self.vector in self.kernel.inner and is_short and self._points > _CACHED_BYTES
 
+    def prefetches_tiles(self) -> bool:
+        """Whether tiles come from far memory. The hardware cannot follow their short rows."""
+        return 4 * self._points > _CACHED_BYTES
+
     def step(self, index: Index, vector: Expr) -> Index | None:
         binds = [at for v in variables(index) if (at := binding_of(v)) is not None]
         return None if any(vector in self.loops[at] for at in binds) else stride(index, vector)

@@ -9,15 +9,14 @@ from ...ir.kernel import EFFECTS, Instr, Kernel, points_of
 from ...ir.layout import place_among
 from ...ir.rows import Rows, Sweep
 from .accumulate import Accumulator, Blocks, identity_of, needs_blocks
-from .indices import is_at_least, terms_of
+from .indices import is_at_least
 from .keep import kept_values
 from .loops import Loop, nest, steps_of
-from .memory import Place, in_memory
+from .memory import Place
 from .point import Point
+from .prefetch import prefetch
 from .strategy import Strategy
-from .writer import SIZES, Val
-
-_LINE = 64  # The bytes of a cache line.
+from .writer import Val
 
 
 def is_repeatable(body: Sequence[Instr]) -> bool:
@@ -138,17 +137,12 @@ class RowWriter:
 
     def _prefetch_next_row(self, point: Point) -> None:
         """Only the first sweep waits for memory, so the longest of the others fetches for it."""
-        w, kernel, (vector, width, live, _) = self.w, self.kernel, point.lanes
+        kernel, (vector, width, live, _) = self.kernel, point.lanes
         if vector is None or live is not None:
             return
         for at in self.rows.sweeps[0].inside:
-            op, dtype, _, access = kernel.body[at]
+            op, _, _, access = kernel.body[at]
             if op != "load" or point.frame.operands[at] or stride(access.index, vector) != 1:
                 continue
             if ahead := stride(access.index, kernel.outer[-1]):
-                element, terms = in_memory(dtype), terms_of(access.index + ahead)
-                start = point.indices.pointer(point.named[access.buffer], element, terms)
-                call = w.declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
-                for byte in range(0, width * SIZES[element], _LINE):
-                    # To read, into the second cache, as data. No address can fault.
-                    w.line(f"  {call}({w.offset(start, 'i8', byte)}, i32 0, i32 2, i32 1)")
+                prefetch(point, kernel.body[at], ahead, width)

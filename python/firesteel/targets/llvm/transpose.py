@@ -6,13 +6,14 @@ from functools import partial
 
 import torch
 
-from ..._core.index import proves_divisible, stride
-from ...ir.kernel import Instr
+from ..._core.index import proves_divisible, stride, variables
+from ...ir.kernel import ACCESSES, Instr, mask_of
 from ...ir.rows import Rows
 from .indices import is_at_least, terms_of
 from .loops import Loop, run, values_in
 from .memory import in_memory
 from .point import Point
+from .prefetch import prefetch
 from .strategy import Strategy
 from .sweeps import finish_row
 from .writer import Val, Writer, constant
@@ -42,6 +43,15 @@ class TransposeWriter:
             at: w.alloca(f"[{(self.height + 16) * self.pitch} x {in_memory(self.body[at].dtype)}]")
             for at in loads
         }
+        self.prefetches = strategy.prefetches_tiles()
+        self.contiguous = [
+            instr
+            for instr in self.body
+            if instr.op in ACCESSES
+            and mask_of(instr) is None
+            and variables(instr.attr.index) <= set(strategy.kernel.outer)
+            and stride(instr.attr.index, along.var) == 1
+        ]
 
     def write(self, tile: Point) -> None:
         w = self.w
@@ -66,6 +76,9 @@ class TransposeWriter:
 
         def visit(point: Point) -> None:
             point.given = {at: partial(turned, at) for at in self.arrays}
+            if self.prefetches and point.lanes.live is None:
+                for access in self.contiguous:
+                    prefetch(point, access, _COLUMNS, point.lanes.width)
             finish_row(point, self.rows)
 
         for at in self.arrays:
@@ -118,6 +131,9 @@ class TransposeWriter:
                     w.load(w.offset(corner, element, first(step * at)), element, group)
                     for at in range(wide)
                 ]
+                if self.prefetches:
+                    for at in range(wide):
+                        prefetch(point, load, step * (at + _COLUMNS), 1)
                 vectors = [w.joined(pieces[at::group]) for at in range(group)]
                 for at, vector in enumerate(_transposed(w, vectors)):
                     w.store(w.offset(cell(row, column), element, at * self.pitch), vector)
