@@ -99,6 +99,9 @@ class Strategy:
             vectors = 1
         elif any(instr.dtype.itemsize == 8 for instr in instrs):
             vectors = max(1, vectors // 2)
+        if not carried and sum(instr.op in ACCESSES for instr in instrs) >= 4:
+            # With many streams from memory, longer steps measured up to 20% slower.
+            vectors = min(vectors, 32 // lanes)
         while vectors > 1 and (
             2 * vectors * carried > self.cpu.registers
             or vectors * lanes > min(whole, self.extents[vector])
