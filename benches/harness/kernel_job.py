@@ -1,5 +1,7 @@
 """Fused kernels and tiny graphs. All contenders share this process, and its input tensors."""
 
+import resource
+import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ from .contenders import prepare
 from .fused import KERNELS, Fused
 
 LAUNCHES = 16
+_MOST_FAULTS = 256  # In a usual turn. A fresh output of 1 MiB takes as many.
 
 
 class KernelJob:
@@ -65,8 +68,18 @@ class KernelJob:
     def _time(
         self, steps: Mapping[str, Callable[[], object]], verdicts: Mapping[str, Any]
     ) -> dict[str, Any]:
-        timers = {name: partial(seconds_per_call, s, self._at_least) for name, s in steps.items()}
-        readings = interleave(timers, self._rounds)
+        faults: dict[str, list[int]] = {name: [] for name in steps}
+
+        def turn(name: str) -> float:
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            seconds = seconds_per_call(steps[name], self._at_least)
+            faults[name].append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+            return seconds
+
+        readings = interleave({name: partial(turn, name) for name in steps}, self._rounds)
+        for name, counts in faults.items():
+            if statistics.median(counts) > _MOST_FAULTS:
+                raise RuntimeError(f"{name} was timed on page faults, so the times do not compare")
         return {
             name: {"seconds": seconds, **verdicts.get(name, {"right": True})}
             for name, seconds in readings.items()

@@ -22,7 +22,12 @@ from .suites import CACHES, RUN, Need
 ROOT = Path(__file__).parents[2]
 
 # Keeps freed memory in the process. Otherwise a kernel's time is mostly its output's page faults.
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    # Cached scraps beside a freed aligned block would keep it from serving the next such request.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 
 
 @dataclass
