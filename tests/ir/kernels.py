@@ -395,7 +395,8 @@ def _over_edges(name, dtype, arity, expressions, values=None, **comparison):
 def _op_case(op, dtype):
     row = OPS[op]
     rounds = row.cost > OPS["div"].cost and op not in ("rem", "nextafter")
-    closeness = "relative" if rounds or op == "fma" else "exact"
+    # On some CPUs, eager's square root is one place from the nearest float.
+    closeness = "relative" if rounds or op in ("fma", "sqrt") else "exact"
     return _over_edges(
         f"{op}_{TYPE_NAMES[dtype]}",
         dtype,

@@ -55,6 +55,13 @@ def test_function_is_within_its_error_everywhere(function):
     assert ((got - exact).abs() / 2**place)[~special].max() <= ULPS.get(function, 2)
 
 
+@pytest.mark.parametrize("dtype, name", [(torch.float32, "f32"), (torch.float64, "f64")])
+def test_square_root_is_the_nearest_float(dtype, name):
+    x = torch.linspace(0, 4, 10001, dtype=dtype)
+    nearest = torch.tensor([math.sqrt(each) for each in x.tolist()], dtype=dtype)
+    assert_same_floats(mapped("sqrt(x)", x, dtype, name), nearest)
+
+
 def test_functions_saturate_exactly_and_never_overshoot():
     x = torch.linspace(3, 12, 100001)
     for function in ("tanh", "erf"):
