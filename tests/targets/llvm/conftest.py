@@ -12,11 +12,6 @@ from firesteel.targets.llvm import function, strategy
 from tests.ir import kernels
 
 
-@pytest.fixture(autouse=True)
-def cache_dir():
-    """Nothing here goes through Dynamo or the cache, so nothing needs resetting."""
-
-
 @pytest.fixture
 def guard_pages(monkeypatch):
     """Buffers touch a page that faults: all at their ends, or all at their starts."""
