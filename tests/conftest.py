@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -10,6 +11,11 @@ from tests.support import schedule_and_verify
 # pytest hangs a handler on each logger that does not propagate. On this one, that makes torch
 # print every graph and guard that it sees, which slows the suite and buries a failure's output.
 logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_collection_finish():
+    """The collector need not walk the imported libraries again in every test."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
