@@ -18,6 +18,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Or Triton reports the frozen objects as leaks at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
     """Each test starts with nothing compiled, in memory or on disk."""
