@@ -14,9 +14,8 @@ export PYO3_PYTHON := $(BIN)/python
 export UV_SYSTEM_CERTS ?= 1
 
 # Without bytecode, the first compile would be timed with Python's own compiling of torch.
-export UV_COMPILE_BYTECODE ?= 1
-
-INSTALL := $(BIN)/uv pip install --requirements pyproject.toml $(PINS:%='%')
+BYTECODE ?= --compile-bytecode
+INSTALL := $(BIN)/uv pip install $(BYTECODE) --requirements pyproject.toml $(PINS:%='%')
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
 .PHONY: demo test conformance bench gpu-check setup lint test-rust test-dist format
