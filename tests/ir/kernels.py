@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -87,7 +88,8 @@ def assert_matches_interpreter(compile_kernels, case, options=None, *, misalign=
         guarded = [_guarded(tensor, misalign, device) for tensor in expected]
         actual = [tensor for tensor, _ in guarded]
         try:
-            run_kernel(case.kernel, *expected, *numbers)
+            with mock.patch.dict(OPS, sqrt=OPS["sqrt"]._replace(meaning=_nearest_root)):
+                run_kernel(case.kernel, *expected, *numbers)
         except UndefinedBehaviour:
             raise
         except Exception as failure:
@@ -103,6 +105,11 @@ def assert_matches_interpreter(compile_kernels, case, options=None, *, misalign=
                 _assert_close(got.cpu(), want, case, f"{name} with {values}\n{generated.text}")
         for _, guards in guarded:
             assert all((guard == 0xA5).all() for guard in guards), "a write outside a buffer"
+
+
+def _nearest_root(x):
+    """On some CPUs, eager's square root is one place from the nearest float."""
+    return torch.where(x < 0, math.nan, x).double().apply_(math.sqrt).to(x.dtype)
 
 
 def _guarded(tensor, misalign, device):
@@ -395,8 +402,7 @@ def _over_edges(name, dtype, arity, expressions, values=None, **comparison):
 def _op_case(op, dtype):
     row = OPS[op]
     rounds = row.cost > OPS["div"].cost and op not in ("rem", "nextafter")
-    # On some CPUs, eager's square root is one place from the nearest float.
-    closeness = "relative" if rounds or op in ("fma", "sqrt") else "exact"
+    closeness = "relative" if rounds or op == "fma" else "exact"
     return _over_edges(
         f"{op}_{TYPE_NAMES[dtype]}",
         dtype,
