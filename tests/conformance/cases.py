@@ -28,7 +28,7 @@ class Case(NamedTuple):
     entry: str
     dtype: str
     shapes: str = "static"
-    target: str = "llvm"
+    target: str = "llvm"  # "triton" is Triton's interpreter, and "cuda" is Triton on a GPU.
 
     def __str__(self):
         return "/".join(self)
@@ -36,6 +36,10 @@ class Case(NamedTuple):
     @property
     def info(self):
         return ENTRIES[self.source][self.entry]
+
+    @property
+    def device(self):
+        return "cuda" if self.target == "cuda" else "cpu"
 
 
 class Call(NamedTuple):
@@ -45,20 +49,21 @@ class Call(NamedTuple):
 
 
 def all_cases(sources=tuple(ENTRIES), dtypes=DTYPES, shapes=SHAPES, target="llvm"):
-    return [
+    cases = [
         Case(source, entry, dtype, kind, target)
         for source in sources
         for kind in shapes
         for dtype in dtypes
-        for entry, info in ENTRIES[source].items()
-        if _supports(source, info, getattr(torch, dtype))
+        for entry in ENTRIES[source]
     ]
+    return [case for case in cases if _is_supported(case)]
 
 
-def _supports(source, info, dtype):
-    if source == "module":
+def _is_supported(case):
+    dtype = getattr(torch, case.dtype)
+    if case.source == "module":
         return dtype.is_floating_point
-    return dtype in info.supported_dtypes("cpu")
+    return dtype in case.info.supported_dtypes(case.device)
 
 
 def calls_of(case, limit, seed=0):
@@ -66,28 +71,30 @@ def calls_of(case, limit, seed=0):
     torch.manual_seed(seed)
     random.seed(seed)
     make = _op_calls if case.source == "op" else _module_calls
-    calls = dict(enumerate(make(case.info, getattr(torch, case.dtype))))
+    calls = dict(enumerate(make(case.info, case.device, getattr(torch, case.dtype))))
     chosen = _varied(calls, limit, random.Random(zlib.crc32(f"{case}/{seed}".encode())))
-    if excuse := excuse_for(case):
+    if (excuse := excuse_for(case)) and excuse.witness in calls:
         chosen[excuse.witness] = calls[excuse.witness]
     return chosen
 
 
-def _op_calls(info, dtype):
-    differentiable = dtype.is_floating_point and dtype in info.supported_backward_dtypes("cpu")
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable):
+def _op_calls(info, device, dtype):
+    differentiable = dtype.is_floating_point and dtype in info.supported_backward_dtypes(device)
+    for sample in info.sample_inputs(device, dtype, requires_grad=differentiable):
         yield Call(info.op, (sample.input, *sample.args), dict(sample.kwargs))
 
 
-def _module_calls(info, dtype):
+def _module_calls(info, device, dtype):
     for training in (True, False) if info.train_and_eval_differ else (True,):
         samples = info.module_inputs_func(
-            info, device="cpu", dtype=dtype, requires_grad=True, training=training
+            info, device=device, dtype=dtype, requires_grad=True, training=training
         )
         for sample in samples:
             made, given = sample.constructor_input, sample.forward_input
             if given is not None:
-                module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+                module = (
+                    info.module_cls(*made.args, **made.kwargs).to(device, dtype).train(training)
+                )
                 if info.is_lazy:
                     module(*given.args, **given.kwargs)
                 yield Call(module, given.args, given.kwargs)

@@ -76,7 +76,7 @@ def _with_tangents(results):
         if isinstance(result, torch.Tensor) and result.requires_grad:
             # Every float type holds these exactly, so the float64 run gets the same ones.
             tangent = torch.randn(result.shape, generator=generator).bfloat16()
-            yield result, tangent.to(result.dtype)
+            yield result, tangent.to(result.device, result.dtype)
 
 
 def differences(got, want, exact):
@@ -101,7 +101,7 @@ def differences(got, want, exact):
 def _facts(value, everything):
     if not isinstance(value, torch.Tensor):
         return {"type": type(value)}
-    facts = {"type": (value.dtype, value.layout), "shape": value.shape}
+    facts = {"type": (value.dtype, value.layout, value.device), "shape": value.shape}
     facts["requires_grad"] = value.requires_grad
     if value.layout is torch.strided and value.numel():
         facts["strides"] = [step for size, step in zip(value.shape, value.stride()) if size > 1]
@@ -134,7 +134,7 @@ def _value_difference(ours, theirs, exact, name):
 
 
 def _widened(tensor):
-    tensor = tensor.detach().to_dense()
+    tensor = tensor.detach().to_dense().cpu()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj().to(torch.complex128))
     return tensor.double() if tensor.is_floating_point() else tensor

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 import firesteel
+from firesteel.backend import backend as firesteel_backend
 from tests.conformance.cases import calls_of, traceable_random_ops
 from tests.conformance.compare import call_each, differences, observe, without_gradients
 from tests.lazy.support import through_lazy
@@ -39,6 +40,7 @@ def judge(case, limit, seed=0):
     verdict, start = Verdict(str(case)), time.process_time()
     with warnings.catch_warnings(action="ignore"), traceable_random_ops():
         calls = _those_eager_runs(calls_of(case, limit, seed))
+        _check_device(case, "an eager sample")
         positions = list(calls)
         for first in range(0, len(positions), _BATCH):
             _decide(verdict, case, {at: calls[at] for at in positions[first : first + _BATCH]})
@@ -82,13 +84,14 @@ def _those_eager_runs(calls):
 def _problems(case, calls, backend):
     torch.compiler.reset()
     firesteel.reset()
-    options = {"target": case.target, "eager_random": True} if backend == "firesteel" else None
+    options = {"target": "auto" if case.device == "cuda" else case.target, "eager_random": True}
     compiled = torch.compile(
         call_each,
-        backend=backend,
+        # The object, since a checkout that is not installed has no entry point.
+        backend=firesteel_backend if backend == "firesteel" else backend,
         fullgraph=True,
         dynamic=case.shapes == "dynamic",
-        options=options,
+        options=options if backend == "firesteel" else None,
     )
     if (case.shapes, backend) == ("lazy", "firesteel"):
         firesteel.lazy.metrics(reset=True)
@@ -98,6 +101,8 @@ def _problems(case, calls, backend):
             got = observe(compiled, calls)
     except Exception as error:
         return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
+    finally:
+        _check_device(case, backend)
 
     @functools.cache
     def exact(position):
@@ -111,6 +116,15 @@ def _problems(case, calls, backend):
     for at, (ours, theirs) in enumerate(zip(got, observe(call_each, calls), strict=True)):
         found |= differences(ours, theirs, functools.partial(exact, at) if has_values else None)
     return found
+
+
+def _check_device(case, culprit):
+    """After a device-side assert everything fails, which must not pass for torch's failure."""
+    if case.device == "cuda":
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise RuntimeError(f"{culprit} spoilt the CUDA context: {error}") from None
 
 
 def _text(problems):

@@ -13,6 +13,7 @@ from tests.conformance import exceptions
 from tests.conformance.cases import Case
 from tests.conformance.compare import differences
 from tests.conformance.judge import Verdict, judge
+from tests.conformance.order import most_telling_first
 from tests.conformance.report import complaint
 from tests.conformance.workers import survive
 
@@ -79,6 +80,45 @@ def test_a_crash_or_a_hang_costs_one_job():
         ("b", "B", None),
     ]
     assert list(survive(work, ["hang"], timeout=0.1)) == [("hang", None, "no answer in 0.1 s")]
+
+
+def test_a_worker_that_raises_is_replaced():
+    state = []
+
+    def work(job):
+        if job == "spoil" or state:
+            state.append(job)
+            raise RuntimeError("device-side assert")
+        return job
+
+    spoilt, after = survive(work, ["spoil", "next"], timeout=60)
+    assert "device-side assert" in spoilt[2]
+    assert after == ("next", "next", None)
+
+
+def test_jobs_go_round_a_busy_worker_and_end_at_the_deadline():
+    answers = survive(time.sleep, [60, 0, 0], timeout=60, workers=2)
+    assert [next(answers), next(answers)] == [(0, None, None)] * 2
+    answers.close()
+    assert list(survive(time.sleep, [60], timeout=60, deadline=time.monotonic() + 0.1)) == []
+
+
+def test_a_spawned_worker_answers():
+    assert list(survive(abs, [-1], timeout=60, method="spawn")) == [(-1, 1, None)]
+
+
+def test_entries_with_lowerings_come_first_in_every_dtype():
+    cases = [
+        Case("op", entry, dtype, shapes)
+        for shapes in ("static", "dynamic")
+        for dtype in ("float32", "bfloat16")
+        for entry in ("sort", "sin")
+    ]
+    assert [(case.entry, case.shapes) for case in most_telling_first(cases)] == [
+        (entry, shapes)
+        for entry in ("sin", "sort")
+        for shapes in ("static", "static", "dynamic", "dynamic")
+    ]
 
 
 def test_shards_divide_the_cases():
