@@ -85,21 +85,6 @@ def test_an_entry_under_another_name_is_a_miss(store):
     assert list(store.read(OTHER_KEY)) == []
 
 
-def test_an_entry_that_anybody_can_change_is_a_miss(store):
-    store.write(KEY, b"code")
-    entry_files(store)[0].chmod(0o666)
-    assert list(store.read(KEY)) == []
-
-
-def test_an_entry_of_another_user_is_a_miss(store, monkeypatch):
-    store.write(KEY, b"code")
-    if os.geteuid() == 0:
-        os.chown(entry_files(store)[0], 12345, -1)
-    else:
-        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert list(store.read(KEY)) == []
-
-
 @pytest.mark.parametrize("limit", [{"max_bytes": 3500}, {"max_entries": 3}])
 def test_the_entries_unused_for_longest_make_room(cache_dir, limit):
     store = Store(cache_dir, **limit)
@@ -132,7 +117,7 @@ def test_a_partial_file_is_swept_only_once_it_is_old(store):
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_warns_once_and_leaves_nothing(store, monkeypatch, caplog, code):
-    def refuse(*args):
+    def refuse(*args, **keywords):
         raise OSError(code, os.strerror(code))
 
     store.write(KEY, b"kept")

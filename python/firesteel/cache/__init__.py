@@ -5,21 +5,29 @@ import os
 from pathlib import Path
 
 from .store import Store, Usage
+from .trust import Trust
 
 __all__ = ["Store", "Usage", "open_store"]
 
 
 def open_store() -> Store:
     """The cache in `FIRESTEEL_CACHE_DIR`, or else in the user's cache folder."""
-    folder = os.environ.get("FIRESTEEL_CACHE_DIR")
-    if not folder:
-        import platformdirs
+    return _store_in(_folder(), os.environ.get("FIRESTEEL_CACHE_GROUP"))
 
-        folder = platformdirs.user_cache_dir("firesteel")
-    return _store_in(Path(os.path.expanduser(folder)).absolute())
+
+def _folder() -> Path | None:
+    try:
+        folder = os.environ.get("FIRESTEEL_CACHE_DIR")
+        if not folder:
+            import platformdirs
+
+            folder = platformdirs.user_cache_dir("firesteel")
+        return Path(folder).expanduser().absolute()
+    except (RuntimeError, FileNotFoundError):  # No home folder, or no working directory.
+        return None
 
 
 @functools.cache
-def _store_in(folder: Path) -> Store:
+def _store_in(folder: Path | None, group: str | None) -> Store:
     """One for each folder, so that a process warns about a folder once."""
-    return Store(folder)
+    return Store(folder, Trust(group))

@@ -1,18 +1,21 @@
 """Checked, bounded files of bytes that any number of processes share."""
 
+import errno
 import hashlib
 import logging
 import os
 import re
+import secrets
 import stat
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
+
+from .trust import Trust, Untrusted
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,9 @@ class Usage:
 class Store:
     """A cache folder. No trouble with the disk stops a compile: a read misses, a write warns."""
 
-    folder: Path
+    # None if the process has no home, or a relative path has no working directory to start from.
+    folder: Path | None
+    trust: Trust = field(default_factory=Trust)
     max_bytes: int = 10**9
     # Each write lists the folder, so the number of files is bounded too.
     max_entries: int = 5000
@@ -45,10 +50,12 @@ class Store:
 
     def read(self, key: bytes) -> Iterator[bytes]:
         """The intact entries under `key`, most recently used first."""
-        found = [entry for path in self._slots(key) if (entry := self._read_file(path, key))]
-        for _, path, payload in sorted(found, reverse=True):
-            with suppress(OSError):
-                os.utime(path)
+        found = []
+        with self._missing_on_error(), self._open("blocks") as blocks:
+            found = [x for name in _slots(key) if (x := self._read_file(blocks, name, key))]
+        for _, name, payload in sorted(found, reverse=True):
+            with suppress(OSError), self._open("blocks") as blocks:
+                os.utime(name, dir_fd=blocks, follow_symlinks=False)
             yield payload
 
     def write(self, key: bytes, payload: bytes) -> None:
@@ -56,8 +63,10 @@ class Store:
         if _HEADER_BYTES + len(payload) > self.max_bytes:
             return
         try:
-            self._write_file(self._slot_to_fill(key), _header(key, payload) + payload)
-            self._evict()
+            with self._open("blocks", create=True) as blocks:
+                name = self._slot_to_fill(blocks, key)
+                self._write_file(blocks, name, _header(key, payload) + payload)
+                self._evict(blocks)
         except OSError as error:
             self._warn(error)
 
@@ -70,8 +79,7 @@ class Store:
         """
         with ExitStack() as held:
             try:
-                # Lock files cannot be deleted safely, so keys share a bounded number of them.
-                lock = FileLock(self._make_folder("locks") / f"{key.hex()[:3]}.lock", mode=0o600)
+                lock = self._lock(key)
                 try:
                     held.enter_context(lock.acquire(blocking=False))
                 except Timeout:
@@ -82,87 +90,130 @@ class Store:
             yield
 
     def usage(self) -> Usage:
-        sizes = [status.st_size for _, status in self._list(_ENTRY_NAME)]
+        sizes = []
+        with suppress(FileNotFoundError), self._open("blocks") as blocks:
+            sizes = [status.st_size for _, status in _list(blocks, _ENTRY_NAME)]
         return Usage(len(sizes), sum(sizes))
 
     def clear(self) -> Usage:
         """Delete the entries, and nothing else that is in the folder. Returns what went."""
         usage = self.usage()
-        for path, _ in self._list(_ENTRY_NAME) + self._list(_PARTIAL_NAME):
-            path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError), self._open("blocks") as blocks:
+            for name, _ in _list(blocks, _ENTRY_NAME) + _list(blocks, _PARTIAL_NAME):
+                _remove(blocks, name)
         return usage
 
-    def _slots(self, key: bytes) -> list[Path]:
-        return [self.folder / "blocks" / f"{key.hex()}.{slot}.entry" for slot in _SLOTS]
+    def located(self) -> Path:
+        """The folder. Raises `OSError` if there is none."""
+        if self.folder is None:
+            raise OSError(errno.EINVAL, "the home folder or the working directory is missing")
+        return self.folder
 
-    def _slot_to_fill(self, key: bytes) -> Path:
+    def _open(self, name: str, create: bool = False) -> AbstractContextManager[int]:
+        return self.trust.folder(self.located(), name, create)
+
+    def _lock(self, key: bytes) -> BaseFileLock:
+        # Lock files cannot be deleted safely, so keys share a bounded number of them.
+        path = self.located() / "locks" / f"{key.hex()[:3]}.lock"
+        with (
+            self._open("locks", create=True) as locks,
+            suppress(FileNotFoundError),
+            self.trust.file(path, locks),
+        ):
+            log.debug("%s is there from an earlier compile", path)
+        return FileLock(path, mode=self.trust.file_mode)
+
+    def _slot_to_fill(self, blocks: int, key: bytes) -> str:
         """An empty or damaged slot, or else the one that has gone unused for longest."""
         taken = []
-        for path in self._slots(key):
-            entry = self._read_file(path, key)
+        for name in _slots(key):
+            entry = self._read_file(blocks, name, key)
             if entry is None:
-                return path
+                return name
             taken.append(entry[:2])
         return min(taken)[1]
 
-    def _read_file(self, path: Path, key: bytes) -> tuple[int, Path, bytes] | None:
-        try:
-            with path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                if not _is_trusted(status) or status.st_size > self.max_bytes:
-                    return None
-                header, payload = file.read(_HEADER_BYTES), file.read()
-        except OSError:
-            return None
-        return (status.st_mtime_ns, path, payload) if header == _header(key, payload) else None
+    def _read_file(self, blocks: int, name: str, key: bytes) -> tuple[int, str, bytes] | None:
+        path = self.located() / "blocks" / name
+        with self._missing_on_error(), self.trust.file(path, blocks) as descriptor:
+            status = os.fstat(descriptor)
+            if status.st_size <= self.max_bytes:
+                with open(descriptor, "rb", closefd=False) as file:
+                    header, payload = file.read(_HEADER_BYTES), file.read()
+                if header == _header(key, payload):
+                    return status.st_mtime_ns, name, payload
+        return None
 
-    def _write_file(self, path: Path, content: bytes) -> None:
+    def _write_file(self, blocks: int, name: str, content: bytes) -> None:
         # There is no fsync: what a power cut tears fails its checksum.
-        handle, partial = tempfile.mkstemp(suffix=".partial", dir=self._make_folder("blocks"))
+        partial = f"{secrets.token_hex(8)}.partial"
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=blocks)
         try:
-            with open(handle, "wb") as file:
+            with open(descriptor, "wb") as file:
+                self.trust.share(descriptor, self.trust.file_mode)
                 file.write(content)
             # Somebody may be clearing the cache.
             with suppress(FileNotFoundError):
-                os.replace(partial, path)
+                os.replace(partial, name, src_dir_fd=blocks, dst_dir_fd=blocks)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            _remove(blocks, partial)
 
-    def _make_folder(self, name: str) -> Path:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self.folder / name).mkdir(mode=0o700, exist_ok=True)
-        return self.folder / name
-
-    def _evict(self) -> None:
-        for path, status in self._list(_PARTIAL_NAME):
+    def _evict(self, blocks: int) -> None:
+        for name, status in _list(blocks, _PARTIAL_NAME):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                path.unlink(missing_ok=True)
-        newest_first = sorted(self._list(_ENTRY_NAME), key=lambda file: -file[1].st_mtime_ns)
+                _remove(blocks, name)
+        newest_first = sorted(_list(blocks, _ENTRY_NAME), key=lambda file: -file[1].st_mtime_ns)
         total = 0
-        for count, (path, status) in enumerate(newest_first, start=1):
+        for count, (name, status) in enumerate(newest_first, start=1):
             total += status.st_size
             if total > self.max_bytes or count > self.max_entries:
-                path.unlink(missing_ok=True)
+                _remove(blocks, name)
 
-    def _list(self, pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
-        files = []
-        with suppress(FileNotFoundError), os.scandir(self.folder / "blocks") as listing:
-            for item in listing:
-                if pattern.fullmatch(item.name) and item.is_file():
-                    with suppress(FileNotFoundError):
-                        files.append((Path(item.path), item.stat()))
-        return files
+    @contextmanager
+    def _missing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Untrusted as error:
+            self._warn(error)
+        except OSError:
+            pass
 
     def _warn(self, error: OSError) -> None:
         # A log record, because `-W error` would turn a Python warning into a failed run.
         if not self._warned:
             self._warned = True
-            log.warning(
-                "firesteel cannot write to its cache in %s (%s), so the next run will compile "
-                "again. Set FIRESTEEL_CACHE_DIR to a folder that can be written.",
-                self.folder,
-                error.strerror or error,
+            log.warning("firesteel %s", self.explain(error))
+
+    def explain(self, error: OSError) -> str:
+        """What went wrong and what to do, as a sentence that lacks its subject."""
+        if isinstance(error, Untrusted):
+            return (
+                f"does not trust its cache, which holds code: {error.strerror}. Set "
+                "FIRESTEEL_CACHE_DIR to a folder that only you can write, or name the group "
+                "that shares this one in FIRESTEEL_CACHE_GROUP."
             )
+        place = f" in {self.folder}" if self.folder else ""
+        return (
+            f"cannot write to its cache{place} ({error.strerror or error}), so the next run will "
+            "compile again. Set FIRESTEEL_CACHE_DIR to a folder that can be written."
+        )
+
+
+def _slots(key: bytes) -> list[str]:
+    return [f"{key.hex()}.{slot}.entry" for slot in _SLOTS]
+
+
+def _list(folder: int, pattern: re.Pattern[str]) -> list[tuple[str, os.stat_result]]:
+    files = []
+    for name in filter(pattern.fullmatch, os.listdir(folder)):
+        with suppress(FileNotFoundError):
+            files.append((name, os.lstat(name, dir_fd=folder)))
+    return [(name, status) for name, status in files if not stat.S_ISDIR(status.st_mode)]
+
+
+def _remove(folder: int, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
 
 
 def _header(key: bytes, payload: bytes) -> bytes:
@@ -170,8 +221,3 @@ def _header(key: bytes, payload: bytes) -> bytes:
     checksum = hashlib.sha256(key)
     checksum.update(payload)
     return _MAGIC + checksum.digest()
-
-
-def _is_trusted(status: os.stat_result) -> bool:
-    """An entry is code, so it must not be one that another user wrote or could have changed."""
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & stat.S_IWOTH

@@ -21,7 +21,7 @@ def run(action: str) -> int:
         else:
             raise ValueError(f"The cache has no action {action!r}. It has 'info' and 'clear'.")
     except OSError as error:
-        print(f"firesteel cannot use its cache in {store.folder}: {error}", file=sys.stderr)
+        print(f"firesteel {store.explain(error)}", file=sys.stderr)
         return 1
     return 0
 

@@ -111,15 +111,13 @@ def _gpu() -> str:
 
 def _cache() -> str:
     store = open_store()
-    nearest = next(path for path in (store.folder, *store.folder.parents) if path.exists())
     try:
+        folder = store.located()
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
         usage = store.usage()
     except OSError as error:
-        raise RuntimeError(
-            f"cannot write to {store.folder} ({error.strerror}), so every run compiles again. "
-            "Set FIRESTEEL_CACHE_DIR to another folder."
-        ) from None
+        raise RuntimeError(store.explain(error)) from None
     return f"{store.folder}: {usage.entries} entries, {decimal(usage.bytes)}"
 
 
