@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import firesteel
 from firesteel import cache, pipeline
+from firesteel._compat import machine
 from firesteel.aot import ambient_key
 from firesteel.cache.key import source_digest
 from firesteel.options import Options
-from firesteel.runtime import machine
 from tests.aot.scenario import inputs, stack
 
 HIT, MISS = (1, 0), (0, 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from .. import extensions
-from ..runtime import machine
+from .._compat import machine
 
 
 def entry_key(block: bytes, ambient: bytes, device_types: Iterable[str]) -> bytes | None:

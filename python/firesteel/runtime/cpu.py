@@ -5,9 +5,9 @@ import struct
 import zlib
 from dataclasses import dataclass, field
 
+from .._compat.machine import instruction_set
 from .._compat.native import THREAD_COUNT, address_of, direct_data_pointers
 from .._core.launch import Launch, matmul_address
-from .machine import instruction_set
 from .program import CompiledKernel
 
 # The one function that a kernel imports from the extension, not from torch.

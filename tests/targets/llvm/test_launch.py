@@ -189,7 +189,7 @@ def test_a_kernel_runs_in_another_process_without_llvm(tmp_path):
     torch.save(compiled(BY_NAME["atan_f32"]), tmp_path / "kernel")
     script = """
 import sys, torch
-from firesteel.runtime.machine import fingerprint
+from firesteel._compat.machine import fingerprint
 x, result = torch.linspace(-3, 3, 64), torch.zeros(64)
 torch.load(sys.argv[1], weights_only=False).load()(x, result)
 fingerprint(["cpu"])

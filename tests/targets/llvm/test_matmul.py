@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from firesteel import pipeline
-from firesteel.runtime.machine import instruction_set
+from firesteel._compat.machine import instruction_set
 from tests.support import assert_all_match_eager, assert_matches_eager, compiled, recorded_results
 
 pytestmark = pytest.mark.skipif(

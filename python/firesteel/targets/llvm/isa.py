@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from ..._compat.machine import instruction_set
 from ...errors import CompileError
-from ...runtime.machine import instruction_set
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
+from ..._compat.machine import instruction_set
 from ..._core.launch import matmul_address
 from ...ir.kernel import Index
 from ...ir.plan import Call, Plan, View
 from ...runtime.cpu import MATMUL, CpuKernel, checksum_of
-from ...runtime.machine import instruction_set
 from .link import jump_to
 
 _MATMULS = frozenset(f"aten.{op}.default" for op in ("mm", "addmm", "bmm", "baddbmm"))
