@@ -1,8 +1,11 @@
 """What about this machine decides the code that is generated for it."""
 
-import importlib.metadata
+import functools
+import hashlib
+import importlib.util
 import platform
 from collections.abc import Collection
+from pathlib import Path
 
 import torch
 
@@ -23,8 +26,20 @@ def fingerprint(device_types: Collection[str]) -> str:
 
         parts.append(f"llvmlite {llvmlite.__version__}")
     if "cuda" in device_types:
-        parts.append(importlib.metadata.version("triton"))
+        parts.append(_triton_build())
         for index in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(index)
             parts.append(f"{gpu.name} sm_{gpu.major}{gpu.minor} {gpu.multi_processor_count}")
     return "\n".join(parts)
+
+
+@functools.cache
+def _triton_build() -> str:
+    """Tells Tritons apart without importing one, whatever its distribution is called."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        return "no triton"
+    entry = Path(spec.origin)  # It holds the version, which nightly builds have in common.
+    libraries = sorted(entry.parent.glob("_C/*.so"))
+    sizes = [library.stat().st_size for library in libraries]
+    return f"triton {hashlib.sha256(entry.read_bytes()).hexdigest()} {sizes}"

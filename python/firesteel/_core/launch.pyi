@@ -1,12 +1,27 @@
 from collections import abc
 from typing import Any, Self, final
 
-__all__ = ["ARENA_BYTES", "Launch", "Sequence", "matmul_address"]
+__all__ = ["ARENA_BYTES", "GpuLaunch", "Launch", "Sequence", "matmul_address"]
 
 def matmul_address(instruction_set: str) -> int | None:
     """Where the built-in matmul for an instruction set starts, if this CPU can run one."""
 
 ARENA_BYTES: int
+
+@final
+class GpuLaunch:
+    """Takes the number of programs, then the kernel's pointers and integers, then its floats."""
+
+    def __new__(
+        cls,
+        driver: abc.Sequence[int],
+        handles: tuple[int, int],
+        shape: tuple[int, int],
+        arity: tuple[int, int, int],
+        current_stream: abc.Callable[[], int],
+        error: abc.Callable[[int], Exception],
+    ) -> Self: ...
+    def __call__(self, programs: int, /, *args: float) -> None: ...
 
 @final
 class Launch:

@@ -1,19 +1,20 @@
 """Loads cubins and launches them through the CUDA driver, on torch's current stream.
 
-Triton's own launcher would need a C compiler, and Triton itself, at every warm start.
+Triton's own launcher would need a C compiler, and Triton itself, at every warm start. NVIDIA's
+`cuda-bindings` would not save this file: a launch has to be made from Rust to be cheap, and torch
+does not bring that package with every Python or from every source.
 """
 
 import ctypes
 import functools
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
 from .._compat.cuda import stream_getter
 from .._compat.triton_compiler import Binary
+from .._core.launch import GpuLaunch
 
-_Extra: Any = c_char_p * 5  # It also takes integers, as addresses.
 # The driver's functions, as cuda.h declares them. Each returns zero or an error code.
 PROTOTYPES = {
     "cuInit": [c_uint],
@@ -28,11 +29,9 @@ PROTOTYPES = {
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
 }
-CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE = 1, 2
+_FOR_A_LAUNCH = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
-_MOST_PROGRAMS = 2**31 - 1
-_PACKED = {"i32": "i", "i64": "q", "fp64": "d"}
 
 
 class Driver:
@@ -79,39 +78,21 @@ class Driver:
             self._functions[index, binary] = function
         return self._functions[index, binary]
 
-    def launcher(self, binary: Binary, types: Sequence[str], index: int) -> Callable[..., None]:
+    def launcher(self, binary: Binary, types: Sequence[str], index: int) -> GpuLaunch:
         """A function of the number of programs and the arguments, with addresses for pointers."""
-        function, context = self.function(binary, index), self.primary_context(index)
-        layout = parameter_layout(binary, types)
-        pack, size = layout.pack, struct.pack("N", layout.size)
-        hidden = (0,) * binary.hidden_pointers
-        shape = (1, 1, binary.threads, 1, 1, binary.shared_bytes)
-        current_stream = stream_getter()
-        current_context, launch_kernel = self.library.cuCtxGetCurrent, self.library.cuLaunchKernel
-
-        def launch(programs: int, *args: float) -> None:
-            if programs > _MOST_PROGRAMS:
-                raise RuntimeError(f"{binary.entry} needs {programs} blocks; CUDA allows 2**31 - 1")
-            packed = pack(*args, *hidden)
-            extra = _Extra(
-                CU_LAUNCH_PARAM_BUFFER_POINTER, packed, CU_LAUNCH_PARAM_BUFFER_SIZE, size
-            )
-            call = (function, programs, *shape, current_stream(index), None, extra)
-            current = c_void_p()
-            current_context(current)
-            # Another device may be current, or, in a new thread, none.
-            if current.value != context.value:
-                self.within(context, "cuLaunchKernel", *call)
-            elif code := launch_kernel(*call):
-                raise self.error("cuLaunchKernel", code)
-
-        return launch
+        floats = types.count("fp64")
+        return GpuLaunch(
+            [_address(getattr(self.library, name)) for name in _FOR_A_LAUNCH],
+            (_address(self.function(binary, index)), _address(self.primary_context(index))),
+            (binary.threads, binary.shared_bytes),
+            (len(types) - floats, floats, binary.hidden_pointers),
+            functools.partial(stream_getter(), index),
+            functools.partial(self.error, "cuLaunchKernel"),
+        )
 
 
-def parameter_layout(binary: Binary, types: Sequence[str]) -> struct.Struct:
-    """A kernel's parameters lie as in a C struct."""
-    codes = ["P" if kind.startswith("*") else _PACKED[kind] for kind in types]
-    return struct.Struct("".join(codes) + "P" * binary.hidden_pointers)
+def _address(pointer: c_void_p) -> int:
+    return ctypes.cast(pointer, c_void_p).value or 0
 
 
 @functools.cache

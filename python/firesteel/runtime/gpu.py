@@ -3,12 +3,17 @@
 import builtins
 import functools
 import os
+import pickle
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
+from .. import cache
 from .._compat.triton_compiler import Binary, Source, compile_source
+from ..cache.key import entry_key
 from ..errors import CompileError
 from . import cuda_driver
 from .program import CompiledKernel
@@ -62,8 +67,22 @@ class CudaKernel(TritonKernel):
     capability: int
 
     def prepare(self, variant: Variant) -> Run:
-        binary = variant.binary or compile_source(variant.source, self.capability)
+        binary = variant.binary or _late_binary(variant.source, self.capability)
         return cuda_driver.driver().launcher(binary, variant.source.types, self.device_index)
+
+
+def _late_binary(source: Source, capability: int) -> Binary:
+    """Compiles a variant that a launch turns out to need, unless an earlier process has."""
+    config = torch.compiler.config
+    key = entry_key(repr((source, capability)).encode(), config.cache_key_tag.encode(), ["cuda"])
+    if key is None or config.force_disable_caches:
+        return compile_source(source, capability)
+    store = cache.open_store()
+    for payload in store.read(key):
+        return pickle.loads(payload)
+    binary = compile_source(source, capability)
+    store.write(key, pickle.dumps(binary))
+    return binary
 
 
 @dataclass(frozen=True)

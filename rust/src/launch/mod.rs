@@ -1,3 +1,4 @@
+mod gpu;
 pub mod python;
 mod sequence;
 mod tensors;

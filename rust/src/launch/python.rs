@@ -6,6 +6,7 @@ use pyo3::exceptions::{PySystemError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
 
+use super::gpu::GpuLaunch;
 use super::sequence::{ARENA_BYTES, Sequence};
 use super::tensors::{Arity, Direct, words_of};
 use super::threads::{self, Entry, Parallel, Pool, Query};
@@ -133,6 +134,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         .call_method("register_at_fork", (), Some(&hook))?;
     module.add_function(wrap_pyfunction!(matmul_address, module)?)?;
     module.add("ARENA_BYTES", ARENA_BYTES)?;
+    module.add_class::<GpuLaunch>()?;
     module.add_class::<Sequence>()?;
     module.add_class::<Launch>()
 }

@@ -4,15 +4,20 @@ Device memory is host memory here, and a launch runs the kernel's source in Trit
 """
 
 import ctypes
-import struct
 import threading
 from typing import NamedTuple
 
 from firesteel._compat.triton_interpreter import interpret
-from firesteel.runtime.cuda_driver import PROTOTYPES, parameter_layout
+from firesteel.runtime.cuda_driver import PROTOTYPES
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, MISALIGNED = 1, 201, 400, 716
 _MESSAGE = ctypes.c_char_p(b"the driver's own words")
+_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp64": ctypes.c_double}
+
+
+def parameter_types(binary, source):
+    given = [ctypes.c_uint64 if kind[0] == "*" else _TYPES[kind] for kind in source.types]
+    return given + [ctypes.c_uint64] * binary.hidden_pointers
 
 
 class Launch(NamedTuple):
@@ -102,12 +107,13 @@ class FakeCuda:
         source = self.sources[binary]
         if self.failure or context != self.contexts[-1]:
             return self.failure or INVALID_HANDLE
-        assert programs > 0 and shape == [1, 1, 32 * source.warps, 1, 1] and parameters is None
+        assert programs > 0 and shape == [1, 1, 32 * source.warps, 1, 1] and extra is None
         assert binary.shared_bytes <= shared <= self.shared_limits.get(function, 48 * 1024)
-        first, buffer, second, size, end = struct.unpack("5P", ctypes.string_at(extra, 40))
-        assert (first, second, end) == (1, 2, 0)
-        packed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
-        args = parameter_layout(binary, source.types).unpack(packed)[: len(source.types)]
+        kinds = parameter_types(binary, source)
+        places = (ctypes.c_void_p * len(kinds)).from_address(parameters)
+        words = [kind.from_address(place).value for kind, place in zip(kinds, places)]
+        args, hidden = words[: len(source.types)], words[len(source.types) :]
+        assert not any(hidden)
         if any(arg % multiple for arg, multiple in zip(args, source.multiples)):
             return MISALIGNED
         self.launches.append(Launch(source, context, stream, programs))

@@ -1,5 +1,6 @@
 """What Triton's compiler makes of generated code. No GPU is needed."""
 
+import ctypes
 import re
 
 import pytest
@@ -8,9 +9,9 @@ from hypothesis import given
 
 from firesteel.ir.ops import OPS
 from firesteel.ir.printer import TYPE_NAMES
-from firesteel.runtime.cuda_driver import parameter_layout
 from tests.ir.kernels import BY_NAME, CASES, SOFTMAX, case, each_of, sizes
 from tests.ir.random_kernels import random_cases, seeded
+from tests.targets.triton.fake_cuda import parameter_types
 from tests.targets.triton.support import (
     access_bits,
     compiled,
@@ -147,14 +148,11 @@ def test_large_kernels_on_sm_80(case):
     assert spilled_bytes(binary) == 0
 
 
-def test_arguments_are_packed_where_the_cubin_expects_them():
+def test_the_cubin_takes_the_arguments_that_are_passed():
     kernel = BY_NAME["symbolic"]
     for variant in (0, -1):
         binary, _ = compiled(kernel, variant=variant)
         found = re.findall(r"Offset\s*: (0x\w+)\s+Size\s*: (0x\w+)", cuobjdump(binary, "-elf"))
         spans = sorted((int(offset, 16), int(size, 16)) for offset, size in found)
-        layout = parameter_layout(binary, variants_of(kernel)[variant].source.types)
-        packed = layout.pack(*range(1, len(spans) + 1))
-        assert layout.size == sum(spans[-1])
-        for number, (code, (offset, size)) in enumerate(zip(layout.format, spans, strict=True), 1):
-            assert memoryview(packed)[offset : offset + size].cast(code)[0] == number
+        kinds = parameter_types(binary, variants_of(kernel)[variant].source)
+        assert [size for _, size in spans] == [ctypes.sizeof(kind) for kind in kinds]

@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from firesteel._compat import machine
 from firesteel._compat.triton_compiler import compile_source
 from firesteel.errors import CompileError
 from firesteel.options import Options
@@ -139,20 +140,42 @@ def test_a_grid_past_the_limit_is_refused(cuda):
 
 
 def test_a_warm_start_does_not_import_triton(cuda):
+    """Not even for the general variant, which the first process compiled at a launch."""
     script = """
-import pickle, sys
-from unittest.mock import Mock
+import ctypes, pickle, sys
+from types import SimpleNamespace
 import torch
 from firesteel.runtime import cuda_driver
 
-library = Mock(**{f"{name}.return_value": 0 for name in cuda_driver.PROTOTYPES})
+called = []
+library = SimpleNamespace(**{
+    name: ctypes.CFUNCTYPE(ctypes.c_int, *types)(lambda *args, name=name: called.append(name) or 0)
+    for name, types in cuda_driver.PROTOTYPES.items()
+})
 cuda_driver.driver = lambda: cuda_driver.Driver(library)
 cuda_driver.stream_getter = lambda: abs
-pickle.load(sys.stdin.buffer).load()(torch.ones(1003), torch.ones(1003))
-assert library.cuLaunchKernel.call_count == 1
+launch = pickle.load(sys.stdin.buffer).load()
+launch(torch.ones(1003), torch.ones(1003))
+launch(torch.ones(1004)[1:], torch.ones(1003))
+assert called.count("cuLaunchKernel") == called.count("cuModuleLoadData") == 2
 assert not {"triton", "firesteel.targets"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(tail()[0]), check=True)
+    kernel, (x, y) = tail()
+    kernel.load()(torch.cat([x[:1], x])[1:], y)
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(kernel), check=True)
+
+
+def test_tritons_are_told_apart_without_a_distribution(monkeypatch, tmp_path):
+    def fingerprint(version, library):
+        (tmp_path / "_C").mkdir(exist_ok=True)
+        (tmp_path / "__init__.py").write_text(f"__version__ = {version!r}")
+        (tmp_path / "_C" / "libtriton.so").write_bytes(library)
+        return machine._triton_build.__wrapped__()
+
+    spec = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: spec)
+    builds = [("3.6.0", b"a"), ("3.7.0", b"a"), ("3.7.0", b"ab"), ("3.6.0", b"a")]
+    assert len({fingerprint(*build) for build in builds}) == 3
 
 
 def test_the_prototypes_are_those_of_cuda_h():
