@@ -14,6 +14,7 @@ from torch.fx import Node
 from .._compat import dynamo_nodes as nodes
 from .._compat import symbols
 from .._compat.examples import plain_tensors
+from .._compat.registrations import is_shipped
 
 # Marks what is known only by its address. `repr` escapes it, so no user's string holds it.
 LOCAL = "\0"
@@ -170,7 +171,9 @@ def _parts(value: Any) -> Any:
 def _name(value: Any) -> str | None:
     """A name that means the same in every process with these versions of Python and torch."""
     if isinstance(value, (nodes.Operator, nodes.OperatorPacket)):
-        return str(value) if nodes.qualified_name(value)[0] in _PINNED_NAMESPACES else None
+        namespace, name = nodes.qualified_name(value)
+        is_pinned = namespace in _PINNED_NAMESPACES and is_shipped(namespace, name)
+        return str(value) if is_pinned else None
     if isinstance(value, nodes.HigherOrderOperator):
         return f"higher_order.{value.name()}" if value.name() in nodes.SELF_CONTAINED_OPS else None
     if value is functools.partial:

@@ -4,6 +4,7 @@ import torch
 from torch.fx import Node
 
 from .._compat.operators import is_operator, operator_path, schema_of
+from .._compat.registrations import has_replaced_kernel
 from ..ir.plan import leaves
 from .draft import is_plain
 from .op import Lowering
@@ -11,6 +12,8 @@ from .ops import ANY_TENSORS, FLOAT8, PLAIN_TENSORS
 
 
 def find_lowering(node: Node) -> Lowering | None:
+    if has_replaced_kernel(node.target):
+        return None
     for name in names_of(node.target):
         if name in ANY_TENSORS:
             return ANY_TENSORS[name]
