@@ -68,6 +68,38 @@ def test_what_cannot_be_read_has_no_hash():
     assert code_hash(define("def f(): import my_own_helpers")) is None
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import os\ndef f(): return os.environ['A']",
+        "from os import environ\ndef f(): return environ['A']",
+        "from os import getenv\ndef f(): return getenv('A')",
+        "def f():\n import os\n return os.getenv('A')",
+        "def f(): return open('a').read()",
+        "import pathlib\nP = pathlib.Path('a')\ndef f(): return P.read_text()",
+        "def f(): return torch.load('a')",
+        "from torch import load\ndef f(): return load('a')",
+        "import numpy\ndef f(): return numpy.loadtxt('a')",
+        "def f(x): return torch.ops.elsewhere.scale(x)",
+        "def f(x):\n import torch as t\n return t.ops.elsewhere.scale.default(x)",
+        "def f(x):\n from torch import ops\n return ops.elsewhere.scale(x)",
+        "ns = torch.ops.elsewhere\ndef f(x, name): return getattr(ns, name)(x)",
+        "op = torch.ops.elsewhere.scale\ndef f(x): return op(x)",
+    ],
+)
+def test_what_may_change_unseen_has_no_hash(source):
+    with torch.library._scoped_library("elsewhere", "FRAGMENT") as library:
+        library.define("scale(Tensor x) -> Tensor")
+        assert code_hash(define(source)) is None
+
+
+def test_a_value_read_from_a_library_counts(monkeypatch):
+    function = define("import sys\ndef f(x): return torch.ops.aten.sin(x), sys.argv, sys.stderr")
+    before = code_hash(function)
+    monkeypatch.setattr(sys, "argv", ["other"])
+    assert before is not None and code_hash(function) not in (before, None)
+
+
 def test_the_hash_is_the_same_in_another_process():
     source = "S = {'a', 'b', 'c', aten.sin, aten.cos}\ndef f(x): return x in S or x in {'d', 'e'}"
     script = f"from firesteel.code_hash import code_hash\n{PRELUDE}{source}\nprint(code_hash(f))"

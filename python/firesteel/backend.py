@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._compat import redistribution
+from ._compat.global_state import guard_flushed_denormals
 from ._compat.runtime import is_unallocated_zeros
 from .collector import collection_postponed
 from .counters import Stats
@@ -36,6 +37,7 @@ class Backend:
             with recorder.phase("import"):
                 from . import blocks
             compiled = blocks.compile_graph(gm, example_inputs, parsed, self.session)
+        guard_flushed_denormals()
         recorder.add(graphs=1)
         return redistribution.announcing(gm, _allocating_zeros(compiled, example_inputs))
 

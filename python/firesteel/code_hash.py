@@ -6,12 +6,15 @@ import dis
 import functools
 import hashlib
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+
+from ._compat.registrations import is_shipped
 
 # Past this many objects, a function refers to too much to be told apart quickly.
 MAX_OBJECTS = 20_000
@@ -24,6 +27,19 @@ _CLASS_PLUMBING = {
     *("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__"),
 }
+# Through these, code learns of things that no key holds: the environment, files, time and chance.
+_OUTWARD_MODULES = {
+    *("os", "posix", "posixpath", "genericpath", "io", "_io", "pathlib", "glob", "shutil", "mmap"),
+    *("tempfile", "fileinput", "linecache", "configparser", "shelve", "dbm", "sqlite3", "codecs"),
+    *("gzip", "bz2", "lzma", "zipfile", "tarfile", "importlib", "pkgutil", "runpy", "subprocess"),
+    *("socket", "urllib", "http", "platform", "getpass", "argparse", "time", "datetime"),
+    *("random", "_random", "secrets", "uuid"),
+}
+_OUTWARD_BUILTINS = {"open", "input", "eval", "exec", "globals", "__import__"}
+# How libraries name the functions that read a file.
+_READS_A_FILE = re.compile(
+    r"(safe_)?(load|open)(txt|_file)?|read_\w+|from_?(file|pretrained)|genfromtxt|memmap"
+)
 
 
 class _Opaque(Exception):
@@ -101,13 +117,14 @@ def _object_parts(item: Any) -> Iterable[Any]:
     if isinstance(item, torch.Tensor):
         return _tensor_parts(item)
     if type(item).__module__ == "torch._ops" or hasattr(type(item), "py_impl"):
-        return (str(item),)  # an operator
+        return (_operator_name(item),)
     try:
         reducer = copyreg.dispatch_table.get(type(item))
         reduced = reducer(item) if reducer else item.__reduce_ex__(4)
     except Exception:
         raise _Opaque from None
     if isinstance(reduced, str):  # a global of an extension module
+        _refuse_file_readers([reduced])
         return _library(getattr(item, "__module__", None) or "builtins") or item.__module__, reduced
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
@@ -126,10 +143,16 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     # Not `__module__`, which a decorator copies from the function that it wraps.
     library = _library(function.__globals__.get("__name__", ""))
     yield library, function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)
+    if library:
+        _refuse_file_readers([function.__name__])
+    else:
+        yield [_library_member(*path) for path in _attribute_paths(function)]
     names: dict[str, None] = {}
     reads: dict[str, Any] = {}
     for step in _instructions(function.__code__):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not library:
+            if step.argval in _OUTWARD_BUILTINS and step.argval not in function.__globals__:
+                raise _Opaque
             reads[step.argval] = function.__globals__.get(step.argval)
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             names[step.argval] = None
@@ -152,6 +175,69 @@ def _members_read(value: Any, names: list[str], enclosing: tuple[Any, ...]) -> A
     return {name: _members_read(x, names, (*enclosing, value)) for name, x in members.items()}
 
 
+def _attribute_paths(function: types.FunctionType) -> list[tuple[object, list[str]]]:
+    """Each `a.b.c` in its code that starts at a global, a closure's cell or an import."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    roots = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+    paths: list[tuple[object, list[str]]] = []
+    names: list[str] = []
+    module = imported = None
+    for step in _instructions(function.__code__):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            names.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            module, imported = step.argval, sys.modules.get(step.argval.partition(".")[0])
+        elif step.opname == "IMPORT_FROM":
+            paths.append((sys.modules.get(module or ""), [step.argval]))
+            imported = getattr(paths[-1][0], step.argval, None)
+        elif step.opname != "EXTENDED_ARG":
+            # Some instructions name two variables.
+            variables = step.argval if type(step.argval) is tuple else (step.argval,)
+            names = []
+            if step.opname.startswith("STORE_") and imported is not None:
+                roots[variables[0]], imported = imported, None
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                paths.append((function.__globals__.get(step.argval), names))
+            elif "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
+                paths.append((roots.get(variables[-1]), names))
+    return paths
+
+
+def _library_member(value: object, names: list[str]) -> object:
+    """What a path into a library leads to, if the library's version does not say."""
+    if isinstance(value, type) and _library(value.__module__):
+        _refuse_file_readers(names)
+    if not isinstance(value, types.ModuleType):
+        return None
+    is_users = not _library(value.__name__)
+    for name in names:
+        if isinstance(value, types.ModuleType):
+            if _library(value.__name__):
+                _refuse_file_readers(names)
+            value = getattr(value, name, None)
+    if isinstance(value, types.ModuleType):
+        if value.__name__.startswith("torch.ops") and value.__name__ != "torch.ops.aten":
+            raise _Opaque  # Any op may be taken from it.
+        return None
+    if isinstance(value, types.FunctionType):
+        return None if is_users or _library(value.__globals__.get("__name__", "")) else value
+    is_data = type(value) in (*_LITERALS, tuple, list, dict, set)
+    return value if is_data or type(value).__module__ == "torch._ops" else None
+
+
+def _refuse_file_readers(names: list[str]) -> None:
+    if any(map(_READS_A_FILE.fullmatch, names)):
+        raise _Opaque
+
+
+def _operator_name(operator: object) -> str:
+    """A custom op may be given other code under the same name."""
+    namespace, *path = str(operator).split(".")
+    if path and namespace != "higher_order" and not is_shipped(namespace, path[0]):
+        raise _Opaque
+    return str(operator)
+
+
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
@@ -162,6 +248,8 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 def _library(module: str) -> str | None:
     """The module's name and version, if that says what its code is."""
     top = module.partition(".")[0]
+    if top in _OUTWARD_MODULES:
+        raise _Opaque
     if top in sys.stdlib_module_names or top in ("torch", "firesteel"):
         return module  # their versions are in every cache key
     package = getattr(sys.modules.get(top), "__dict__", {})

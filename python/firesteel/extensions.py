@@ -71,10 +71,20 @@ def fingerprint() -> str | None:
         return ""
     from .code_hash import code_hash
 
-    return code_hash(list(_additions.values()))
+    additions = [entry for entry in list(_additions.values()) if _bears_on_stored(entry[0])]
+    return code_hash(additions) if additions else ""
 
 
-def identity() -> str:
-    """Tells sets of additions apart within this process, also those with no fingerprint."""
-    known = fingerprint()
-    return str(list(_additions)) if known is None else known
+def serials() -> tuple[int, ...]:
+    """Changes whenever something is added or removed."""
+    return tuple(_additions)
+
+
+def _bears_on_stored(purpose: Hashable) -> bool:
+    """A block that calls a custom op is never reused, so that op's lowering is in no key."""
+    from ._compat.registrations import is_shipped
+
+    match purpose:
+        case ("lowering", namespace, name, *_) if namespace != "higher_order":
+            return is_shipped(namespace, name)
+    return True

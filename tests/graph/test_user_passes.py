@@ -127,3 +127,40 @@ def test_a_faulty_pass_is_named(bad_pass, message):
 def test_only_a_function_can_be_registered():
     with pytest.raises(TypeError, match="takes a function"):
         firesteel.register_pass("cse")
+
+
+def bypass(op):
+    def bypass_op(gm, analysis):
+        for node in gm.graph.find_nodes(op="call_function", target=op):
+            node.replace_all_uses_with(node.args[0])
+            gm.graph.erase_node(node)
+
+    return bypass_op
+
+
+def test_outputs_that_a_pass_makes_aliases_are_copied():
+    def f(x):
+        y = x + 1
+        return x.clone(), y, y.clone()
+
+    x = torch.arange(4.0)
+    with firesteel.register_pass(bypass(aten.clone.default)):
+        results = run_afresh(f, x)
+    torch.testing.assert_close(results, f(x))
+    assert len({tensor.data_ptr() for tensor in (x, *results)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("user_pass", "message"),
+    [
+        (bypass(aten.copy_.default), "are written to"),
+        (swap(aten.slice.Tensor, aten.slice_copy.Tensor), "no longer shares"),
+    ],
+)
+def test_a_pass_may_not_drop_a_write_or_a_view(user_pass, message):
+    def f(x):
+        y = x.add_(1) * 2
+        return y, y[1:]
+
+    with firesteel.register_pass(user_pass), pytest.raises(Exception, match=message):
+        run_afresh(f, torch.arange(4.0))

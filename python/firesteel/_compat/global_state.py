@@ -1,11 +1,17 @@
 """The switches in torch that change what a graph is traced or compiled to."""
 
+import functools
+import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import utils as aot_utils
+from torch._guards import Guard, TracingContext
 
 
 def autocast_state(device_types: Iterable[str]) -> list[tuple[Any, ...]]:
@@ -33,6 +39,7 @@ def kernel_choices() -> tuple[Any, ...]:
         torch._C._get_sdp_priority_order(),
         cuda.fp16_bf16_reduction_math_sdp_allowed(),
         torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_deterministic(),
         torch._C._get_mkldnn_enabled(),
         torch._C._get_nnpack_enabled(),
         # `get_float32_matmul_precision` raises once the newer switches have been used.
@@ -62,3 +69,34 @@ def inlined_saved_tensor_hooks() -> tuple[torch.fx.GraphModule, ...]:
     """The pack and unpack hooks, if AOTAutograd is going to trace them into the graphs."""
     hooks = aot_utils.top_saved_tensors_hooks()
     return tuple(hooks) if aot_utils.saved_tensors_hooks_are_inlineable(hooks) else ()
+
+
+def flushes_denormals() -> bool:
+    """Whether `torch.set_flush_denormal` is on in this thread. Python's own floats obey it too."""
+    return sys.float_info.min / 2 == 0
+
+
+def guard_flushed_denormals() -> None:
+    """Code compiled while denormals are flushed has lost its tiny constants. Dynamo misses that."""
+
+    def DENORMALS_FLUSHED(builder: GuardBuilder, guard: Guard) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(
+            ["___flushes_denormals()"],
+            ["torch.set_flush_denormal is on"],
+            closure_vars={"___flushes_denormals": flushes_denormals},
+        )
+
+    if flushes_denormals() and TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(DENORMALS_FLUSHED))
+
+
+def operator_namespaces() -> tuple[ModuleType | type, ...]:
+    """Beside `torch` itself, where tracing finds the functions that it calls on tensors."""
+    public = torch.Tensor, torch.nn.functional, torch.functional, torch.linalg, torch.special
+    return *public, torch.fft, torch._VF, torch._C._nn
+
+
+@functools.cache
+def operator_function_names() -> frozenset[str]:
+    """The functions in `torch` that are ops, unlike `torch.load`."""
+    return frozenset({*dir(torch._C._VariableFunctions), *torch.functional.__all__})

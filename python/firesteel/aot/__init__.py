@@ -10,7 +10,8 @@
 
 `ambient_key(options, device_types) -> bytes`
     Everything beside a graph and its inputs that decides what it compiles to. Two blocks share
-    their code only if both `key` and this are equal.
+    their code only if both `key` and this are equal. `settings_key` is the part of it that is
+    quick to read: all but the user's code.
 
 `CompiledBlock`
     `call(*args)` runs the block and returns a sequence.
@@ -21,7 +22,7 @@
     `programs` holds the inference Program, or the forward and the backward.
 """
 
-from .ambient import ambient_key
+from .ambient import ambient_key, settings_key
 from .block import CompiledBlock, compile_block
 
-__all__ = ["CompiledBlock", "ambient_key", "compile_block"]
+__all__ = ["CompiledBlock", "ambient_key", "compile_block", "settings_key"]

@@ -15,7 +15,7 @@ from .._compat.aot_autograd import Record
 from .._compat.examples import belongs_to_a_trace
 from ..cache.key import entry_key
 from ..options import Options
-from .ambient import ambient_allows_disk_cache, ambient_key
+from .ambient import portable_ambient_key
 from .guards import Guards
 
 log = logging.getLogger(__name__)
@@ -26,14 +26,15 @@ def disk_key(
 ) -> bytes | None:
     """None for a block that is neither looked up nor stored."""
     # A hit would run no stage, and so dump nothing.
-    if key is None or os.environ.get("FIRESTEEL_DUMP_DIR") or not ambient_allows_disk_cache():
+    if key is None or os.environ.get("FIRESTEEL_DUMP_DIR"):
         return None
     # A graph may make tensors on a device that none of its inputs is on.
     examples = [*example_inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
     device_types = {x.device.type for x in examples if isinstance(x, torch.Tensor)}
     if options.target == "triton":
         device_types.add("cuda")  # Triton's version counts even where it only interprets.
-    return entry_key(key, ambient_key(options, device_types), device_types)
+    ambient = portable_ambient_key(options, device_types)
+    return None if ambient is None else entry_key(key, ambient, device_types)
 
 
 def matching(key: bytes, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards, Record]]:

@@ -8,15 +8,10 @@ from pathlib import Path
 
 import torch
 
-from .. import extensions
 from .._compat import machine
 
 
-def entry_key(block: bytes, ambient: bytes, device_types: Iterable[str]) -> bytes | None:
-    """None when the user has added lowerings or passes that cannot be told from others."""
-    user_code = extensions.fingerprint()
-    if user_code is None:
-        return None
+def entry_key(block: bytes, ambient: bytes, device_types: Iterable[str]) -> bytes:
     versions = (sys.implementation.cache_tag, torch.__version__, torch.version.git_version)
     parts = (
         block,
@@ -24,7 +19,6 @@ def entry_key(block: bytes, ambient: bytes, device_types: Iterable[str]) -> byte
         versions,
         source_digest(Path(__file__).parent.parent),
         machine.fingerprint(sorted(device_types)),
-        user_code,
     )
     return hashlib.sha256(repr(parts).encode()).digest()
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from .._compat.examples import storage_of
 from .._compat.fake_ops import RestartAnalysis
 from ..errors import CompileError
 from ..pytree import tree_leaves
 from .analysis import Analysis
 from .metadata import same_type
-from .strides import copy_in_order, dense_order, same_strides
+from .strides import copy_in_order, copy_with_strides, dense_order, same_strides
 
 
 def run_user_passes(
@@ -24,6 +25,7 @@ def run_user_passes(
     analysis = Analysis(gm, role, is_called)
     inputs = gm.graph.find_nodes(op="placeholder")
     promised = [x.meta.get("val") if isinstance(x, Node) else x for x in _outputs(gm)]
+    written = _written_inputs(gm)
     for user_pass in passes:
         graph = gm.graph
         try:
@@ -35,7 +37,11 @@ def run_user_passes(
             graph.lint()
             if waiting := analysis.update():
                 raise CompileError(f"it left the node {waiting[0].name} without metadata")
+            if _written_inputs(gm) != written:
+                raise CompileError("it changed which of the graph's inputs are written to")
             _keep_outputs(gm, promised)
+            analysis.update()
+            _keep_aliasing(gm, promised, role)
             analysis.update()
         except RestartAnalysis:
             raise
@@ -77,6 +83,44 @@ def _keep_outputs(gm: GraphModule, promised: list[Any]) -> None:
                 )
             with gm.graph.inserting_before(output):
                 outputs[position] = copy_in_order(node, order)
+    _set_outputs(gm, outputs)
+
+
+def _keep_aliasing(gm: GraphModule, promised: list[Any], role: str) -> None:
+    """An output shares memory with the same inputs and outputs as before."""
+    inputs = {storage_of(x.meta.get("val")) for x in gm.graph.find_nodes(op="placeholder")}
+    # What each storage has become, or None for a copy that is made here.
+    successors: dict[int | None, int | None] = {storage: storage for storage in inputs}
+    outputs = _outputs(gm)
+    for position, (node, old) in enumerate(zip(outputs, promised)):
+        if (was := storage_of(old)) is None:
+            continue
+        now = storage_of(node.meta["val"])
+        if was not in successors and now not in successors.values():
+            successors[was] = now
+        elif successors.setdefault(was, None) != now:
+            # In training, most outputs are saved tensors, and AOTAutograd remakes the user's views.
+            if role == "inference" and _is_shared(was, inputs, promised):
+                raise CompileError(f"output {position} no longer shares the memory that it did")
+            if now in successors.values():
+                with gm.graph.inserting_before(gm.graph.output_node()):
+                    outputs[position] = copy_with_strides(node)
+    _set_outputs(gm, outputs)
+
+
+def _is_shared(storage: int, inputs: set[int | None], outputs: list[Any]) -> bool:
+    return storage in inputs or [*map(storage_of, outputs)].count(storage) > 1
+
+
+def _written_inputs(gm: GraphModule) -> set[Node]:
+    writes = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {
+        node.all_input_nodes[0] for node in writes if node.all_input_nodes[0].op == "placeholder"
+    }
+
+
+def _set_outputs(gm: GraphModule, outputs: list[Any]) -> None:
+    output = gm.graph.output_node()
     nodes = (x for x in outputs if isinstance(x, Node))
     output.args = map_arg(output.args, lambda _: next(nodes))
 

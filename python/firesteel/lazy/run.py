@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import aot, blocks
+from .. import aot, blocks, extensions
 from .._compat.dispatch import pristine_state
 from ..backend import backend
 from ..options import Options
@@ -90,7 +90,7 @@ def _input(trace: Trace, row: int) -> torch.Tensor:
 def _compiled(trace: Trace, rows: list[int], results: list[int], digest: int) -> Callable[..., Any]:
     session = backend.session
     # Kept among the blocks, so that whatever drops those drops it too.
-    key = ("lazy", digest, aot.ambient_key(_OPTIONS, ()))
+    key = ("lazy", digest, aot.settings_key(_OPTIONS, ()), extensions.serials())
     counts.executions += 1
     if key in session.blocks:
         counts.cache_hits += 1
