@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from firesteel.lowering import driver
-from tests.support import assert_all_match_eager, assert_matches_eager, recorded_results
+from tests.support import assert_all_match_eager, assert_matches_eager, compiled, recorded_results
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 WHOLE = {"reuse_blocks": False}
@@ -100,3 +100,13 @@ def test_reused_blocks_are_trained(turned):
     stats = assert_matches_eager(layers, x, *weights, rtol=1e-4, atol=1e-3)
     assert (stats.blocks, stats.unique_blocks) == (3, 1)
     assert {"convolution", "convolution_backward"} <= turned()
+
+
+def test_one_channel_keeps_the_strides_that_the_next_convolution_goes_by():
+    def head(x, first, last):
+        return F.conv2d(F.conv2d(x, first, padding=1).relu(), last, padding=1)
+
+    for layout in (torch.contiguous_format, torch.channels_last):
+        args = [torch.randn(n, 8, *size) for n, size in ((2, (9, 9)), (8, (3, 3)), (1, (3, 3)))]
+        args = [x.contiguous(memory_format=layout) for x in args]
+        assert compiled(head)(*args).stride() == head(*args).stride()

@@ -17,7 +17,7 @@ from ..._compat.global_state import cpu_float32_is_exact
 from ...ir.plan import Ref, View, leaves, product
 from .. import depthwise, patches
 from ..draft import Layouts
-from ..images import CHANNELS_LAST, CONTIGUOUS, is_image, laid, lies_in, order_of, strides_in
+from ..images import CHANNELS_LAST, CONTIGUOUS, Order, is_image, laid, lies_in, order_of, strides_in
 from ..op import Family, Op
 from ..patches import Geometry
 from ..shapes import require_sizes, typical
@@ -186,12 +186,12 @@ def _call_packed(op: Op, x: View, weight: View, bias: View | None) -> View:
     stride, padding, dilation = zip(*per_axis(2, traced.stride, traced.padding, traced.dilation))
     operands = laid(op, x, CHANNELS_LAST), Ref(weight.buffer), bias
     call = onednn.convolution_call(*operands, stride, padding, dilation, traced.groups)
-    return _expect_channels_last(op, op.call("library", *call))
+    return _expect(op, op.call("library", *call), CHANNELS_LAST)
 
 
-def _expect_channels_last(op: Op, result: View) -> View:
-    """The launcher checks that it is, as it would have checked the traced strides."""
-    strides = strides_in(CHANNELS_LAST, result.sizes)
+def _expect(op: Op, result: View, order: Order) -> View:
+    """The launcher checks that it lies so, as it would have checked the traced strides."""
+    strides = strides_in(order, result.sizes)
     buffer = op.draft.buffers[result.buffer]._replace(strides=strides)
     op.draft.buffers[buffer.name] = buffer
     return buffer.view()
@@ -211,6 +211,13 @@ def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any
     results = op.part(op.target, example).call("library", op.target, *images, weight, *rest)
 
     def placed(result: View | None, like: Any) -> View | None:
-        return _expect_channels_last(op, result) if result and turned and is_image(like) else result
+        if result is None or result.rank != 4:
+            return result
+        if is_image(like):
+            return _expect(op, result, order) if turned else result
+        # One channel lies alike in both orders, but the next convolution goes by its strides.
+        if lies_in(result, order):
+            _expect(op, result, order)
+        return result
 
     return tuple(map(placed, results, example)) if op.has_several else placed(results, example)
