@@ -24,6 +24,17 @@ def test_values_and_gradients_at_kinks_infinities_and_nan():
     assert_each_matches_eager(ACTIVATIONS, floats().requires_grad_())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_narrow_float_rounds_the_numbers_that_eager_rounds(dtype):
+    def functions(x):
+        logits = [x.logit(eps) for eps in (1e-6, 1e-3, 0.3)]
+        return *logits, torch.xlogy(x, 1.001)
+
+    x = torch.tensor([0, 1e-3, 0.3, 0.5, 0.7, 0.999, 1, 2] * 8, dtype=dtype)
+    assert_matches_eager(functions, x)
+    assert_matches_eager(lambda x: x.logit(1e-3), x.requires_grad_())
+
+
 def test_hardshrink():
     """torch rewrites it while tracing, in a way that changes the gradient at NaN."""
     assert_each_matches_eager([F.hardshrink], floats(special=False).requires_grad_())

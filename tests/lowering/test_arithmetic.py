@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -57,6 +58,38 @@ def test_a_size_that_overflows_raises_when_it_does():
     assert f(torch.ones(127)).tolist() == [127, 127]
     with pytest.raises(RuntimeError):
         f(torch.ones(128))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "good", "bad"),
+    [
+        (torch.float16, [2.5, -math.inf, math.nan], [-1e9]),
+        (torch.uint8, [-3, 255], [256, -256]),
+        (torch.int8, [-128.0], [128.0, math.nan, math.inf]),
+    ],
+)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, value: x.masked_fill(x > 0, value),
+        lambda x, value: x.index_fill(0, x.long(), value),
+        lambda x, value: x.new_full((2,), value.item()),
+    ],
+)
+def test_a_fill_from_a_tensor_raises_when_it_overflows(function, dtype, good, bad):
+    x, ours = torch.ones(3, dtype=dtype), compiled(function)
+    for value in map(torch.tensor, good):
+        torch.testing.assert_close(ours(x, value), function(x, value), equal_nan=True)
+    for value, run in itertools.product(map(torch.tensor, bad), (function, ours)):
+        with pytest.raises(RuntimeError):
+            run(x, value)
+
+
+def test_one_narrow_float_overflows_however_it_is_filled():
+    def fills(x):
+        return x.clone().fill_(1e9), torch.full_like(x, -1e300), x.new_full((1,), 70_000)
+
+    assert_matches_eager(fills, torch.tensor(1, dtype=torch.float16))
 
 
 def test_where_lets_a_narrow_float_overflow():

@@ -71,6 +71,8 @@ class Draft:
         # will establish, so those checks cannot be made on it.
         self.exact: dict[Node, Ref] = {}
         self.layouts = Layouts()
+        # The run-time numbers that have been checked not to overflow a type.
+        self.fitted: set[tuple[Index | Scalar, torch.dtype]] = set()
         self._numbers = itertools.count()
         self._updates: dict[Hashable, str] = {}
 

@@ -6,6 +6,9 @@ Which way a comparison is written decides where NaN goes, so each follows ATen's
 import functools
 import math
 
+import torch
+
+from ...ir.dtypes import compute_type
 from ...ir.math import erf, exp, expm1, isnan, log, log1p, maximum, minimum, sigmoid, tanh, where
 from ...ir.plan import View
 from ...ir.value import Operand, Value
@@ -173,19 +176,37 @@ def sigmoid_backward(grad: Value, y: Value) -> Value:
     return grad * (1 - y) * y
 
 
-@elementwise("logit")
-def logit(x: Value, eps: float | None = None) -> Value:
+def _logit_type(op: Op) -> torch.dtype:
+    """The CPU's kernels round the limits and each step to a narrow float. A GPU's do not."""
+    dtype = op.output().dtype
+    return dtype if op.device.type == "cpu" else compute_type(dtype)
+
+
+def _logit_limits(x: Value, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
+    low = x.like(eps).rounded(dtype)
+    return low, (1 - low).rounded(dtype)
+
+
+@lowers("logit")
+def logit(op: Op, tensor: View, eps: float | None = None) -> View:
+    loop, dtype = op.loop(), _logit_type(op)
+    x = loop.read(tensor, op.output().dtype)
     if eps is not None and eps >= 0:
-        x = where(x < eps, eps, where(x > 1 - x.like(eps), 1 - x.like(eps), x))
-    return log(x / (1 - x))
+        low, high = _logit_limits(x, eps, dtype)
+        x = where(x < low, low, where(x > high, high, x))
+    return loop.write(log((x / (1 - x).rounded(dtype)).rounded(dtype)))
 
 
-@elementwise("logit_backward")
-def logit_backward(grad: Value, x: Value, eps: float | None = None) -> Value:
-    slope = grad / (x * (1 - x))
+@lowers("logit_backward")
+def logit_backward(op: Op, grad: View, tensor: View, eps: float | None = None) -> View:
+    loop, dtype = op.loop(), _logit_type(op)
+    x = loop.read(tensor, op.output().dtype)
+    slope = loop.read(grad, op.output().dtype) / (x * (1 - x).rounded(dtype)).rounded(dtype)
     if eps is None or eps < 0:
-        return where((x < 0) | (x > 1), math.nan, slope)
-    return where((x < eps) | (x > 1 - x.like(eps)) | isnan(x), 0, slope)
+        return loop.write(where((x < 0) | (x > 1), math.nan, slope))
+    low, high = _logit_limits(x, eps, dtype)
+    outside = (x < low) | (x > high)
+    return loop.write(where(outside | isnan(x) if op.device.type == "cpu" else outside, 0, slope))
 
 
 @elementwise("tanh_backward")

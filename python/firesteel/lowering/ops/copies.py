@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...ir.plan import View
-from ..numbers import require_fit
+from ..numbers import require_fill
 from ..op import Family, Op
 
 lowers = Family()
@@ -20,7 +20,7 @@ def convert(op: Op, source: View, *args: Any, **kwargs: Any) -> Any:
 def overwritten(op: Op, like: View, source: Any, non_blocking: bool = False) -> Any:
     if isinstance(source, View) and source.device != like.device and source.rank:
         return op.call("glue", op.target, like, source, non_blocking)
-    require_fit(op, source, like.dtype)
+    require_fill(op, source, like)
     return op.copy(op.output(), source)
 
 
@@ -32,5 +32,5 @@ def overwrite(op: Op, target: View, source: Any, non_blocking: bool = False) -> 
         buffers = op.draft.buffers
         if buffers[source.buffer].storage == buffers[target.buffer].storage:
             source = op.copy(op.temporary(source.sizes, source.dtype), source)
-    require_fit(op, source, target.dtype)
+    require_fill(op, source, target)
     return op.copy(target, source)

@@ -11,7 +11,7 @@ from ...ir.plan import View
 from ...ir.value import Value
 from ..draft import Decline
 from ..loop import Loop
-from ..numbers import require_fit
+from ..numbers import require_fill, require_fit
 from ..op import Family, Op
 
 lowers = Family()
@@ -36,8 +36,7 @@ def empty(op: Op, *args: Any, **options: Any) -> View:
 @lowers("full", "full_like", "new_full", "scalar_tensor")
 def full(op: Op, *args: Any, **options: Any) -> View:
     result = _fresh(op, options)
-    # A single narrow float overflows to infinity, which `torch.where(mask, x, -1e9)` relies on.
-    require_fit(op, args[-1], compute_type(result.dtype) if result.numel == 1 else result.dtype)
+    require_fill(op, args[-1], result)
     return op.copy(result, args[-1])
 
 

@@ -54,12 +54,12 @@ def logaddexp2(a: Value, b: Value) -> Value:
     return maximum(a, b) + log1p(apply("exp2", -gap)) * (1 / math.log(2))
 
 
-@elementwise("xlogy")
+@elementwise("xlogy", promotion="rounded")
 def xlogy(x: Value, y: Value) -> Value:
     return where((x == 0) & ~isnan(y), 0, x * log(y))
 
 
-@elementwise("special_xlog1py")
+@elementwise("special_xlog1py", promotion="rounded")
 def xlog1py(x: Value, y: Value) -> Value:
     return where((x == 0) & ~isnan(y), 0, x * log1p(y))
 

@@ -104,13 +104,13 @@ def huber_backward(op: Op, grad: View, x: View, target: View, reduction: int, de
 @lowers("soft_margin_loss")
 def soft_margin(op: Op, x: View, target: View, reduction: int = _MEAN) -> View:
     loop, value, wanted = _compare(op, x, target, reduction)
-    return _write_loss(loop, log1p(exp(-value * wanted)), reduction)
+    return _write_loss(loop, log1p(exp(-value * wanted).rounded(x.dtype)), reduction)
 
 
 @lowers("soft_margin_loss_backward")
 def soft_margin_backward(op: Op, grad: View, x: View, target: View, reduction: int) -> View:
     loop, value, wanted, share = _compare_backward(op, grad, x, target, reduction)
-    odds = exp(-value * wanted)
+    odds = exp(-value * wanted).rounded(x.dtype)
     return loop.write(-wanted * odds / (1 + odds) * share)
 
 
