@@ -8,6 +8,7 @@ import torch
 from ._compat import redistribution
 from ._compat.global_state import guard_flushed_denormals
 from ._compat.runtime import is_unallocated_zeros
+from ._compat.switches import switches_kept
 from .collector import collection_postponed
 from .counters import Stats
 from .options import Options
@@ -36,7 +37,8 @@ class Backend:
         with recorder.phase("other"), collection_postponed(), redistribution.listening(None):
             with recorder.phase("import"):
                 from . import blocks
-            compiled = blocks.compile_graph(gm, example_inputs, parsed, self.session)
+            with switches_kept(gm):
+                compiled = blocks.compile_graph(gm, example_inputs, parsed, self.session)
         guard_flushed_denormals()
         recorder.add(graphs=1)
         return redistribution.announcing(gm, _allocating_zeros(compiled, example_inputs))

@@ -6,7 +6,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -22,6 +22,7 @@ from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
+from .global_state import backward_autocast
 from .sharded import gradients_reaching_async_inputs, placements_in
 
 __all__ = ["flatten_graph_inputs"]
@@ -151,7 +152,8 @@ def trace(
     # A lazy module writes its Python source only if it is run, which few of these graphs are.
     lazy_modules = _use_lazy_graph_module(True)
     waited = gradients_reaching_async_inputs(example_inputs)
-    with waited, _capturing(module, parameters, results), config.patch(_CONFIG), lazy_modules:
+    settings = config.patch({**_CONFIG, "backward_pass_autocast": backward_autocast()})
+    with waited, _capturing(module, parameters, results), settings, lazy_modules:
         call = aot_autograd.aot_module_simplified(
             module,
             example_inputs,
@@ -165,6 +167,11 @@ def trace(
         )
     (result,) = results
     return call, Record(_without_ties_to_the_frame(result))
+
+
+def keeping_unused_draws(keep: bool) -> AbstractContextManager[object]:
+    """FX asks this setting of Inductor's whether a random op with no users is dead code."""
+    return torch._inductor.config.patch(fallback_random=keep)
 
 
 def take_donated_inputs() -> list[int]:

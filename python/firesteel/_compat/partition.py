@@ -1,22 +1,87 @@
 """torch's partitioner, and what its graphs say of their inputs and outputs."""
 
+from collections.abc import Collection
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._prims import rng_prims
-from torch.fx import GraphModule, map_arg
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .examples import example_size
 
+_TAG = "partitioner_tag"
+# With a budget of exactly 0 the partitioner saves the inputs alone, whatever is marked.
+_LEAST_BUDGET = 1e-9
 
-def min_cut(joint: GraphModule, *args: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
-    """Forward and backward, with a `val` on every node that has a result."""
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **keywords)
+
+def min_cut(
+    joint: GraphModule, joint_inputs: Any, costly: Collection[Node], **keywords: Any
+) -> tuple[GraphModule, GraphModule]:
+    """Forward and backward, with a `val` on every node that has a result.
+
+    Saving one of the `costly` inputs counts as memory, even if it is a parameter.
+    """
+    inputs = [*filter(partitioners._is_primal, joint.graph.find_nodes(op="placeholder"))]
+    static = keywords.pop("static_lifetime_input_indices", None) or ()
+    free = [at for at in static if at < len(inputs) and inputs[at] not in costly]
+    least = _LEAST_BUDGET if _forbid_drawing_again(joint.graph) else 0
+    choose = partitioners.choose_saved_values_set
+
+    def choose_within(graph: torch.fx.Graph, facts: Any, memory_budget: float) -> list[Node]:
+        return choose(graph, facts, memory_budget or least)
+
+    with patch.object(partitioners, "choose_saved_values_set", choose_within):
+        forward, backward = partitioners.min_cut_rematerialization_partition(
+            joint, joint_inputs, static_lifetime_input_indices=free, **keywords
+        )
     _describe_replayed_random_ops(forward.graph)
     _describe_replayed_random_ops(backward.graph)
     return forward, backward
+
+
+def runs_in_eagers_backward(node: Node) -> bool:
+    """Of a node of the joint graph. A checkpointed one runs there for the second time."""
+    return not _is_forward(node) or partitioners.must_recompute(node)
+
+
+def _is_forward(node: Node) -> bool:
+    return node.meta.get(_TAG) in ("is_forward", "must_be_in_forward")
+
+
+def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
+    """Under a memory budget anything may be recomputed. Returns whether some op must not be.
+
+    Checkpointed draws are left alone: those are replayed from the generator's saved state.
+    """
+    keeps_unused = torch._inductor.config.fallback_random
+    found = False
+    for node in joint.nodes:
+        if not isinstance(node.target, torch._ops.OpOverload) or partitioners.must_recompute(node):
+            continue
+        is_seeded = torch.Tag.nondeterministic_seeded in node.target.tags
+        # A custom op need not say that it draws.
+        may_draw = node.target.namespace not in ("aten", "prims") or (is_seeded and _draws(node))
+        if is_seeded and keeps_unused:
+            # Nothing would remove it from the half that does not need it.
+            node.meta[_TAG] = "must_be_in_forward" if _is_forward(node) else "must_be_in_backward"
+            may_draw = True
+        if may_draw and _is_forward(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            found = True
+    return found
+
+
+def _draws(node: Any) -> bool:
+    """Attention counts as random with or without dropout."""
+    for position, parameter in enumerate(node.target._schema.arguments):
+        if parameter.name == "dropout_p":
+            given = node.args[position:] or [node.kwargs.get("dropout_p", parameter.default_value)]
+            return given[0] != 0
+    return True
 
 
 def inputs_written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:

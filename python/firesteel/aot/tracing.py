@@ -48,5 +48,6 @@ def trace_and_compile(
 
     with session.recorder.phase("import"):
         decompositions = pipeline.decompositions()
-    with session.recorder.phase("aot_autograd"), matching_with(attribute_backward):
+    draws = aot_autograd.keeping_unused_draws(options.eager_random)
+    with session.recorder.phase("aot_autograd"), matching_with(attribute_backward), draws:
         return aot_autograd.trace(module, example_inputs, compile_graph, partition, decompositions)
