@@ -57,14 +57,13 @@ def cpu_float32_is_exact() -> bool:
 
 def aot_autograd_settings() -> dict[str, Any]:
     names = functorch_config._config  # type: ignore[attr-defined]
-    settings = {name: getattr(functorch_config, name) for name in names}
-    return settings | {"backward_pass_autocast": backward_autocast()}
+    return {name: getattr(functorch_config, name) for name in names}
 
 
 def backward_autocast() -> object:
-    """Off unless the user chooses. torch's default would undo each float32 island in backward."""
-    is_default = functorch_config._is_default("backward_pass_autocast")  # type: ignore[attr-defined]
-    return "off" if is_default else functorch_config.backward_pass_autocast
+    """torch's default, forward's autocast, would undo each float32 island in backward."""
+    setting = functorch_config.backward_pass_autocast
+    return "off" if setting == "same_as_forward" else setting
 
 
 def ranks_compile_in_step() -> bool:
