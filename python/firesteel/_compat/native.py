@@ -8,6 +8,12 @@ import torch
 
 # `at::get_num_threads()`. On a new thread it also applies `torch.set_num_threads` to OpenMP.
 THREAD_COUNT = "_ZN2at15get_num_threadsEv"
+# The C functions that describe a tensor, in the order in which `MemoryCheck` takes them.
+TENSOR_QUERIES = (
+    *("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset", "aoti_torch_get_dim"),
+    *("aoti_torch_get_sizes", "aoti_torch_get_strides", "aoti_torch_get_dtype"),
+    "aoti_torch_dtype_element_size",
+)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 from collections import abc
 from typing import Any, Self, final
 
-__all__ = ["ARENA_BYTES", "GpuLaunch", "Launch", "Sequence", "matmul_address"]
+__all__ = ["ARENA_BYTES", "GpuLaunch", "Launch", "MemoryCheck", "Sequence", "matmul_address"]
 
 def matmul_address(instruction_set: str) -> int | None:
     """Where the built-in matmul for an instruction set starts, if this CPU can run one."""
@@ -37,6 +37,19 @@ class Launch:
         direct: tuple[int, int, abc.Sequence[type]] | None = None,
     ) -> Self: ...
     def __call__(self, *args: Any) -> None: ...
+
+@final
+class MemoryCheck:
+    """Calls `examine` with each argument that it cannot itself show to lie within its storage."""
+
+    def __new__(
+        cls,
+        functions: abc.Sequence[int],
+        offset: int,
+        plain: abc.Sequence[type],
+        examine: abc.Callable[[Any], None],
+    ) -> Self: ...
+    def __call__(self, *tensors: Any) -> None: ...
 
 @final
 class Sequence:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .stamps import Stamp
-from .tensors import conform
+from .tensors import conform, require_memory
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
@@ -82,6 +82,7 @@ class _Memo:
 
     def _renew(self, key: Hashable, weights: list[Tensor]) -> list[Tensor]:
         self._entries.pop(key, None)
+        require_memory(*weights)
         if any(weight.is_inference() for weight in weights):
             return self._recipe.compute(weights)
         own = weakref.ref(self)

@@ -1,13 +1,16 @@
-"""What launchers call to make and mend tensors."""
+"""What launchers call to make, check and mend tensors."""
 
 import math
+from collections.abc import Callable
 from types import MappingProxyType
 
 import torch
 
 from .._compat.cuda import empty_strided_cuda
-from .._compat.native import advise_huge_pages
+from .._compat.examples import storage_of
+from .._compat.native import TENSOR_QUERIES, address_of, advise_huge_pages, direct_data_pointers
 from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros, reinterpret
+from .._core.launch import MemoryCheck
 
 Ints = tuple[int, ...]
 
@@ -47,6 +50,29 @@ def conform(
     return copy
 
 
+def _examine(*tensors: torch.Tensor) -> None:
+    for x in tensors:
+        if storage_of(x) is None or is_unallocated_zeros(x) or not x.numel():
+            continue
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        needed, held = (x.storage_offset() + last + 1) * x.itemsize, x.untyped_storage().nbytes()
+        if held < needed:
+            raise RuntimeError(
+                f"A {x.dtype}{list(x.shape)} tensor needs a storage of {needed} bytes, "
+                f"but has one of size {held}. Its data is not allocated, or has been freed."
+            )
+
+
+def _memory_check() -> Callable[..., None]:
+    functions, direct = [*filter(None, map(address_of, TENSOR_QUERIES))], direct_data_pointers()
+    if direct is None or len(functions) < len(TENSOR_QUERIES):
+        return _examine
+    return MemoryCheck(functions, *direct[1:], _examine)
+
+
+# Raises if one of the tensors reaches beyond its storage.
+require_memory = _memory_check()
+
 LAUNCHER_NAMES = MappingProxyType(
     {
         "math": math,
@@ -56,5 +82,6 @@ LAUNCHER_NAMES = MappingProxyType(
         "empty_huge": empty_huge,
         "empty_cuda": empty_strided_cuda,
         "reinterpret": reinterpret,
+        "require_memory": require_memory,
     }
 )

@@ -18,6 +18,7 @@ from ..runtime.program import CompiledKernel, KernelSequence, OperatorName, Prog
 from ..runtime.tensors import HUGE_PAGE
 from ..runtime.watching import Step
 from .layouts import Shape, shape_of, tensor_shapes
+from .memory_checks import memory_checks
 from .request import Launch
 from .sequences import find_sequences, pack
 
@@ -29,8 +30,10 @@ def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool
     """`launches` has an entry for each kernel, by its position among the steps."""
     writer = _Writer(plan, {**launches, **_native_calls(plan)}, trust_inputs)
     sequences = {span.start: span for span in find_sequences(plan, writer.launches)}
-    position = 0
+    checks, position = memory_checks(plan), 0
     while position < len(plan.steps):
+        if position in checks:
+            writer.lines.append(f"require_memory({', '.join(checks[position])})")
         if span := sequences.get(position):
             writer.sequence(span)
             position = span.stop

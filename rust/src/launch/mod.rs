@@ -1,4 +1,5 @@
 mod gpu;
+mod memory;
 pub mod python;
 mod sequence;
 mod tensors;

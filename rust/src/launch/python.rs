@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
 
 use super::gpu::GpuLaunch;
+use super::memory::MemoryCheck;
 use super::sequence::{ARENA_BYTES, Sequence};
 use super::tensors::{Arity, Direct, words_of};
 use super::threads::{self, Entry, Parallel, Pool, Query};
@@ -135,6 +136,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(matmul_address, module)?)?;
     module.add("ARENA_BYTES", ARENA_BYTES)?;
     module.add_class::<GpuLaunch>()?;
+    module.add_class::<MemoryCheck>()?;
     module.add_class::<Sequence>()?;
     module.add_class::<Launch>()
 }
