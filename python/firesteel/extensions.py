@@ -85,6 +85,6 @@ def _bears_on_stored(purpose: Hashable) -> bool:
     from ._compat.registrations import is_shipped
 
     match purpose:
-        case ("lowering", namespace, name, *_) if namespace != "higher_order":
+        case ("lowering", str(namespace), str(name), *_) if namespace != "higher_order":
             return is_shipped(namespace, name)
     return True

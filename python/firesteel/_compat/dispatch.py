@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch._C import DispatchKey
 from torch._decomp import meta_table
+from torch._dynamo.convert_frame import compile_lock
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
@@ -20,10 +21,19 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["FakeTensor", "FakeTensorMode", "GraphModuleWithoutCode", "OpOverload", "ShapeEnv"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "GraphModuleWithoutCode",
+    "OpOverload",
+    "ShapeEnv",
+    "compile_lock",
+]
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+forbid_raw_access = torch._C._set_storage_data_ptr_access_error_msg
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
 
@@ -73,6 +83,11 @@ def take_metadata(wrapper: torch.Tensor, source: torch.Tensor) -> None:
 def apply_to_tensors(module: torch.nn.Module, function: Callable[[Any], torch.Tensor]) -> None:
     """As `Module.to` does. Recurrent modules take it as the cue to find their weights again."""
     module._apply(function)
+
+
+def tensors_in(storage: torch.UntypedStorage) -> int:
+    """How many lie in it, with those that only a NumPy array or a DLPack capsule holds."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

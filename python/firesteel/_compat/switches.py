@@ -82,7 +82,7 @@ def _add_op(switch: Node) -> None:
 def _start_from_callers_dtype(gm: GraphModule) -> None:
     """Each trace of the graph, Dynamo's too, leaves the next one the dtype that it ended with."""
     if (state := convert_frame.initial_global_state) is not None:
-        dtype = _DEFAULT_DTYPES[json.loads(state.__getstate__())["default_dtype"]]
+        dtype = _DEFAULT_DTYPES[json.loads(str(state.__getstate__()))["default_dtype"]]
         first = next(node for node in gm.graph.nodes if node.op != "placeholder")
         with gm.graph.inserting_before(first):
             gm.graph.call_function(torch.set_default_dtype, (dtype,))

@@ -38,7 +38,9 @@ def fall_back(op: dispatch.OpOverload, args: Any, kwargs: Any, reason: str) -> A
         counts.fallback_reasons[operator_name(op)] = reason
         # Pending reads, and other storages, may share the old contents.
         for cell in dict.fromkeys(tensor._alias.cell for tensor in written):
-            cell.contents = data_of(cell).clone()
+            if cell.home is None:
+                cell.contents = data_of(cell).clone()
+            cell.snapshot = None
         reals = {id(x): real(x._alias) for x in given if isinstance(x, LazyTensor)}
     args, kwargs = tree_map(lambda value: reals.get(id(value), value), (args, kwargs))
     with dispatch.resolving_bits():

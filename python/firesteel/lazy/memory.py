@@ -32,7 +32,19 @@ def whole_of(cell: Cell, trace: Trace) -> Pending:
     contents = cell.contents
     if type(contents) is Pending and contents.trace is trace:
         return contents
-    return trace.enter(contents if type(contents) is torch.Tensor else data_of(cell), cell.layout)
+    data = contents if type(contents) is torch.Tensor else data_of(cell)
+    return trace.enter(data, cell.layout) if cell.home is None else _snapshot(cell, trace)
+
+
+def _snapshot(cell: Cell, trace: Trace) -> Pending:
+    """Lent memory may change before the trace runs."""
+    is_lent = cell.is_lent()
+    if cell.snapshot is not None and cell.snapshot.trace is trace and not is_lent:
+        return cell.snapshot
+    trace.held_bytes += cell.contents.nbytes
+    entered = trace.enter(frozen_data_of(cell), cell.layout)
+    cell.snapshot = None if is_lent else entered
+    return entered
 
 
 def read(alias: Alias, trace: Trace) -> int:
@@ -70,13 +82,19 @@ def _contiguous(layout: Layout) -> Layout:
 
 
 def data_of(cell: Cell) -> torch.Tensor:
-    """Its contents, computed if need be. Nobody may write to them."""
+    """Its contents, computed if need be. Nobody may write to them unless they are its home."""
     with lock:
         if type(cell.contents) is Pending:
             run(cell.contents.trace)
         if type(cell.contents) is Failed:
             raise RuntimeError(f"This lazy tensor has no value: {cell.contents.message}")
         return cell.contents
+
+
+def frozen_data_of(cell: Cell) -> torch.Tensor:
+    """Contents that will never change."""
+    data = data_of(cell)
+    return data if cell.home is None else cell.layout.over(data.untyped_storage().clone())
 
 
 def real(alias: Alias) -> torch.Tensor:

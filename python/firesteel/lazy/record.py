@@ -13,6 +13,7 @@ from .errors import Rejected, Unrecordable
 from .layout import Layout, scalar_layout
 from .memory import Alias, copied, read, whole_of, write
 from .nodes import Number, OpNode, Scalar, node_type, primitive, substitute
+from .overlap import require_apart
 from .run import current_trace
 from .shapes import can_be_lazy, infer
 from .state import lock
@@ -36,6 +37,7 @@ class Recorder:
         self.op = op
         self._type = node_type(op)
         self._positional_names = self._type.positional_names
+        self._is_pointwise = torch.Tag.pointwise in op.tags
         self._number_names = scalars.NAMES if op in scalars.FORMULAS else _NO_NAMES
         # None for a call whose numbers cannot be operands.
         self._nodes: dict[Any, OpNode | None] = {}
@@ -119,6 +121,8 @@ class Recorder:
                 result.shape == wanted.shape and torch.can_cast(result.dtype, wanted.dtype)
             ):
                 raise Rejected("its result does not fit the tensor that it updates")
+            if len(sources) > 1:
+                require_apart(target, sources[1:], self._is_pointwise)
             write(target, trace, push(trace, node, sources), result)
         return args[0]
 
@@ -139,6 +143,9 @@ class Recorder:
             wanted = [(target.layout.shape, target.layout.dtype) for target in targets]
             if wanted != [x and (x.shape, x.dtype) for x in layouts] or node.results.are_views:
                 raise Unrecordable("its `out` has another shape or dtype than its result")
+            for position, target in enumerate(targets):
+                require_apart(target, sources, self._is_pointwise)
+                require_apart(target, targets[:position], elementwise=False)
             row = push(trace, node, sources)
             rows = [trace.push(item, (row,)) for item in node.items if item] or [row]
             for target, row, layout in zip(targets, rows, layouts):
@@ -200,6 +207,8 @@ def writable(tensor: Any) -> Alias:
         raise Unrecordable("it writes to a plain tensor")
     if tensor._alias.is_reinterpreted:
         raise Unrecordable("an operand reinterprets memory")
+    if tensor._alias.cell.home is not None and tensor._alias.cell.is_lent():
+        raise Unrecordable("it writes to memory that an array shares")
     if tensor._alias.layout.overlaps:
         raise Rejected("it writes to elements that share memory")
     return tensor._alias

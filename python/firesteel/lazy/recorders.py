@@ -10,6 +10,7 @@ from .._compat.operators import schema_of
 from .errors import Rejected, Unrecordable
 from .memory import Alias, owning, read, real, write
 from .nodes import node_type
+from .overlap import require_apart
 from .record import readable, writable
 from .run import current_trace, hold
 from .state import lock
@@ -62,6 +63,7 @@ def copy(op: OpOverload, tensor: Any, source: Any, non_blocking: bool = False) -
     with lock:
         trace = current_trace()
         alias = readable(source, trace)
+        require_apart(target, [alias], elementwise=True)
         is_view = alias.layout is not alias.cell.layout
         write(target, trace, read(alias, trace), alias.layout, is_view)
     return tensor

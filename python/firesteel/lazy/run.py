@@ -62,7 +62,7 @@ def run(trace: Trace) -> None:
                 computed, error = _compute(trace, results)
                 values |= {row: _laid_out(x, layouts[row]) for row, x in zip(results, computed)}
         for cell in cells:
-            cell.contents = values[cell.contents.row]
+            cell.settle(values[cell.contents.row])
         trace.close()
     if error is not None:
         raise error

@@ -5,8 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._compat.dispatch import compile_lock
+
 # Held while a trace grows or runs. A thread that reads another's tensor runs that thread's trace.
-lock = threading.RLock()
+# It is Dynamo's, because compiling patches torch, and two locks could be taken in either order.
+lock = compile_lock
 
 
 @dataclass(slots=True)

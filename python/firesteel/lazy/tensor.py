@@ -1,13 +1,18 @@
 """The tensor subclass, and the methods of it that never reach the dispatcher."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._compat import dispatch
-from .memory import Alias, copied, data_of, real
+from .lending import lend, lend_address
+from .memory import Alias, copied, frozen_data_of, real
 from .trace import Cell
+
+# For C++ code, which would otherwise follow a null pointer.
+_HAS_NO_MEMORY = "This reads a lazy tensor's memory. Call firesteel.lazy.materialize on it first."
 
 
 class LazyTensor(torch.Tensor):
@@ -18,7 +23,7 @@ class LazyTensor(torch.Tensor):
     # `__torch_dispatch__` is set by the module that routes calls, which imports this one.
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return f"lazy({_like(self)!r})"
+        return f"lazy({real(self._alias).requires_grad_(self.requires_grad)!r})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
@@ -27,15 +32,26 @@ class LazyTensor(torch.Tensor):
         return real(self._alias).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy."""
-        return _like(self).numpy(force=force)
+        return _lent(self).numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return _like(self).__dlpack__(**options)
+        return _lent(self).__dlpack__(**options)
+
+    def apply_(self, function: Callable[[Any], Any]) -> "LazyTensor":
+        _lent(self).apply_(function)
+        return self
+
+    def data_ptr(self) -> int:
+        return lend_address(self._alias).data_ptr()
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return lend_address(self._alias).untyped_storage()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain tensor, so that a checkpoint loads without firesteel."""
-        plain = _like(self)
+        plain = _lent(self)
         if isinstance(self, torch.nn.Parameter):
             plain = torch.nn.Parameter(plain, self.requires_grad)
         return plain.__reduce_ex__(protocol)
@@ -45,7 +61,7 @@ class LazyTensor(torch.Tensor):
             raise RuntimeError("Only a leaf of the autograd graph can be deep-copied.")
         cell = self._alias.cell
         if id(cell) not in memo:
-            memo[id(cell)] = Cell(cell.layout, data_of(cell))
+            memo[id(cell)] = Cell(cell.layout, frozen_data_of(cell))
         made = wrap(Alias(memo[id(cell)], self._alias.layout)).requires_grad_(self.requires_grad)
         made.grad = copy.deepcopy(self.grad, memo)
         for name in vars(self).keys() - {"_alias"}:
@@ -77,14 +93,15 @@ def _readable(value: Any) -> Any:
     return real(value._alias) if type(value) is LazyIntegers else value
 
 
-def _like(tensor: LazyTensor) -> torch.Tensor:
-    return real(tensor._alias).clone().requires_grad_(tensor.requires_grad)
+def _lent(tensor: LazyTensor) -> torch.Tensor:
+    return lend(tensor._alias).requires_grad_(tensor.requires_grad)
 
 
 def wrap(alias: Alias) -> LazyTensor:
     at = alias.layout
     kind = LazyIntegers if at.may_hold_sizes else LazyTensor
     tensor = dispatch.make_wrapper(kind, *at.wrapper_arguments)
+    dispatch.forbid_raw_access(dispatch.storage_address(tensor), _HAS_NO_MEMORY)
     tensor._alias = alias
     if alias.is_reinterpreted:
         at.with_bits(tensor)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._compat.dispatch import pristine_state, tensors_in
 from .._core.graph import Wiring
 from .layout import Layout
 from .nodes import Data, Node, primitive
@@ -23,15 +24,39 @@ class Failed:
 
 
 class Cell:
-    """A storage. A write gives it new contents, and never changes the old ones."""
+    """A storage. A write gives it new contents, and leaves the old ones unless they are `home`."""
 
-    __slots__ = ("__weakref__", "contents", "layout")
+    __slots__ = ("__weakref__", "contents", "home", "is_addressed", "layout", "snapshot")
+
+    # These two are set once it has a home. The first says whether its address was handed out.
+    is_addressed: bool
+    # The copy of its home that a trace reads.
+    snapshot: Pending | None
 
     def __init__(self, layout: Layout, contents: torch.Tensor | None = None) -> None:
         # Always dense.
         self.layout = layout
         # A tensor, `Pending` or `Failed`.
         self.contents: Any = contents
+        # Memory that has been lent out.
+        self.home: torch.UntypedStorage | None = None
+
+    def is_lent(self) -> bool:
+        """Whether somebody may look at its home at any time. It gives up one that nobody needs."""
+        if self.home is None or type(self.contents) is not torch.Tensor:
+            return False
+        if tensors_in(self.home) > 1:
+            return True
+        if not self.is_addressed:
+            self.home = None
+        return False
+
+    def settle(self, value: torch.Tensor | Failed) -> None:
+        """Take what a run has computed."""
+        if self.home is not None and isinstance(value, torch.Tensor):
+            with pristine_state():
+                value = self.layout.over(self.home).copy_(value)
+        self.contents = value
 
 
 class Trace:
