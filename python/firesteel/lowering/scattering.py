@@ -69,6 +69,16 @@ def scattered(
     return result if target is result else op.copy(result, target)
 
 
+def summed_repeatably(op: Op, initial: Any, send: Sender) -> View:
+    """As `scattered` with "add", for an op whose CUDA kernel gives the same bits at every run.
+
+    Float atomics add in no fixed order, so on a GPU such an op is left to that kernel.
+    """
+    if op.device.type == "cuda" and op.output().dtype.is_floating_point:
+        raise Decline
+    return scattered(op, initial, send, "add")
+
+
 def _only_in_range(send: Sender) -> Sent:
     """The target may become the caller's tensor, which a bad index must leave alone."""
     sent = send()

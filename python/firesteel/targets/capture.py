@@ -20,8 +20,11 @@ _ASYNCHRONOUS = frozenset(
         *("native_dropout", "native_dropout_backward", "exponential", "sort", "topk"),
         *("cumsum", "cat", "cudnn_batch_norm", "cudnn_batch_norm_backward"),
         *("_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "embedding_dense_backward"),
+        *("index_put", "_unsafe_index_put", "unfold_backward", "max_pool2d_with_indices_backward"),
+        *("upsample_nearest1d_backward", "upsample_nearest2d_backward"),
     }
 )
+_MASKS = (torch.bool, torch.uint8)
 _STRAIGHT_LINE = (control.invoke, control.invoke_after)
 
 
@@ -61,6 +64,8 @@ def _obstacle(call: Call) -> str | None:
         return None if body is None else body.obstacle
     if getattr(target, "__module__", None) == control.__name__:
         return f"{call.op} decides on the CPU what to run"
+    if "rng_state" in call.op:
+        return f"{call.op} draws again from a generator's earlier state"
     if not is_operator(target):
         is_safe = isinstance(target, CompiledKernel) or (call.kind == "glue" and _is_plain(target))
         return None if is_safe else f"{call.op} runs Python code"
@@ -72,6 +77,8 @@ def _obstacle(call: Call) -> str | None:
     if "efficient_attention" in name and _argument(call, "dropout_p"):
         # Its seed is on the GPU while capturing and otherwise on the CPU, and backward must agree.
         return f"{call.op} has dropout"
+    if "index_put" in name and any(x.dtype in _MASKS for x in leaves(call.args[1]) if x):
+        return f"{call.op} counts the elements of a mask on the CPU"
     if call.kind == "fallback" or "grouped_mm" in name:
         is_known = name in _ASYNCHRONOUS or target.is_view or torch.Tag.pointwise in target.tags
         if target.namespace != "aten" or not is_known:

@@ -14,7 +14,10 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from firesteel import pipeline
 from firesteel.aot.partition import partition
+from firesteel.ir.interpret import run_kernel
+from firesteel.ir.kernel import signature
 from firesteel.job import Job
+from firesteel.lowering.driver import lower
 from firesteel.options import Options
 from firesteel.runtime.gpu import CudaKernel
 from firesteel.targets.triton import device
@@ -37,6 +40,31 @@ def cross_entropy(logits, labels, ignore_index=-100, reduction="mean"):
 
 def programs_for(gpu, function, *args, options=None):
     """The Programs of a function of `meta` tensors: forward, then backward if it has one."""
+    graphs = graphs_for(function, *args)
+    with patch.object(device, "describe", lambda where: gpu), torch.no_grad():
+        return [pipeline.compile_graph(graph, Job(options or Options())) for graph in graphs]
+
+
+def plans_for(function, *args):
+    """As they are lowered, with a kernel for each op."""
+    return [
+        lower(graph, Options(), pipeline.compile_graph) for graph in graphs_for(function, *args)
+    ]
+
+
+def interpreted_as_on_cuda(function, *args):
+    """Runs the kernels of a function's plan for CUDA on these CPU tensors."""
+    (plan,) = plans_for(function, *[x.to("meta") for x in args])
+    memory = {
+        name: torch.empty_strided(buffer.sizes, buffer.strides, dtype=buffer.dtype)
+        for name, buffer in plan.buffers.items()
+    } | dict(zip(plan.inputs, args))
+    for kernel in plan.steps:
+        run_kernel(kernel, *map(memory.get, signature(kernel).buffers))
+    return [memory[view.buffer] for view in plan.outputs]
+
+
+def graphs_for(function, *args):
     graphs = []
 
     def keep(graph, inputs):
@@ -57,12 +85,10 @@ def programs_for(gpu, function, *args, options=None):
         torch._functorch.config.patch(cse=False),
     ):
         result = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*args)
-        if result.requires_grad:
+        if getattr(result, "requires_grad", False):
             result.backward(torch.empty_like(result))
-    with patch.object(device, "describe", lambda where: gpu), torch.no_grad():
-        return [
-            pipeline.compile_graph(_on_cuda(graph), Job(options or Options())) for graph in graphs
-        ]
+    with torch.no_grad():
+        return [_on_cuda(graph) for graph in graphs]
 
 
 def kernels_of(program):

@@ -40,7 +40,6 @@ def rsub(a: Value, b: Value, alpha: Operand = 1) -> Value:
 
 
 elementwise("mul.Tensor", "mul.Scalar", promotion="product")(operator.mul)
-elementwise("div.Tensor", "div.Scalar", promotion="product")(operator.truediv)
 elementwise("neg")(operator.neg)
 elementwise("abs")(abs)
 elementwise("maximum")(maximum)

@@ -15,7 +15,7 @@ from ...ir.value import Value
 from ..draft import Decline
 from ..numbers import is_number, read_factor
 from ..op import Family, Op
-from ..pointwise import pointwise
+from ..pointwise import as_lowering, pointwise
 
 lowers = Family()
 elementwise = functools.partial(pointwise, lowers)
@@ -23,20 +23,54 @@ elementwise = functools.partial(pointwise, lowers)
 _ZERO_DIVISOR = Failure("RuntimeError", "ZeroDivisionError")
 
 
+# From a dividend and a divisor to their quotient, as eager would take it.
+_Over = Callable[[Value, Value], Value]
+
+
+def _all_ones(a: Value) -> Value:
+    """What an NVIDIA GPU gives for `a / 0` and `a % 0`. It divides in 32 bits where they do."""
+    ones = ~a.like(0)
+    return where(a >> 32 == 0, 2**32 - 1, ones) if a.dtype is torch.int64 else ones
+
+
 def _divide(
-    op: Op, a: Any, b: Any, formula: Callable[[Value, Value], Value], is_remainder: bool = False
+    op: Op,
+    a: Any,
+    b: Any,
+    formula: Callable[[Value, Value], Value],
+    is_remainder: bool = False,
+    over_zero: Callable[[Value], Value] = _all_ones,
 ) -> View:
     loop, dtype = op.loop(), op.output().dtype
     dividend = loop.read(a, dtype).rounded(dtype)
     divisor = loop.read(b, dtype).rounded(dtype) if is_remainder else read_factor(loop, b, dtype)
-    if not dtype.is_floating_point and op.device.type == "cpu" and not divisor.constant:
-        loop.check(divisor != 0, _ZERO_DIVISOR)
-    return loop.write(formula(dividend, divisor))
+    result = formula(dividend, divisor)
+    if dtype.is_floating_point or divisor.constant:
+        return loop.write(result)
+    if op.device.type == "cuda":
+        return loop.write(where(divisor == 0, over_zero(dividend), result))
+    loop.check(divisor != 0, _ZERO_DIVISOR)
+    return loop.write(result)
 
 
-def _truncated(dtype: torch.dtype, a: Value, b: Value) -> Value:
+def _uses_reciprocal(op: Op, divisor: Any) -> bool:
+    """Whether eager multiplies instead, as its CUDA kernels do where they divide by a number."""
+    return op.device.type == "cuda" and is_number(divisor)
+
+
+def _reciprocal(x: Value) -> Value:
+    if not (known := x.constant):
+        return 1 / x
+    return x.like(1 / known)
+
+
+def _over(op: Op, divisor: Any) -> _Over:
+    return (lambda a, b: a * _reciprocal(b)) if _uses_reciprocal(op, divisor) else operator.truediv
+
+
+def _truncated(dtype: torch.dtype, over: _Over, a: Value, b: Value) -> Value:
     """A quotient of floats is first rounded to `dtype`, which may make it whole."""
-    return apply("trunc", (a / b).rounded(dtype)) if a.dtype in FLOATS else apply("quot", a, b)
+    return apply("trunc", over(a, b).rounded(dtype)) if a.dtype in FLOATS else apply("quot", a, b)
 
 
 def _overshoots(rest: Value, divisor: Value) -> Value:
@@ -44,15 +78,15 @@ def _overshoots(rest: Value, divisor: Value) -> Value:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
-def _floored(a: Value, b: Value) -> Value:
+def _floored(over: _Over, a: Value, b: Value) -> Value:
     rest = apply("rem", a, b)
     if a.dtype not in FLOATS:
         return apply("quot", a, b) - _overshoots(rest, b).to(a.dtype)
     # As Python does: `a / b` may round up to a whole number that the true quotient is below.
-    nearly = (a - rest) / b - _overshoots(rest, b).to(a.dtype)
+    nearly = over(a - rest, b) - _overshoots(rest, b).to(a.dtype)
     whole = floor(nearly)
     whole = where(nearly - whole > 0.5, whole + 1, whole)
-    return where(b == 0, a / b, where(nearly == 0, copysign(0, a / b), whole))
+    return where(b == 0, a / b, where(nearly == 0, copysign(0, over(a, b)), whole))
 
 
 def _modulo(a: Value, b: Value) -> Value:
@@ -60,17 +94,29 @@ def _modulo(a: Value, b: Value) -> Value:
     return where(_overshoots(rest, b), rest + b, rest)
 
 
-@lowers("div.Tensor_mode", "div.Scalar_mode")
+_true_division = as_lowering(operator.truediv, "product")
+
+
+@lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
 def divide(op: Op, a: Any, b: Any, rounding_mode: str | None = None) -> View:
-    if rounding_mode != "trunc":
-        return _divide(op, a, b, _floored if rounding_mode == "floor" else operator.truediv)
-    dtype = compute_type(op.output().dtype) if is_number(b) else op.output().dtype
-    return _divide(op, a, b, functools.partial(_truncated, dtype))
+    dtype = op.output().dtype
+    if rounding_mode == "floor":
+        return floor_divide(op, a, b)
+    if rounding_mode == "trunc":
+        dtype = compute_type(dtype) if is_number(b) else dtype
+        return _divide(op, a, b, functools.partial(_truncated, dtype, _over(op, b)))
+    if not _uses_reciprocal(op, b) or op.node.target is torch.ops.aten._foreach_div.ScalarList:
+        return _true_division(op, a, b)
+    loop = op.loop()
+    # Unlike the rounded forms, this one inverts the number before narrowing it.
+    factor = _reciprocal(loop.read(b, torch.float64)).to(compute_type(dtype))
+    return loop.write(loop.read(a, dtype) * factor)
 
 
 @lowers("floor_divide")
 def floor_divide(op: Op, a: Any, b: Any) -> View:
-    return _divide(op, a, b, _floored)
+    formula = functools.partial(_floored, _over(op, b))
+    return _divide(op, a, b, formula, over_zero=lambda a: _all_ones(a) - (a < 0).to(a.dtype))
 
 
 @lowers("remainder")

@@ -1,7 +1,7 @@
 """Max pooling over sliding, adaptive and fractional windows, with its gradient."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ...ir.plan import View, product
 from ..draft import Decline
 from ..indexing import OUT_OF_BOUNDS, coordinate
 from ..op import Family, Lowering, Op
-from ..scattering import Sent, scattered
+from ..scattering import Sender, Sent, scattered, summed_repeatably
 from ..shapes import position_type, ravel, require_ordered, require_sizes, unravel
 from ..windows import Axis, Window, adaptive, covering, per_axis, sliding
 
@@ -118,7 +118,7 @@ def max_pool_backward(
     runs_along_rows = op.device.type == "cpu" and op.output().strides[-1] == 1
     windows = product([axis.length for axis in axes])
     if runs_along_rows or not proves_le(windows, _MOST_GATHERED_WINDOWS):
-        return sent_back(rank, op, grad, x, indices)
+        return _to_plane(rank, op, grad, indices, summed_repeatably)
     _require_planes(rank, op, grad, indices)
     window, plane = Window(op, x.sizes, axes), x.sizes[-rank:]
     here, dtype = ravel(window.point, plane), position_type(product(plane))
@@ -131,14 +131,16 @@ def max_pool_backward(
 
 def sent_back(rank: int, op: Op, grad: View, x: View, *rest: Any) -> View:
     """Adds each gradient to the element that won."""
-    return _to_plane(rank, op, grad, rest[-1], "add")
+    return _to_plane(rank, op, grad, rest[-1], functools.partial(scattered, combine="add"))
 
 
 def max_unpool(rank: int, op: Op, x: View, indices: View, *geometry: Any) -> View:
-    return _to_plane(rank, op, x, indices, None)
+    return _to_plane(rank, op, x, indices, scattered)
 
 
-def _to_plane(rank: int, op: Op, values: View, indices: View, combine: str | None) -> View:
+def _to_plane(
+    rank: int, op: Op, values: View, indices: View, deliver: Callable[[Op, int, Sender], View]
+) -> View:
     _require_planes(rank, op, values, indices)
     plane = op.output().sizes[-rank:]
 
@@ -147,7 +149,7 @@ def _to_plane(rank: int, op: Op, values: View, indices: View, combine: str | Non
         position = coordinate(loop, indices, loop.index, product(plane), OUT_OF_BOUNDS)
         return Sent(loop, loop.index[:-rank] + unravel(position, plane), loop.read(values))
 
-    return scattered(op, 0, send, combine)
+    return deliver(op, 0, send)
 
 
 def _require_planes(rank: int, op: Op, values: View, indices: View) -> None:

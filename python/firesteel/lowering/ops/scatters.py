@@ -12,7 +12,7 @@ from ..draft import Decline
 from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
 from ..numbers import require_fit
 from ..op import Family, Op
-from ..scattering import Sender, Sent, scattered
+from ..scattering import Sender, Sent, scattered, summed_repeatably
 from ..shapes import (
     at_least_1d,
     ravel,
@@ -56,7 +56,7 @@ def index_put(
         loop = op.loop(subscript.sizes, inner=subscript.indexed_dims)
         return Sent(loop, subscript.coordinates(loop), loop.read(values))
 
-    return scattered(op, x, send, "add" if accumulate else None)
+    return summed_repeatably(op, x, send) if accumulate else scattered(op, x, send)
 
 
 def _filled_where(op: Op, x: View, first: int, mask: View, value: View, accumulate: bool) -> View:
@@ -83,7 +83,7 @@ def masked_index_put(
         at = subscript.coordinates(loop, clamps=True)
         return Sent(loop, at, loop.read(values), loop.read(mask, torch.bool))
 
-    return scattered(op, x, send, "add")
+    return summed_repeatably(op, x, send)
 
 
 @lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce")
@@ -221,7 +221,7 @@ def embedding_backward(
         counted = None if padding_idx == -1 else loop.load(indices, at) != padding_idx
         return Sent(loop, [row, column], value, counted)
 
-    return scattered(op, 0, send, "add")
+    return summed_repeatably(op, 0, send)
 
 
 @lowers("masked_scatter_backward")

@@ -12,7 +12,7 @@ from ..draft import Decline
 from ..loop import both
 from ..op import Family, Op
 from ..readers import feeds_only_kernels, is_read_by_address
-from ..scattering import Sent, scattered
+from ..scattering import Sent, scattered, summed_repeatably
 from ..shapes import at_least_1d, replaced, require_ordered, require_sizes, typical, unsqueezed
 
 lowers = Family()
@@ -128,7 +128,7 @@ def unfold_backward(op: Op, grad: View, input_sizes: Any, dim: int, size: int, s
         *at, within = loop.index
         return Sent(loop, replaced(at, dim, at[dim] * step + within), loop.read(grad))
 
-    return scattered(op, 0, send, "add" if size > step else None)
+    return summed_repeatably(op, 0, send) if size > step else scattered(op, 0, send)
 
 
 def _with_slice(op: Op, x: View | None, part: View, dim: int, start: Index, step: Index) -> View:

@@ -19,7 +19,7 @@ from ...ir.value import Value
 from ..draft import Decline
 from ..loop import Loop
 from ..op import Family, Op
-from ..scattering import Sent, scattered
+from ..scattering import Sent, scattered, summed_repeatably
 from ..shapes import position_type, require_ordered, require_sizes
 
 lowers = Family()
@@ -150,7 +150,8 @@ def interpolate_backward(
         coordinates, weight = _source(loop, method, resizes, taps, grad.dtype)
         return Sent(loop, coordinates, loop.load(grad, at) * weight)
 
-    return scattered(op, 0, send, "add")
+    # Of these gradients, eager's CUDA kernels gather the nearest neighbour's and scatter the rest.
+    return summed_repeatably(op, 0, send) if method.taps == 1 else scattered(op, 0, send, "add")
 
 
 def nearest(method: _Method, op: Op, x: View, size: object, *scales: float | None) -> View:
