@@ -1,11 +1,13 @@
 """A stand-in for CUDA graphs, on the CPU.
 
 As on a GPU, nothing runs while capturing, and a replay repeats the same launches at the same
-addresses. After each replay, all that any graph has ever produced is overwritten, as the sharing
-of one pool allows.
+addresses. Before each replay, all that the graphs of its pool have ever left there is overwritten,
+as the sharing of a pool allows.
 """
 
 import contextlib
+from collections import defaultdict
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,8 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firesteel._compat import cuda_graphs
 from firesteel._compat.runtime import reinterpret
+from firesteel.runtime import program
 from firesteel.runtime.cpu import CpuKernel
-from firesteel.runtime.recording import Recording
+from firesteel.runtime.tensors import LAUNCHER_NAMES
 from firesteel.targets import sequences
 
 
@@ -27,54 +30,59 @@ class FakeGraphs:
         self.captures = self.replays = self.plain_launches = 0
         self.capturing = None
         self.failure = None
-        self.produced = []
-        world, load, borrow = self, CpuKernel.load, cuda_graphs.borrowed_memory
+        self.reserved = self.growth = 0
+        self.written = defaultdict(list)  # By pool: the storages that were made while capturing.
+        self.pool = None
+        world, load, empty = self, CpuKernel.load, LAUNCHER_NAMES["empty_cpu"]
 
         class Graph:
             def capture_begin(self, pool, capture_error_mode):
                 assert world.capturing is None and capture_error_mode == "thread_local"
                 self.launches = world.capturing = []
-                self.mode = _Recorder(world).__enter__()
+                self.pool = world.pool = pool
 
             def capture_end(self):
-                self.mode.__exit__(None, None, None)
                 world.capturing = None
-                if world.failure:
-                    raise RuntimeError(world.failure)
+                failure, world.failure = world.failure, None
+                if failure:
+                    raise RuntimeError(failure)
                 world.captures += 1
+                world.reserved += world.growth
 
             def replay(self):
                 world.replays += 1
+                for storage in world.written[self.pool]:
+                    storage.fill_(255)
                 with torch.inference_mode():
                     for launch in self.launches:
                         launch()
 
-        def borrowed_memory(tensor):
-            self.produced.append(tensor.untyped_storage())
-            return borrow(tensor)
-
-        def replay_and_overwrite(recording, args, replay=Recording.replay):
-            results = replay(recording, args)
-            for storage in self.produced:
-                storage.fill_(255)
-            return results
+        def allocate(*args):
+            tensor = empty(*args)
+            if self.capturing is not None:
+                self.written[self.pool].append(tensor.untyped_storage())
+            return tensor
 
         def load_kernel(kernel):
             return lambda *args, launch=load(kernel): self.launch(launch, args)  # noqa: B008
 
-        monkeypatch.setattr(Recording, "replay", replay_and_overwrite)
+        monkeypatch.setattr(program, "LAUNCHER_NAMES", {**LAUNCHER_NAMES, "empty_cpu": allocate})
         monkeypatch.setattr(CpuKernel, "load", load_kernel)
         monkeypatch.setattr(sequences, "MOST_LAUNCHES", 1)
         monkeypatch.setattr(cuda_graphs, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(cuda_graphs, "current_stream", lambda device: id(self))
-        monkeypatch.setattr(cuda_graphs, "borrowed_memory", borrowed_memory)
+        monkeypatch.setattr(cuda_graphs, "_leave_capture", lambda device, pool: None)
+        stream = SimpleNamespace(device=torch.device("cpu"), wait_stream=lambda other: None)
         for name, value in {
             "CUDAGraph": Graph,
-            "Stream": lambda device: None,
+            "Stream": lambda device: stream,
+            "current_stream": lambda device: stream,
+            "memory_reserved": lambda device: self.reserved,
+            "memory_allocated": lambda device: self.reserved,
+            "mem_get_info": lambda device: (1, 1),
             "graph_pool_handle": object,
-            "synchronize": lambda device: None,
             "device": lambda device: contextlib.nullcontext(),
-            "stream": lambda stream: contextlib.nullcontext(),
+            "stream": lambda stream: _Recorder(self),
             "is_current_stream_capturing": lambda: self.capturing is not None,
         }.items():
             monkeypatch.setattr(cuda_graphs, "torch", _with_cuda(cuda_graphs.torch, name, value))
@@ -110,7 +118,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op is not torch.ops.aten._local_scalar_dense.default, "waits for the GPU"
         kwargs = kwargs or {}
-        if op.is_view:
+        launches_nothing = op.overloadpacket in (torch.ops.aten.set_, torch.ops.aten.new_empty)
+        if op.is_view or launches_nothing or self.world.capturing is None:
             return op(*args, **kwargs)
         fixed, named = tree_map_only(torch.Tensor, at_this_address, (args, kwargs))
         if op._schema.is_mutable:

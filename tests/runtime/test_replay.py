@@ -15,7 +15,6 @@ from firesteel.runtime import replay
 from tests.runtime.fake_graphs import FakeGraphs
 from tests.support import assert_same
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 DEPTH = 4
 
 
@@ -24,7 +23,7 @@ def fake(monkeypatch):
     return FakeGraphs(monkeypatch)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
         FakeGraphs(monkeypatch)
@@ -101,19 +100,104 @@ def test_state_is_updated_in_place_once_a_call(device, replays):
     assert len(replays) == 3
 
 
-def test_training_replays_each_layer_with_several_forwards_pending(device, replays):
+def assert_same_gradients(model, twin):
+    gradients = [[parameter.grad for parameter in each.parameters()] for each in (model, twin)]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("way_in, graphs", [(compiled, 1), (firesteel.compile, DEPTH)])
+def test_training_replays_with_several_forwards_pending(device, replays, way_in, graphs):
     model = stack(device)
-    twin, ours = copy.deepcopy(model), compiled(model)
-    for batches in torch.randn(3, 2, 3, 8, device=device):
+    twin = copy.deepcopy(model)
+    ours = way_in(model) if way_in is compiled else way_in(model, mode="reduce-overhead")
+    for batches in torch.randn(4, 2, 3, 8, device=device):
         replays.clear()
         for run, owner in ((ours, model), (twin, twin)):
             first, second = (run(x).square().mean() for x in batches)
             first.backward(retain_graph=True)
             (first + second).backward()
             torch.optim.SGD(owner.parameters(), 0.01).step()
-        pairs = zip(model.parameters(), twin.parameters())
-        torch.testing.assert_close(*zip(*[(a.grad, b.grad) for a, b in pairs]))
-    assert len(replays) == 5 * firesteel.stats().blocks >= 5 * DEPTH
+        assert_same_gradients(model, twin)
+    assert len(replays) == 5 * graphs
+
+
+def test_a_training_loop_is_two_graphs_and_updates_its_buffers(device, replays):
+    layers = [layer for _ in range(DEPTH) for layer in (Layer(), nn.BatchNorm1d(8))]
+    model = nn.Sequential(*layers).to(device)
+    twin, ours, results = copy.deepcopy(model), compiled(model), ([], [])
+    for x in torch.randn(5, 16, 8, device=device):
+        for run, kept in zip((ours, twin), results):
+            kept.append(run(x))
+            kept[-1].sin().sum().backward()  # Gradients accumulate.
+    loose = {"rtol": 1e-3, "atol": 1e-3}
+    torch.testing.assert_close(*results, **loose)
+    for a, b in zip(model.parameters(), twin.parameters()):
+        torch.testing.assert_close(a.grad, b.grad, **loose)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), **loose)
+    assert len(replays) == 8 and len(set(replays)) == 2
+
+
+@pytest.fixture
+def trained(device, replays):
+    """A model, its twin, its compiled form after that has been recorded, and an input."""
+    model, x = stack(device), torch.randn(3, 8, device=device)
+    twin, ours = copy.deepcopy(model), compiled(model)
+    for _ in range(2):
+        ours(x).sum().backward()
+    model.zero_grad()
+    return model, twin, ours, x
+
+
+def test_a_replayed_backward_refuses_what_eagers_does(trained):
+    model, _, ours, x = trained
+    loss = ours(x).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    loss = ours(x).sum()
+    with torch.no_grad():
+        model[1].up.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_replayed_backward_follows_weights_that_moved_since_forward(trained):
+    model, twin, ours, x = trained
+    loss, weight = ours(x).sum(), model[1].up.weight
+    old, weight.data = weight.data, weight.data.clone()
+    old.zero_()
+    loss.backward()
+    twin(x).sum().backward()
+    assert_same_gradients(model, twin)
+
+
+def test_hooks_run_once_and_see_what_is_saved(trained):
+    model, twin, ours, x = trained
+    packed, hooked = [], []
+    model[0].up.weight.register_hook(hooked.append)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x) or x, lambda x: x):
+        offloaded = ours(x).sum()
+    (offloaded + ours(x).sum() + ours(x).sum()).backward()
+    (3 * twin(x).sum()).backward()
+    assert_same_gradients(model, twin)
+    assert len(hooked) == 1 and sum(x.shape == (3, 16) for x in packed) >= DEPTH
+
+
+def test_a_pool_that_grows_at_each_size_is_given_up_and_its_graphs_captured_again(fake):
+    fake.growth = 1 << 30
+    ours = compiled(lambda x: x * 2, dynamic=True)
+    for size in (2, 2, 3, 3, 4, 4, 5, 5):
+        ours(torch.ones(size))
+    assert len(fake.written) == 2
+    for size in (2, 3, 4, 5) * 2:
+        assert ours(torch.ones(size)).tolist() == [2] * size
+    assert (len(fake.written), fake.captures) == (2, 7)
+
+
+def test_a_type_that_has_no_batched_copy_is_copied(device):
+    source = torch.arange(2, device=device).view(torch.uint64)
+    cuda_graphs.copy_each([target := torch.empty_like(source)], [source])
+    assert target.view(torch.int64).tolist() == [0, 1]
 
 
 def test_layouts_and_aliases_are_eagers(device, replays):
@@ -215,7 +299,7 @@ def test_a_program_from_the_cache_replays_too(fake):
 def test_torch_has_what_the_stand_in_has():
     begin = inspect.signature(torch.cuda.CUDAGraph.capture_begin)
     begin.bind(None, pool=None, capture_error_mode="thread_local")
-    for name in ("graph_pool_handle", "is_current_stream_capturing", "stream", "synchronize"):
+    for name in ("graph_pool_handle", "is_current_stream_capturing", "stream", "mem_get_info"):
         assert callable(getattr(torch.cuda, name))
     whole = torch.arange(6.0)
     borrowed = cuda_graphs.borrowed_memory(whole[2:4])

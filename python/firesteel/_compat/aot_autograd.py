@@ -91,7 +91,7 @@ class Record:
         None if that is more than raising version counters and marking dynamic dims.
         """
         facts = self._result.runtime_metadata
-        if not self.only_launches() or facts.num_outputs_aliased:
+        if len(self.graphs) > 1 or not self.only_launches() or facts.num_outputs_aliased:
             return None
         written = tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
         outputs = enumerate(facts.output_info if facts.dynamic_outputs else ())
@@ -114,8 +114,7 @@ class Record:
         """Whether a CUDA graph of a call misses nothing but the raising of version counters."""
         result, facts = self._result, self._result.runtime_metadata
         return not (
-            result.compiled_bw is not None
-            or result.sanitized_aot_config.num_params_buffers
+            result.sanitized_aot_config.num_params_buffers
             or result.maybe_subclass_meta is not None
             or self.merges_inputs()
             or facts.num_mutated_inp_runtime_indices
@@ -185,11 +184,6 @@ def take_donated_inputs() -> list[int]:
     # In place: with tensor subclasses, the outer and the inner metadata share this list.
     donated.clear()
     return positions
-
-
-def backward_keeps_graph() -> bool:
-    """While backward runs: whether its saved tensors may be needed again."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def fresh_outputs() -> dict[int, int]:

@@ -18,3 +18,8 @@ profiler_range = torch._C._profiler._RecordFunctionFast
 
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+def backward_keeps_graph() -> bool:
+    """While backward runs: whether it was asked to retain the graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -34,7 +34,7 @@ class CompiledBlock:
     programs: tuple[Program, ...]
     # None if the block is right only for the inputs that it was traced with.
     guards: Guards | SameSymbols | None
-    # Whether it is for inference, and `call` takes the program's own inputs and only runs that.
+    # Whether `call` takes its program's own inputs, and it and its backward only run programs.
     only_launches: bool = False
     # Of the gradient of each input, if DTensors are trained.
     gradient_placements: tuple[Any, ...] = ()
@@ -175,9 +175,8 @@ def _assemble(
     calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)
     is_bare = not (autograd_would_record or any_autocast_is_on() or calls_users)
     direct = record.without_wrappers(record.graphs[0].run) if is_bare else None
-    only_launches = record.only_launches() and not autograd_would_record
     return CompiledBlock(
-        call, direct, programs, guards, only_launches, record.gradient_placements()
+        call, direct, programs, guards, record.only_launches(), record.gradient_placements()
     )
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import runtime
-from .._compat.aot_autograd import CompiledGraph, backward_keeps_graph
+from .._compat.aot_autograd import CompiledGraph
 from ..runtime.prologue import with_prologue
+from ..runtime.training import saved_tensors_are_needed_again
 
 
 class ProgramGraph(CompiledGraph):
@@ -26,7 +27,7 @@ class ProgramGraph(CompiledGraph):
             self.run = with_prologue(self.run, self.program.prologue)
 
     def __call__(self, args: Any) -> Sequence[Any]:
-        if self.donated and backward_keeps_graph():
+        if self.donated and saved_tensors_are_needed_again():
             # The program overwrites these, and with `retain_graph` they will be read again.
             for position in self.donated:
                 args[position] = args[position].clone()

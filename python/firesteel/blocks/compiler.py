@@ -24,6 +24,7 @@ from .order import arrange
 from .places import Places, numbered, sites_of
 from .plan import Piece, cut, whole
 from .safety import find_limits
+from .streams import compile_on_one_stream
 from .whole_call import replayed_whole
 
 
@@ -38,11 +39,14 @@ class _Compiled:
 def compile_graph(
     gm: GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
 ) -> Callable[..., Any]:
-    if session.observer is None:
-        return _compile(gm, example_inputs, options, session).run
-    run, instances = compile_with_instances(gm, example_inputs, options, session)
-    session.observer.cut(instances)
-    return run
+    def compile_kernels() -> Callable[..., Any]:
+        if session.observer is None:
+            return _compile(gm, example_inputs, options, session).run
+        run, instances = compile_with_instances(gm, example_inputs, options, session)
+        session.observer.cut(instances)
+        return run
+
+    return compile_on_one_stream(gm, compile_kernels)
 
 
 def compile_with_instances(
@@ -87,12 +91,12 @@ def _compile(
 
         if pieces and dtensors.gradients_fit(flat, pieces, blocks):
             run = link(gm, flat, pieces, blocks, [*map(watcher, pieces)], always)
-            if options.uses_cuda_graphs and not always:
-                run = replayed_whole(run, flat, pieces, blocks)
         else:
             pieces = [whole(flat, boundaries)]
             blocks = [_compile_whole(gm, flat, pieces[0], example_inputs, boundaries.frozen, table)]
             run = link_whole(blocks[0], watcher(pieces[0]), always)
+        if options.uses_cuda_graphs and not always:
+            run = replayed_whole(run, flat, pieces, blocks)
     session.recorder.add(blocks=len(blocks))
     return _Compiled(run, flat, pieces, blocks)
 

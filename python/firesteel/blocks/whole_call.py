@@ -1,4 +1,4 @@
-"""One CUDA graph over all the blocks of an inference call."""
+"""One CUDA graph over all the blocks of a call, and in training another over their backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from .._compat.examples import storage_of
 from ..aot import CompiledBlock
 from ..runtime.replay import Capture, Replayer
+from ..runtime.training import TrainingReplayer
 from .flat import FlatGraph
 from .plan import Piece
 
@@ -18,11 +19,15 @@ def replayed_whole(
     pieces: Sequence[Piece],
     blocks: Sequence[CompiledBlock],
 ) -> Callable[..., Any]:
-    """Where that cannot be, `run` is left as it is, and each block is a graph if it can be."""
-    capture = _joint_capture(flat, pieces, blocks)
-    if capture is None or _returns_views(flat):
+    """Where that cannot be, `run` is left as it is, and each program is a graph if it can be."""
+    trains = any(len(block.programs) > 1 for block in blocks)
+    if len(blocks) == 1 and not trains:
         return run
-    replayer = Replayer(lambda args: run(*args), capture)
+    capture = _joint_capture(flat, pieces, blocks)
+    returns_inputs = any(value < flat.order.input_count for value in flat.results)
+    if capture is None or _returns_views(flat) or (trains and returns_inputs):
+        return run
+    replayer = (TrainingReplayer if trains else Replayer)(lambda args: run(*args), capture)
     written = sorted(capture.written)
 
     def replay_blocks(*args: Any) -> Any:
@@ -36,25 +41,39 @@ def replayed_whole(
 def _joint_capture(
     flat: FlatGraph, pieces: Sequence[Piece], blocks: Sequence[CompiledBlock]
 ) -> Capture | None:
+    examples = flat.examples[: flat.order.input_count]
+    inputs = [storage_of(example) for example in examples]
     devices, written, addressed = set(), set(), set()
     for piece, block in zip(pieces, blocks):
-        capture = block.programs[0].capture
-        if not block.only_launches or capture is None or capture.obstacle:
+        captures = [program.capture for program in block.programs]
+        sound = [capture for capture in captures if capture and not capture.obstacle]
+        if not block.only_launches or len(sound) < len(captures):
             return None
-        devices.add(capture.device)
+        forward, *backward = sound
+        if any(capture.written or capture.addressed for capture in backward):
+            return None
+        devices.update(capture.device for capture in sound)
         storages: list[int | None] = [None] * len(piece.boundary.sizes)
         storages += [storage_of(flat.examples[value]) for value in piece.boundary.values]
-        written |= {storages[at] for at in capture.written}
-        addressed |= {storages[at] for at in capture.addressed}
+        # A graph that is left whole takes its inputs as they come.
+        storages = storages if len(pieces) > 1 else inputs
+        written |= {storages[at] for at in forward.written}
+        addressed |= {storages[at] for at in forward.addressed}
     if len(devices) != 1 or None in written | addressed:
         return None
-    inputs = [storage_of(example) for example in flat.examples[: flat.order.input_count]]
     return Capture(
         None,
         devices.pop(),
         frozenset(at for at, storage in enumerate(inputs) if storage in written),
         frozenset(at for at, storage in enumerate(inputs) if storage in addressed),
+        fixed=frozenset(at for at, example in enumerate(examples) if _has_fixed_layout(example)),
     )
+
+
+def _has_fixed_layout(example: Any) -> bool:
+    if storage_of(example) is None:
+        return False
+    return all(type(number) is int for number in (*example.shape, *example.stride()))
 
 
 def _returns_views(flat: FlatGraph) -> bool:

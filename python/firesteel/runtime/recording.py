@@ -14,8 +14,8 @@ from torch import Tensor
 from .._compat import cuda_graphs
 from .._compat.runtime import reinterpret
 
-# Kernels are chosen by whether their pointers are multiples of this.
-ALIGNMENT = 16
+# Kernels are chosen by how their pointers lie modulo this: ours by 16 bytes, and cuDNN's by 32.
+ALIGNMENT = 32
 
 
 def span_of(tensor: Tensor) -> int:
@@ -34,8 +34,8 @@ def storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class _Window(NamedTuple):
-    """An output, as a view of one of the call's tensors: its inputs, then its fresh memory."""
+class Window(NamedTuple):
+    """A tensor, as a view of one of the call's: its inputs, then its fresh memory."""
 
     source: int
     dtype: torch.dtype
@@ -59,7 +59,7 @@ class Recording:
         self._launch, outputs = capturer.capture(lambda: run(list(inputs)))
         self._staging = staging
         self._produced: list[Tensor] = []
-        self._windows: list[_Window] = []
+        self._windows: list[Window] = []
         # For each output, its place among the windows, or None and the constant that it is.
         self._outputs: list[tuple[int | None, Any]] = []
         # A result that has taken the place of a copied input is not in the caller's tensor.
@@ -78,7 +78,7 @@ class Recording:
         for group in self._copies_out:
             cuda_graphs.copy_each([fresh[i] for i in group], [self._produced[i] for i in group])
         tensors = [*args, *fresh]
-        views = [_seen_through(window, tensors[window.source]) for window in self._windows]
+        views = [seen_through(window, tensors[window.source]) for window in self._windows]
         return [value if at is None else views[at] for at, value in self._outputs]
 
     def _describe(self, inputs: list[Any], outputs: Sequence[Any]) -> None:
@@ -94,26 +94,30 @@ class Recording:
             if id(x) not in places:
                 places[id(x)] = len(self._windows)
                 if id(x) in itself:
-                    self._windows.append(_Window(itself[id(x)], x.dtype, None))
+                    self._windows.append(Window(itself[id(x)], x.dtype, None))
                 else:
                     self._windows.append(self._window(x, owners, len(inputs)))
             self._outputs.append((places[id(x)], None))
 
-    def _window(self, x: Tensor, owners: dict[int, tuple[int, int]], input_count: int) -> _Window:
+    def _window(self, x: Tensor, owners: dict[int, tuple[int, int]], input_count: int) -> Window:
         address = storage_address(x)
         if address not in owners or not x.numel():
             # Freed, the memory stays in the graph's pool, and is read before the next replay.
             self._produced.append(cuda_graphs.borrowed_memory(x) if x.numel() else x.new_empty(0))
             source = input_count + len(self._produced) - 1
             if not x.numel():
-                return _Window(source, x.dtype, (tuple(x.shape), x.stride(), 0))
+                return Window(source, x.dtype, (tuple(x.shape), x.stride(), 0))
             owners[address] = source, address
-        source, start = owners[address]
-        offset = (x.data_ptr() - start) // x.element_size()
-        return _Window(source, x.dtype, (tuple(x.shape), x.stride(), offset))
+        return window_on(*owners[address], x)
 
 
-def _seen_through(window: _Window, tensor: Tensor) -> Tensor:
+def window_on(source: int, start: int, x: Tensor) -> Window:
+    """`x` as a view of the source, whose first element lies at the address `start`."""
+    offset = (x.data_ptr() - start) // x.element_size()
+    return Window(source, x.dtype, (tuple(x.shape), x.stride(), offset))
+
+
+def seen_through(window: Window, tensor: Tensor) -> Tensor:
     if window.layout is None:
         return tensor
     if tensor.dtype is window.dtype:

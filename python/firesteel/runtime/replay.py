@@ -7,10 +7,10 @@ inputs are copied in.
 
 import logging
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,11 +18,14 @@ from torch.nn import Parameter
 
 from .._compat import cuda_graphs
 from .._compat.runtime import is_unallocated_zeros
+from .lanes import Lane, Pool, Recorded, Shelf, lane_of
 from .recording import ALIGNMENT, Recording, staging_for, storage_address
 
 log = logging.getLogger(__name__)
 
-# Of one launcher. Past either limit, new kinds of call run normally.
+Boxed = Callable[[list[Any]], Sequence[Any]]
+
+# Of one launcher in one pool. Past either limit, new kinds of call run normally.
 MOST_RECORDINGS = 512
 MOST_SHAPES = 64
 _MOST_REMEMBERED = 4096
@@ -38,59 +41,70 @@ class Capture:
     written: frozenset[int] = frozenset()
     addressed: frozenset[int] = frozenset()
     donated: frozenset[int] = frozenset()  # It may overwrite these, and nobody will look.
+    # These have the same type, sizes and strides at every call.
+    fixed: frozenset[int] = frozenset()
 
 
-class _Lane:
-    """What the graphs that replay on one stream share. They never overlap in time."""
+class Kind(NamedTuple):
+    """What calls must have in common to share a recording."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.capturer = cuda_graphs.Capturer(device)
-        self.lock = threading.RLock()
-        # Backward gets plain views of the weights, and knows them by these storages.
-        self.weights: set[int] = set()
+    form: Hashable
+    addresses: tuple[int, ...]  # Of the inputs that are used where they lie.
+    copied: tuple[int, ...]  # The positions of the others.
 
 
-_lanes: "weakref.WeakValueDictionary[Hashable, _Lane]" = weakref.WeakValueDictionary()
+class BaseReplayer(ABC, Generic[Recorded]):
+    """A boxed callable, as `run` is. It sorts calls into kinds, and keeps their recordings."""
 
-
-class Replayer:
-    """A boxed callable, as `run` is."""
-
-    def __init__(self, run: Callable[[list[Any]], Sequence[Any]], capture: Capture) -> None:
+    def __init__(self, run: Boxed, capture: Capture) -> None:
         assert capture.device is not None
         self._boxed_call = True
-        self._run, self._device = run, capture.device
-        self._donated = capture.donated
+        self._run, self._device, self._capture = run, capture.device, capture
         self._pinned = capture.written | capture.addressed
-        self._lanes: dict[int, _Lane] = {}
+        # The inputs of which only the address can change, and the others. A first call tells.
+        self._split: tuple[list[int], list[int]] | None = None
+        self._lanes: dict[int, Lane] = {}
         self._warm: set[Hashable] = set()
-        self._recordings: dict[Hashable, Recording] = {}
-        self._staging: dict[Hashable, dict[int, Tensor]] = {}
+        self._once_recorded: set[Kind] = set()
         self._has_failed = False
         # Why a call last ran normally, other than to warm up.
         self.obstacle: str | None = None
+
+    @abstractmethod
+    def _replay(self, args: list[Any], kind: Kind, lane: Lane) -> Sequence[Any] | None:
+        """The call's results, or None if it has to run normally."""
+
+    @abstractmethod
+    def _record(self, args: list[Any], pool: Pool, staging: Mapping[int, Tensor]) -> Recorded: ...
+
+    def _run_normally(self, args: list[Any], kind: Kind | None) -> Sequence[Any]:
+        return self._run(args)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         # Inside another capture, ours or the user's, the launches become part of that.
         if self._has_failed or cuda_graphs.is_capturing(self._device):
             return self._run(args)
         stream = cuda_graphs.current_stream(self._device)
-        if (lane := self._lanes.get(stream)) is None:
-            key = self._device, stream
-            lane = self._lanes[stream] = _lanes.get(key) or _Lane(self._device)
-            _lanes[key] = lane
-        with lane.lock:
-            if recording := self._recording_for(args, lane, stream):
-                results = recording.replay(args)
+        with cuda_graphs.LOCK:
+            if (lane := self._lanes.get(stream)) is None:
+                lane = self._lanes[stream] = lane_of(self._device, stream)
+            kind = self._kind_of(args, lane, stream)
+            if kind and (results := self._replay(args, kind, lane)) is not None:
                 args.clear()
                 return results
-        return self._run(args)
+        return self._run_normally(args, kind)
 
-    def _recording_for(self, args: list[Any], lane: _Lane, stream: int) -> Recording | None:
+    def _kind_of(self, args: list[Any], lane: Lane, stream: int) -> Kind | None:
+        steady, others = self._split or self._split_inputs(args)
         forms: list[Hashable] = [stream, torch.is_inference_mode_enabled()]
-        addresses, copied = [], []
-        pinned = {storage_address(args[at]) for at in self._pinned if self._suits(args[at])}
-        for at, x in enumerate(args):
+        addresses, copied = [args[at].data_ptr() for at in steady], []
+        pinned = {
+            storage_address(args[at])
+            for at in others
+            if at in self._pinned and self._suits(args[at])
+        }
+        for at in others:
+            x = args[at]
             if x is None or type(x) in (int, bool, float):
                 forms.append(repr(x) if type(x) is float else x)
                 continue
@@ -98,7 +112,7 @@ class Replayer:
                 self._note(f"its input {at} is not a plain tensor on {self._device}")
                 return None
             storage = storage_address(x)
-            if type(x) is Parameter or cuda_graphs.is_marked_static(x):
+            if _stays_put(x):
                 lane.weights.add(storage)
             if storage in lane.weights or storage in pinned or not x.numel():
                 addresses.append(x.data_ptr())
@@ -106,42 +120,67 @@ class Replayer:
             else:
                 copied.append(at)
                 forms.append((x.shape, x.stride(), x.dtype, x.data_ptr() % ALIGNMENT))
-        form = tuple(forms)
-        key = form, tuple(addresses)
-        if recording := self._recordings.get(key):
+        return Kind(tuple(forms), tuple(addresses), tuple(copied))
+
+    def _split_inputs(self, args: list[Any]) -> tuple[list[int], list[int]]:
+        steady = {
+            at
+            for at in self._capture.fixed
+            if self._suits(args[at]) and (at in self._pinned or _stays_put(args[at]))
+        }
+        self._split = sorted(steady), [at for at in range(len(args)) if at not in steady]
+        return self._split
+
+    def _recording_for(
+        self, args: list[Any], kind: Kind, lane: Lane, pool: Pool
+    ) -> Recorded | None:
+        if (recording := self._shelf(pool).recordings.get(kind)) is not None:
             return recording
-        # A first call loads kernels, and makes the libraries' handles, which each thread has.
-        if (visit := (key, threading.get_ident())) not in self._warm:
-            if len(self._warm) >= _MOST_REMEMBERED:
-                self._warm.clear()
-                lane.weights.clear()
-            self._warm.add(visit)
+        if not self._has_warmed_up(kind, lane):
             return None
-        if len(self._recordings) >= MOST_RECORDINGS:
+        # Only a new kind of call starts a pool afresh, so that this comes to an end.
+        if kind not in self._once_recorded and pool.is_wasteful:
+            pool.renew()
+        shelf = self._shelf(pool)
+        if len(shelf.recordings) >= MOST_RECORDINGS or len(self._once_recorded) >= _MOST_REMEMBERED:
             self._note(f"its weights or updated inputs have lain at {MOST_RECORDINGS} addresses")
             return None
-        if form not in self._staging and len(self._staging) >= MOST_SHAPES:
+        if kind.form not in shelf.staging and len(shelf.staging) >= MOST_SHAPES:
             self._note(f"it has been recorded for {MOST_SHAPES} shapes")
             return None
         try:
-            if form not in self._staging:
-                self._staging[form] = {at: staging_for(args[at]) for at in copied}
-            recording = Recording(
-                lane.capturer, self._run, args, self._staging[form], self._donated
-            )
+            if kind.form not in shelf.staging:
+                shelf.staging[kind.form] = {at: staging_for(args[at]) for at in kind.copied}
+            recording = self._record(args, pool, shelf.staging[kind.form])
         except RuntimeError as error:
             # No kernel has run. If the fault is the call's own, the normal run raises it again.
             self._has_failed = True
-            self._recordings.clear()
-            self._staging.clear()
+            pool.renew()
             self._note(f"capturing it failed: {error}", logging.WARNING)
             return None
-        self._recordings[key] = recording
+        self._once_recorded.add(kind)
+        shelf.recordings[kind] = recording
         return recording
 
-    def _suits(self, x: Any) -> bool:
+    def _shelf(self, pool: Pool) -> Shelf[Recorded]:
+        if (shelf := pool.shelves.get(self)) is None:
+            shelf = pool.shelves[self] = Shelf()
+        return cast(Shelf[Recorded], shelf)
+
+    def _has_warmed_up(self, kind: Kind, lane: Lane) -> bool:
+        """A first call loads kernels, and makes the libraries' handles, which each thread has."""
+        if (visit := (kind, threading.get_ident())) in self._warm:
+            return True
+        if len(self._warm) >= _MOST_REMEMBERED:
+            self._warm.clear()
+            lane.weights.clear()
+        self._warm.add(visit)
+        return False
+
+    def _suits(self, x: object) -> bool:
         return (
-            type(x) in (Tensor, Parameter)
+            isinstance(x, Tensor)
+            and type(x) in (Tensor, Parameter)
             and x.device == self._device
             and x.layout is torch.strided
             and not (x.is_neg() or is_unallocated_zeros(x))
@@ -151,3 +190,18 @@ class Replayer:
         if obstacle != self.obstacle:
             log.log(level, "a compiled graph runs without a CUDA graph, because %s", obstacle)
         self.obstacle = obstacle
+
+
+class Replayer(BaseReplayer[Recording]):
+    """Replays a call that autograd does not record."""
+
+    def _replay(self, args: list[Any], kind: Kind, lane: Lane) -> Sequence[Any] | None:
+        recording = self._recording_for(args, kind, lane, lane.scratch)
+        return recording and recording.replay(args)
+
+    def _record(self, args: list[Any], pool: Pool, staging: Mapping[int, Tensor]) -> Recording:
+        return Recording(pool.capturer, self._run, args, staging, self._capture.donated)
+
+
+def _stays_put(x: Tensor) -> bool:
+    return type(x) is Parameter or cuda_graphs.is_marked_static(x)
