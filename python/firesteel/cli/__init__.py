@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "demo":
             from . import demo
 
-            return demo.run(arguments.model, arguments.against)
+            return demo.run(arguments.model, arguments.against, arguments.device)
         if arguments.command == "cache":
             from . import cache
 
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "run and fine-tune a pretrained language model, compiled and eager"
     demo = commands.add_parser("demo", help=summary, description=summary)
     demo.add_argument("--against", choices=["inductor"], help="add a column for this compiler")
+    demo.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU, if there is one")
     demo.add_argument(
         "--model",
         default="distilbert/distilgpt2",

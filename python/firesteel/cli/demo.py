@@ -25,7 +25,7 @@ class _LoadError(Exception):
     pass
 
 
-def run(model: str, against: str | None) -> int:
+def run(model: str, against: str | None, device: str | None) -> int:
     """Returns the exit status."""
     if importlib.util.find_spec("transformers") is None:
         return _fail(
@@ -37,7 +37,7 @@ def run(model: str, against: str | None) -> int:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="firesteel-")))
             workers = {name: stack.enter_context(Worker(folder / name)) for name in columns}
-            table = _compare(model, workers)
+            table = _compare(model, device, workers)
     except _LoadError as error:
         return _fail(
             f"The demo could not download {model} from huggingface.co, and found no copy on this "
@@ -49,9 +49,8 @@ def run(model: str, against: str | None) -> int:
     return 0
 
 
-def _compare(model: str, workers: dict[str, Worker]) -> Table:
+def _compare(model: str, device: str | None, workers: dict[str, Worker]) -> Table:
     table = Table(
-        title=Text(model),
         caption="Compile time is the whole first call, in a fresh process with an empty cache.",
     )
     table.add_column()
@@ -63,7 +62,8 @@ def _compare(model: str, workers: dict[str, Worker]) -> Table:
 
     for name, worker in workers.items():
         with _doing(f"Loading {model} for {name}"):
-            _load(worker, model, name)
+            _load(worker, model, name, device)
+    table.title = Text(f"{model} on {workers['eager'].call('device_name')}")
 
     for task, compared in (("inference", "logits"), ("training", "gradients")):
         first_calls = []
@@ -96,9 +96,9 @@ def _compare(model: str, workers: dict[str, Worker]) -> Table:
     return table
 
 
-def _load(worker: Worker, model: str, compiler: str) -> None:
+def _load(worker: Worker, model: str, compiler: str, device: str | None) -> None:
     try:
-        worker.create(f"{__package__}.demo_job:Job", model, compiler)
+        worker.create(f"{__package__}.demo_job:Job", model, compiler, device)
     except WorkerError as error:
         # This is what transformers raises for whatever keeps it from a model's files.
         if str(error).startswith("OSError"):

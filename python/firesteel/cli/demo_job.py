@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,20 +22,24 @@ TEXT = (
 
 
 class Job:
-    def __init__(self, name: str, compiler: str) -> None:
+    def __init__(self, name: str, compiler: str, device: str | None) -> None:
         self._compiler = compiler
+        self._device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self._tokens = self._tokenizer(TEXT, return_tensors="pt").input_ids
+        self._tokens = self._tokenizer(TEXT, return_tensors="pt").input_ids.to(self._device)
         load = transformers.AutoModelForCausalLM.from_pretrained
         # Dropout stays off in fine-tuning too, so that the columns can be compared.
-        self._model = load(name, dtype=torch.float32).eval()
+        self._model = load(name, dtype=torch.float32).to(self._device).eval()
         # Without a loss type, transformers logs a warning in mid-graph.
         self._model.loss_type = "ForCausalLM"
         self._compiled: Any = None
 
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name() if self._device == "cuda" else "the CPU"
+
     def first_call(self, task: str) -> tuple[float, float]:
         """How long it takes, and its largest difference from eager."""
-        step = getattr(self, task)
+        step = partial(self._finished, task)
         start = time.perf_counter()
         if self._compiled is None:
             self._compiled = self._compile()
@@ -44,7 +49,7 @@ class Job:
         return seconds, torch.stack([(a - b).abs().max() for a, b in pairs]).max().item()
 
     def time(self, task: str) -> float:
-        return seconds_per_call(lambda: getattr(self, task)(self._compiled), at_least=0.2)
+        return seconds_per_call(partial(self._finished, task, self._compiled), at_least=0.2)
 
     def next_word(self) -> str:
         (logits,) = self.inference(self._compiled)
@@ -65,6 +70,12 @@ class Job:
         loss = model(input_ids=self._tokens, labels=self._tokens, use_cache=False).loss
         loss.backward()
         return [loss.detach(), *(p.grad for p in self._model.parameters() if p.grad is not None)]
+
+    def _finished(self, task: str, model: Callable[..., Any]) -> list[torch.Tensor]:
+        """The task's results, once the device has computed them."""
+        results = getattr(self, task)(model)
+        torch.get_device_module(self._device).synchronize()
+        return results
 
     def _compile(self) -> Any:
         if self._compiler == "firesteel":
