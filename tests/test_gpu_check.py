@@ -1,6 +1,7 @@
 """The parts of `make gpu-check` that need no GPU."""
 
 import importlib.metadata
+import re
 import sys
 from types import SimpleNamespace
 
@@ -23,13 +24,27 @@ def test_it_says_what_is_missing(monkeypatch, capsys, tmp_path):
 def test_a_checkout_that_is_not_installed_gets_its_entry_point(monkeypatch, tmp_path):
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda **selection: [])
     script = "import importlib.metadata as m; print(*m.entry_points(name='firesteel').groups)"
-    found = command.run(["-S", "-c", script], command.environment_in(tmp_path), 60)
-    assert found == (0, "torch_dynamo_backends\n")
+    log = tmp_path / "log"
+    assert command.run(["-S", "-c", script], command.environment_in(tmp_path), 60, log) == 0
+    assert log.read_text() == "torch_dynamo_backends\n"
 
 
-def test_a_step_that_runs_out_of_time_is_stopped(tmp_path):
-    environment = command.environment_in(tmp_path)
-    assert command.run(["-c", "import time; time.sleep(60)"], environment, 0)[0] == "out of time"
+def test_later_stages_run_after_one_that_fails_or_runs_out_of_time(monkeypatch, capsys, tmp_path):
+    scripts = {"tests": "1 / 0", "models": "import time; time.sleep(60)", "kernels": "print('ran')"}
+    monkeypatch.setattr(command, "command_for", lambda stage, *rest: ["-S", "-c", scripts[stage]])
+    monkeypatch.setattr(command, "_DESCRIBE", "print('a machine')")
+    monkeypatch.setattr(sys, "argv", ["gpu", *scripts, "--seconds=3", f"--out={tmp_path}"])
+    assert command.main() == 1
+    verdicts = re.findall(r"=== \w+: (.*) in", capsys.readouterr().out)
+    assert verdicts == ["FAILED", "ran out of time", "passed"]
+    assert "ZeroDivisionError" in (tmp_path / "tests.log").read_text()
+
+
+def test_a_result_is_judged_by_eagers_distance_from_float32():
+    def is_right(error):
+        return jobs._verdict([(error, 10.0)], [(0.1, 10.0)], jobs.torch.float32)["right"]
+
+    assert is_right(0.2) and not is_right(0.4) and not is_right(float("nan"))
 
 
 def test_a_slow_device_is_not_given_more_work_than_was_asked_for(monkeypatch):
@@ -54,10 +69,10 @@ def test_the_ratios_leave_out_wrong_results():
 
     ratios = summarise(
         {
-            "a/training/firesteel/default/cold": {"backend": 2, "right": True},
-            "a/training/inductor/default/cold": {"backend": 30, "right": True},
-            "b/training/firesteel/default/cold": {"error": "it raised", "right": False},
-            "b/training/inductor/default/cold": {"backend": 30, "right": True},
+            "a/training/firesteel/default/cold": {"first_call": 2},
+            "a/training/inductor/default/cold": {"first_call": 30},
+            "b/training/firesteel/default/cold": {"error": "it raised"},
+            "b/training/inductor/default/cold": {"first_call": 30},
             "a/training/run": runs({"firesteel/x": 1, "inductor/x": 8}),
             "b/training/run": runs({"firesteel/x": 2, "inductor/x": 1}),
             "c/training/run": runs({"firesteel/x": 1, "inductor/x": 99}, wrong="firesteel/x"),

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and the benchmark from a checkout, and writes the results to one file.
+"""Checks firesteel on a GPU from a checkout, in stages that go on after a failure.
 
 This process imports only the standard library, so that it can say what else is missing.
 """
@@ -7,68 +7,112 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
-import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-
-from .targets import summarise
 
 ROOT = Path(__file__).parents[2]
 
-_REQUIRED = ("torch", "triton", "filelock", "numpy")
-_OPTIONAL = {
-    "pytest": "no test runs",
-    "hypothesis": "the random kernels are not tested",
-    "transformers": "the Llama is a plain PyTorch one of the same shape",
-    "timm": "no vision model is timed",
-    "llvmlite": "a graph that also computes on the CPU fails to compile",
+# The most telling come first. Each has the packages that it needs beside `_REQUIRED`.
+STAGES = {
+    "tests": ("pytest", "xdist", "hypothesis", "transformers"),
+    "models": ("transformers", "timm"),
+    "operators": ("expecttest",),
+    "kernels": (),
 }
-_ASK_FOR_GPU = "import torch; print(torch.cuda.get_device_name())"
-# Of the time allowed. The benchmark gets the rest.
-_SHARE_FOR_TESTS = 0.3
+_REQUIRED = ("torch", "triton", "filelock", "numpy")
+_UNWANTED = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE")
+_DESCRIBE = """
+import sys, torch, triton
+name = torch.cuda.get_device_name() if sys.argv[1] == "cuda" else "A rehearsal on the CPU"
+print(f"{name}, torch {torch.__version__}, Triton {triton.__version__}")
+"""
+# For a stage that watches the clock itself to sum up.
+_SECONDS_TO_FINISH = 20
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benches.gpu", description=__doc__)
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="stage", help=f"of {', '.join(STAGES)} (default: all)")
+    add("--out", type=Path, default=ROOT / "benches/results/gpu", help="default: %(default)s")
+    add("--seconds", type=int, default=540, help="for each stage (default: %(default)s)")
+    add("--only", nargs="+", default=[], help="parts of the names of what to run")
+    add("--without-inductor", action="store_true", help="in the models and the kernels")
+    add("--profile", action="store_true", help="record the time of each kernel")
+    add("--rehearse", action="store_true", help="run on the CPU, at tiny sizes")
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"there is no stage {unknown.pop()!r}")
+    options.device = "cpu" if options.rehearse else "cuda"
+    options.out = options.out.absolute()
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benches.gpu", description=__doc__)
-    default = ROOT / "benches" / "results" / "gpu-check.json"
-    parser.add_argument("--out", type=Path, default=default, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=570, help="for all (default: %(default)s)")
-    parser.add_argument("--only", choices=("tests", "benchmark"))
-    options = parser.parse_args()
-    end = time.monotonic() + options.seconds
-
+    options = parse()
     if lacking := missing_essentials():
         print("gpu-check cannot run:", *lacking, sep="\n  ", file=sys.stderr)
         return 2
-    absent = {name: effect for name, effect in _OPTIONAL.items() if not _has(name)}
-    for name, effect in absent.items():
-        print(f"{name} is not installed, so {effect}.", flush=True)
+    options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="firesteel-gpu-") as folder:
-        scratch = Path(folder)
-        environment = environment_in(scratch)
-        status, gpu = run(["-c", _ASK_FOR_GPU], environment, options.seconds)
-        if status != 0:
-            print(f"gpu-check cannot run: torch finds no GPU.\n  {_last(gpu)}", file=sys.stderr)
+        environment, machine = environment_in(Path(folder)), options.out / "machine.txt"
+        if run(["-c", _DESCRIBE, options.device], environment, options.seconds, machine) != 0:
+            print(
+                f"gpu-check cannot run: torch finds no GPU.\n  {_tail(machine, 1)}", file=sys.stderr
+            )
             return 2
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")}
-        results: dict[str, Any] = {"gpu": _last(gpu), **versions, "missing": absent}
-        if options.only != "benchmark" and "pytest" not in absent:
-            share = 1 if options.only else _SHARE_FOR_TESTS
-            results["tests"] = _tests(environment, share * (end - time.monotonic()))
-            _save(options.out, results)
-        if options.only != "tests":
-            results["benchmark"] = _benchmark(environment, scratch, end - time.monotonic())
-    _save(options.out, results)
+        print(_tail(machine, 1), flush=True)
+        stages = options.stages or STAGES
+        passed = [_run_stage(stage, options, environment, Path(folder)) for stage in stages]
     print(f"The results are in {options.out}")
-    parts = [*results.get("tests", {}).values(), results.get("benchmark", {"status": 0})]
-    return int(any(part["status"] != 0 for part in parts))
+    return int(not all(passed))
+
+
+def _run_stage(
+    stage: str, options: argparse.Namespace, environment: dict[str, str], scratch: Path
+) -> bool:
+    if absent := [package for package in STAGES[stage] if not _has(package)]:
+        print(f"=== {stage}: cannot run without {', '.join(absent)}", flush=True)
+        return False
+    log, start = options.out / f"{stage}.log", time.monotonic()
+    (options.out / f"{stage}.jsonl").unlink(missing_ok=True)
+    status = run(command_for(stage, options, scratch), environment, options.seconds, log)
+    verdict = {0: "passed", None: "ran out of time"}.get(status, "FAILED")
+    print(
+        f"{_tail(log, 40)}\n=== {stage}: {verdict} in {time.monotonic() - start:.0f} s", flush=True
+    )
+    return status == 0
+
+
+def command_for(stage: str, options: argparse.Namespace, scratch: Path) -> list[str]:
+    """Python's arguments. Each command writes its results as it goes."""
+    device, only = ["--device", options.device], options.only
+    if stage == "tests":
+        marked = [p for p in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in p.read_text()]
+        return [
+            *("-m", "pytest", "-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", "-rfE"),
+            *("--numprocesses", str(len(os.sched_getaffinity(0))), "--dist", "worksteal"),
+            *("--max-worker-restart=100", f"--failures={options.out / 'tests.jsonl'}"),
+            *("--durations=5", "-k", " or ".join(only), *["--rehearse"] * options.rehearse),
+            *map(str, marked),
+        ]
+    if stage == "operators":
+        return [
+            *("-m", "tests.conformance", *[f"*{part}*" for part in only], *device),
+            *("--source", "op", "--dtype", "float32", "bfloat16", "--shapes", "static"),
+            *("--samples", "2", "--timeout", "60", f"--results={options.out / 'operators.jsonl'}"),
+            f"--seconds={max(options.seconds - _SECONDS_TO_FINISH, 1)}",
+        ]
+    return [
+        *("-m", "benches.gpu.measure", stage, str(options.out), str(scratch), *device),
+        *("--only", *only, *["--against"] * options.without_inductor),
+        *["--profile"] * options.profile,
+    ]
 
 
 def missing_essentials() -> list[str]:
@@ -90,89 +134,41 @@ def environment_in(scratch: Path) -> dict[str, str]:
         (record / "entry_points.txt").write_text(entry)
     path = [ROOT / "python", ROOT, scratch, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
-        **{name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        **{name: value for name, value in os.environ.items() if name not in _UNWANTED},
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": "1",  # There is a process for each core.
         "FIRESTEEL_CACHE_DIR": str(scratch / "cache"),
     }
 
 
-def run(args: list[str], environment: dict[str, str], seconds: float) -> tuple[int | str, str]:
-    """Python's exit status, or "out of time", and what it printed."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+def run(args: list[str], environment: dict[str, str], seconds: float, log: Path) -> int | None:
+    """Python's exit status, or None if it ran out of time."""
+    with log.open("wb") as file:
         process = subprocess.Popen(
             [sys.executable, *args],
             cwd=ROOT,
             env=environment,
-            stdout=log,
-            stderr=log,
+            stdout=file,
+            stderr=file,
             process_group=0,
         )
-        status: int | str = "out of time"
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = process.wait(max(seconds, 0))
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # With the workers that it started.
-            process.wait()
-        log.seek(0)
-        return status, log.read()
-
-
-def _tests(environment: dict[str, str], seconds: float) -> dict[str, Any]:
-    """A process for each file, since a failed assert on the GPU spoils the rest of its process."""
-    files = sorted(p for p in (ROOT / "tests").rglob("test_*.py") if "mark.gpu" in p.read_text())
-    if not _has("hypothesis"):
-        files = [path for path in files if "hypothesis" not in path.read_text()]
-
-    def test(path: Path) -> dict[str, Any]:
-        args = [
-            "-m",
-            "pytest",
-            "-m",
-            "gpu",
-            "-v",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            str(path),
-        ]
-        status, output = run(args, environment | {"OMP_NUM_THREADS": "1"}, seconds)
-        print(
-            f"{path.relative_to(ROOT)}: {status or 'passed'}. {_last(output).strip('= ')}",
-            flush=True,
-        )
-        return {"status": status, "output": output.splitlines()}
-
-    with ThreadPoolExecutor(len(files)) as pool:
-        return {str(p.relative_to(ROOT)): found for p, found in zip(files, pool.map(test, files))}
-
-
-def _benchmark(environment: dict[str, str], scratch: Path, seconds: float) -> dict[str, Any]:
-    """With whatever was measured before time ran out."""
-    args = ["-m", "benches.gpu.measure", str(scratch), f"--seconds={seconds}"]
-    status, output = run(args, environment, seconds)
-    print(output, f"benchmark: {status or 'finished'}", sep="")
-    path = scratch / "measured.json"
-    measured = json.loads(path.read_text()) if path.exists() else {}
-    ratios = summarise(measured.get("records", {}))
-    for name, ratio in ratios.items():
-        print(f"{name}: {ratio:.2f}")
-    return {"status": status, "ratios": ratios, "output": output.splitlines(), **measured}
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # With the workers that it started.
+        process.wait()
 
 
 def _has(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _last(output: str) -> str:
-    return output.strip().rpartition("\n")[2]
-
-
-def _save(path: Path, results: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(results, indent=1))
+def _tail(log: Path, lines: int) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-lines:])
 
 
 if __name__ == "__main__":

@@ -1,140 +1,180 @@
-"""The benchmark on a GPU: a deep Llama, memory-bound kernels, and more models while time lasts."""
+"""The two stages that compare speeds. Contenders compile at once, and are then timed in turns."""
 
 import argparse
-import importlib.util
-import itertools
 import json
-import math
 import os
 import statistics
 import sys
-import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from firesteel.cli.timing import format_seconds, interleave
 from firesteel.cli.worker import Worker, WorkerError
 
-from ..harness.suites import MODES
+from ..harness.runner import has_any
+from .targets import summarise
 
-_COMPILE_MODES = ("default", "reduce-overhead")
-_ROUNDS, _SECONDS_A_ROUND = 5, 0.1
-# With the package that each needs. None of them downloads anything.
-_MODELS = {"llama": "transformers", "gpt2": "transformers", "vit": "timm", "convnext": "timm"}
+_ROUNDS, _SECONDS_A_ROUND = 5, 0.04
+_GRAPHS = "reduce-overhead"
+_BOTH_MODES = ("default", _GRAPHS)
+_LARGE = ("llama-1b", "gpt2", "resnet50", "bert", "t5", "vit")
+# The cases of a wave are in the GPU's memory together. Those of the last are bound by launches.
+_WAVES = (
+    [f"{model}/training" for model in _LARGE],
+    [f"{model}/inference" for model in _LARGE],
+    ["llama-32/training", "llama-32/inference", "decoding/inference"],
+)
 
 
+class Entrant(NamedTuple):
+    """One process. Only its first mode is compiled with empty caches."""
+
+    case: str
+    contender: str
+    modes: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        return f"{self.case}/{self.contender}/{self.modes[0]}"
+
+
+@dataclass
 class Measurements:
-    def __init__(self, folder: Path, device: str, compilers: list[str]) -> None:
-        self.folder, self.device, self.compilers = folder, device, compilers
-        self.records: dict[str, Any] = {}
-        self.failures = 0
+    options: argparse.Namespace
+    records: dict[str, Any] = field(default_factory=dict)
+    failures: int = 0
 
-    def model(self, name: str) -> None:
-        """To fit in the time, all compile at once, each with empty caches. They run in turns."""
-        contenders = [("eager", "default"), *itertools.product(self.compilers, _COMPILE_MODES)]
-        cases = [(mode, *contender) for mode in MODES for contender in contenders]
+    def models(self) -> None:
+        for wave in _WAVES:
+            cases = [case for case in wave if has_any(case, self.options.only)]
+            entrants = [entrant for case in cases for entrant in self._entrants(case)]
+            with ExitStack() as stack:
+                workers = {e: stack.enter_context(self._worker(e.key)) for e in entrants}
+                compiled = _at_once(lambda pair: self._compile(*pair), [*workers.items()])
+                ready = {e: workers[e] for e, is_ready in zip(entrants, compiled) if is_ready}
+                for case in cases:
+                    own = {e: worker for e, worker in ready.items() if e.case == case}
+                    self._attempt(f"{case}/run", partial(self._run, own))
+                    for worker in own.values():
+                        worker.close()
+
+    def kernels(self) -> None:
+        contenders = ["eager", "firesteel", *self.options.against]
+        settings = self.options.device, contenders, _ROUNDS, _SECONDS_A_ROUND / 10
+        count = max(len(os.sched_getaffinity(0)) // 2, 1)
+
+        def compile_share(number: int) -> list[str]:
+            workers[number].create(f"{__package__}.jobs:GpuKernelJob", *settings)
+            names = [n for n in workers[number].call("names") if has_any(n, self.options.only)]
+            prepare = partial(workers[number].call, "prepare")
+            own = names[number::count]
+            return [n for n in own if self._attempt(f"kernels/{n}", partial(prepare, n))]
+
         with ExitStack() as stack:
-            workers = {c: stack.enter_context(Worker(self.folder / "-".join(c))) for c in cases}
+            workers = [stack.enter_context(self._worker(f"kernels/{n}")) for n in range(count)]
+            for worker, names in zip(workers, _at_once(compile_share, range(count))):
+                for name in names:
+                    measure = partial(worker.call, "measure", name, self.options.profile)
+                    self._attempt(f"kernels/{name}", measure)
+                worker.close()
 
-            def first_call(case: tuple[str, ...]) -> Any:
-                try:
-                    workers[case].create(
-                        f"{__package__}.jobs:GpuModelJob", self.device, name, *case
-                    )
-                    return workers[case].call("first_call")
-                except WorkerError as error:
-                    return error
+    def _entrants(self, case: str) -> list[Entrant]:
+        """The peer's CUDA graphs are compiled only where launches decide, to fit in the time."""
+        peers = [("default",), (_GRAPHS,)] if case in _WAVES[-1] else [("default",)]
+        return [
+            *[Entrant(case, peer, modes) for peer in self.options.against for modes in peers],
+            *[Entrant(case, ours, _BOTH_MODES) for ours in ("firesteel", "firesteel.compile")],
+        ]
 
-            ready = []
-            with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) - 2, 1)) as pool:
-                for case, found in zip(cases, pool.map(first_call, cases)):
-                    if self._record("/".join([name, *case, "cold"]), found):
-                        ready.append(case)
-            for mode in MODES:
-                own = {}
-                for case in (case for case in ready if case[0] == mode):
-                    # One contender that fails on a later call must not cost the others' figures.
-                    try:
-                        own["/".join(case[1:])] = workers[case], workers[case].call("settle")
-                    except WorkerError as error:
-                        self._record("/".join([name, *case, "run"]), error)
-                if own:
-                    self._attempt(f"{name}/{mode}/run", partial(_timed, own))
+    def _worker(self, key: str) -> Worker:
+        return Worker(self.options.scratch / key.replace("/", "-"))
 
-    def kernels(self, most: int | None) -> None:
-        with Worker(self.folder / "kernels") as worker:
-            settings = self.device, ["eager", *self.compilers], _ROUNDS, _SECONDS_A_ROUND / 5
-            worker.create(f"{__package__}.jobs:GpuKernelJob", *settings)
-            for name in worker.call("names")[:most]:
-                self._attempt(f"kernels/{name}", partial(worker.call, "kernel", name))
+    def _compile(self, entrant: Entrant, worker: Worker) -> bool:
+        def first_calls() -> dict[str, Any]:
+            job = f"{__package__}.jobs:GpuModelJob"
+            worker.create(job, self.options.device, *entrant.case.split("/"), entrant.contender)
+            cold = worker.call("first_call", entrant.modes[0], None)
+            dumps = self.options.out / "dumps" / f"{entrant.case}/{entrant.contender}"
+            for mode in entrant.modes[1:]:
+                worker.call("first_call", mode, str(dumps))
+            return cold
 
-    def _attempt(self, key: str, measure: Any) -> None:
+        return self._attempt(f"{entrant.key}/cold", first_calls)
+
+    def _run(self, workers: dict[Entrant, Worker]) -> dict[str, Any]:
+        """Each mode of each entrant, and eager in the last one's process."""
+        ways = {f"{e.contender}/{m}": (w, m) for e, w in workers.items() for m in e.modes}
+        if workers:
+            ways["eager"] = [*workers.values()][-1], "eager"
+        runs = {}
+        for name, (worker, mode) in ways.items():
+            # One that fails on a later call must not cost the others' figures.
+            try:
+                runs[name] = worker.call("settle", mode)
+            except WorkerError as error:
+                self._record(f"{next(iter(workers)).case}/{name}/run", error)
+        timers = {n: partial(ways[n][0].call, "time", ways[n][1], _SECONDS_A_ROUND) for n in runs}
+        for name, seconds in interleave(timers, _ROUNDS).items() if timers else ():
+            runs[name]["seconds"] = seconds
+        for name in runs if self.options.profile else ():
+            if name in ("firesteel/default", "inductor/default"):
+                runs[name]["kernels"] = ways[name][0].call("profile", "default")
+        return {"runs": runs}
+
+    def _attempt(self, key: str, measure: Callable[[], dict[str, Any] | None]) -> bool:
         try:
-            self._record(key, measure())
+            found = measure()
         except WorkerError as error:
             self._record(key, error)
+            return False
+        if found is not None:
+            self._record(key, found)
+        return True
 
-    def _record(self, key: str, found: Any) -> bool:
+    def _record(self, key: str, found: dict[str, Any] | WorkerError) -> None:
         if isinstance(found, WorkerError):
-            found = {"error": str(found), "details": found.details[-4000:], "right": False}
-        is_right = all(run["right"] for run in found.get("runs", {"": found}).values())
-        self.failures += not is_right
+            found = {"error": str(found)[:300], "details": found.details[-6000:]}
+        wrong = [name for name, run in found.get("runs", {}).items() if not run["right"]]
+        self.failures += "error" in found or any(n.startswith("firesteel") for n in wrong)
         self.records[key] = found
-        print(f"{key}: {_summary(found)}{'' if is_right else '. FAILED'}", flush=True)
-        # Renamed into place, since this process may be stopped at any moment.
-        unfinished = self.folder / "measured.partial"
-        unfinished.write_text(json.dumps({"records": self.records}))
-        unfinished.replace(self.folder / "measured.json")
-        return "error" not in found
+        print(f"{key}: {_summary(found)}{f'. WRONG: {wrong}' if wrong else ''}", flush=True)
+        # A line at a time, since this process may be stopped at any moment.
+        with (self.options.out / f"{self.options.stage}.jsonl").open("a") as file:
+            file.write(json.dumps({"key": key, **found}) + "\n")
 
 
-def _timed(settled: dict[str, tuple[Worker, Any]]) -> dict[str, Any]:
-    runs = {name: verdict for name, (_, verdict) in settled.items()}
-    timers = {name: partial(w.call, "time", _SECONDS_A_ROUND) for name, (w, _) in settled.items()}
-    for name, seconds in interleave(timers, _ROUNDS).items():
-        runs[name]["seconds"] = seconds
-    return {"runs": runs}
+def _at_once(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(function, items))
 
 
 def _summary(record: dict[str, Any]) -> str:
     if "error" in record:
-        return record["error"]
+        return f"FAILED. {record['error']}"
     if "runs" not in record:
         return ", ".join(f"{k} {format_seconds(record[k])}" for k in ("first_call", "backend"))
     times = {name: statistics.median(run["seconds"]) for name, run in record["runs"].items()}
-    text = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in times.items())
-    if "copy" in times:
-        text += f"; firesteel has {times['copy'] / times['firesteel']:.0%} of a copy's bandwidth"
-    return text
+    return ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in times.items())
 
 
 def main() -> int:
-    models = [name for name, package in _MODELS.items() if importlib.util.find_spec(package)]
-    if "llama" not in models:
-        models.insert(0, f"{__package__}.llama:build")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for caches, and for measured.json")
+    parser.add_argument("stage", choices=("models", "kernels"))
+    parser.add_argument("out", type=Path, help="for results and dumps")
+    parser.add_argument("scratch", type=Path, help="for caches")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--models", nargs="+", default=models)
-    parser.add_argument("--seconds", type=float, default=math.inf, help="for the later models")
-    parser.add_argument("--without-inductor", action="store_true")
-    parser.add_argument("--kernels", type=int, help="how many (default: all)")
-    options = parser.parse_args()
-    compilers = ["firesteel"] if options.without_inductor else ["firesteel", "inductor"]
-    measurements = Measurements(options.folder, options.device, compilers)
-    first, *others = options.models
-    start = time.monotonic()
-    measurements.model(first)
-    for_a_model = time.monotonic() - start
-    measurements.kernels(options.kernels)
-    for name in others:
-        if time.monotonic() - start + for_a_model < options.seconds:
-            measurements.model(name)
-        else:
-            print(f"{name}: left out, for lack of time", flush=True)
+    parser.add_argument("--against", nargs="*", default=["inductor"])
+    parser.add_argument("--only", nargs="*", default=[])
+    parser.add_argument("--profile", action="store_true")
+    measurements = Measurements(parser.parse_args())
+    getattr(measurements, measurements.options.stage)()
+    for name, ratio in summarise(measurements.records).items():
+        print(f"{name}: {ratio:.2f}")
     return int(measurements.failures > 0)
 
 

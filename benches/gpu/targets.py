@@ -13,11 +13,11 @@ def summarise(records: dict[str, Any]) -> dict[str, float]:
         subject, *case = key.split("/")
         runs = record.get("runs", {})
         times = {n: statistics.median(run["seconds"]) for n, run in runs.items() if run["right"]}
-        if case[1:] == ["firesteel", "default", "cold"]:
-            theirs = records.get(key.replace("/firesteel/", "/inductor/"), {})
-            if record["right"] and theirs.get("right"):
-                name = f"{subject}, {case[0]}: Inductor's time in the backend over firesteel's"
-                found[name] = theirs["backend"] / record["backend"]
+        if case[2:] == ["default", "cold"] and case[1].startswith("firesteel"):
+            theirs = records.get(f"{subject}/{case[0]}/inductor/default/cold", {})
+            if "first_call" in record.keys() & theirs.keys():
+                name = f"{subject}, {case[0]}: Inductor's first call over that of {case[1]}"
+                found[name] = theirs["first_call"] / record["first_call"]
         elif {"copy", "firesteel"} <= times.keys():
             found[f"{case[0]}: share of a copy's bandwidth"] = times["copy"] / times["firesteel"]
         for name, seconds in times.items():

@@ -41,7 +41,7 @@ def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., Any]:
         case "firesteel.compile":
             import firesteel
 
-            return firesteel.compile(model)
+            return firesteel.compile(model, **settings)
     return torch.compile(model, backend=contender, **settings)
 
 

@@ -18,6 +18,7 @@ class Fused:
     core: bool = False  # One of those that every transformer runs.
     backward: bool = False
     dtype: torch.dtype = torch.float32
+    random: bool = False  # Then only the spread of its result can be compared.
 
 
 def swiglu(gate, up):

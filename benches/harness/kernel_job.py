@@ -29,8 +29,13 @@ class KernelJob:
         return list(self._kernels)
 
     def kernel(self, name: str) -> dict[str, Any]:
-        kernel = self._kernels[name]
         torch.compiler.reset()
+        steps, verdicts, facts = self._steps(name)
+        return {**facts, "runs": self._time(steps, verdicts)}
+
+    def _steps(self, name: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """What to time for each contender and for a copy, whether each is right, and the sizes."""
+        kernel = self._kernels[name]
         torch.manual_seed(0)
         make = partial(torch.randn, dtype=kernel.dtype, requires_grad=kernel.backward)
         inputs = [make(shape, device=self._device) for shape in kernel.shapes]
@@ -39,14 +44,14 @@ class KernelJob:
         for contender in self._contenders:
             call = prepare(contender, kernel.function, fullgraph=True, dynamic=False)
             steps[contender] = partial(_step, kernel, call, inputs, tangent)
-        expected = _step(kernel, kernel.function, inputs, tangent)
-        verdicts = {name: probes.compare(step(), expected) for name, step in steps.items()}
+        seen = _spread if kernel.random else lambda results: results
+        expected = seen(_step(kernel, kernel.function, inputs, tangent))
+        verdicts = {name: probes.compare(seen(step()), expected) for name, step in steps.items()}
         # The least that has to move: each input and each output once, and so for their gradients.
         traffic = sum(tensor.nbytes for tensor in (*inputs, tangent)) * (1 + kernel.backward)
         source = torch.ones(traffic // 8, device=self._device)
         copy = partial(torch.empty_like(source).copy_, source)
-        runs = self._time({**steps, "copy": copy}, verdicts)
-        return {"core": kernel.core, "bytes": traffic, "runs": runs}
+        return {**steps, "copy": copy}, verdicts, {"core": kernel.core, "bytes": traffic}
 
     def overhead(self) -> dict[str, Any]:
         """A graph of one kernel and a graph of many, each beside Dynamo with nothing to run."""
@@ -91,6 +96,10 @@ def _step(
 ) -> probes.Results:
     output = call(*inputs)
     return [output], torch.autograd.grad(output, inputs, tangent) if kernel.backward else []
+
+
+def _spread(results: probes.Results) -> probes.Results:
+    return [output.std() for output in results[0]], []
 
 
 def _idle_backend(results: list[torch.Tensor], *graph_and_inputs: Any) -> Callable[..., Any]:

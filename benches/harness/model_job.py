@@ -18,12 +18,11 @@ class ModelJob:
         self._training = mode == "training"
         self._workload = models.build(model, self._training)
         self._contender = contender
-        self._settings: dict[str, Any] = {}
 
     def first_call(self) -> dict[str, Any]:
         with probes.backend_clock() as in_backend:
             start = time.perf_counter()
-            self._compiled = prepare(self._contender, self._workload.model, **self._settings)
+            self._compiled = prepare(self._contender, self._workload.model)
             results = self._step(self._compiled)
             seconds = time.perf_counter() - start
         counts = probes.compiler_counts()
@@ -53,12 +52,7 @@ class ModelJob:
     def _step(self, call: Callable[..., Any]) -> probes.Results:
         with torch.set_grad_enabled(self._training):
             outputs = self._workload.run(call)
-        if not self._training:
-            return outputs, []
-        outputs[0].backward()
-        gradients = [parameter.grad for parameter in self._workload.model.parameters()]
-        self._workload.model.zero_grad()
-        return outputs, gradients
+        return self._workload.finished(outputs, self._training)
 
 
 def prime_inductor() -> object:

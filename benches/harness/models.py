@@ -20,6 +20,17 @@ class Workload:
     # Calls the model, or its compiled form. In training the first result is the loss.
     run: Callable[[Callable[..., Any]], list[torch.Tensor]]
 
+    def finished(
+        self, outputs: list[torch.Tensor], training: bool
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor | None]]:
+        """The outputs of a run and, after its backward if it is for training, the gradients."""
+        if not training:
+            return outputs, []
+        outputs[0].backward()
+        gradients = [parameter.grad for parameter in self.model.parameters()]
+        self.model.zero_grad()
+        return outputs, gradients
+
 
 def build(name: str, training: bool) -> Workload:
     """`name` is a built-in model, a Llama with its depth as in `llama-8`, or `module:function`."""
@@ -35,8 +46,10 @@ def build(name: str, training: bool) -> Workload:
     return workload
 
 
-def _language(model: Any, training: bool, **settings: Any) -> Workload:
-    tokens = torch.randint(model.config.vocab_size, (1, TOKENS))
+def language(
+    model: Any, training: bool, shape: tuple[int, int] = (1, TOKENS), **settings: Any
+) -> Workload:
+    tokens = torch.randint(model.config.vocab_size, shape)
     inputs = {"input_ids": tokens, **settings, **({"labels": tokens} if training else {})}
 
     def run(call: Callable[..., Any]) -> list[torch.Tensor]:
@@ -46,8 +59,8 @@ def _language(model: Any, training: bool, **settings: Any) -> Workload:
     return Workload(model, run)
 
 
-def _vision(model: nn.Module, training: bool) -> Workload:
-    images, labels = torch.randn(IMAGES, 3, 224, 224), torch.randint(1000, (IMAGES,))
+def vision(model: nn.Module, training: bool, count: int = IMAGES) -> Workload:
+    images, labels = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
 
     def run(call: Callable[..., Any]) -> list[torch.Tensor]:
         logits = call(images)
@@ -70,22 +83,26 @@ def _llama_model(depth: int) -> Any:
 
 
 def _llama(training: bool, depth: int = 32) -> Workload:
-    return _language(_llama_model(depth), training, use_cache=False)
+    return language(_llama_model(depth), training, use_cache=False)
 
 
 def _decoding(training: bool, depth: int = 8) -> Workload:
+    return decoding(_llama_model(depth))
+
+
+def decoding(model: Any) -> Workload:
     import transformers
 
-    model = _llama_model(depth)
     config = model.config
     tokens = torch.randint(config.vocab_size, (DECODED_TOKENS, 1, 1)).unbind()
     cache = transformers.StaticCache(config=config, max_cache_len=TOKENS)
     heads, width = config.num_key_value_heads, config.head_dim
-    cache.early_initialization(1, heads, width, torch.float32, torch.device("cpu"))
+    cache.early_initialization(1, heads, width, model.dtype, model.device)
 
     def run(call: Callable[..., Any]) -> list[torch.Tensor]:
         cache.reset()
-        return [call(input_ids=token, past_key_values=cache).logits for token in tokens]
+        # Inductor's CUDA graphs overwrite the result of the call before.
+        return [call(input_ids=token, past_key_values=cache).logits.clone() for token in tokens]
 
     return Workload(model, run)
 
@@ -99,7 +116,7 @@ def _gpt2(training: bool, pretrained: str | None = None) -> Workload:
     else:
         model = GPT2LMHeadModel(GPT2Config(**no_dropout))
     model.loss_type = "ForCausalLM"  # Without it the loss logs a warning, which breaks the graph.
-    return _language(model, training, use_cache=False)
+    return language(model, training, use_cache=False)
 
 
 def _bert(training: bool) -> Workload:
@@ -107,7 +124,7 @@ def _bert(training: bool) -> Workload:
 
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = BertForMaskedLM.from_pretrained("google-bert/bert-base-uncased", **no_dropout)
-    return _language(model, training)
+    return language(model, training)
 
 
 def _t5(training: bool) -> Workload:
@@ -115,14 +132,14 @@ def _t5(training: bool) -> Workload:
 
     model = T5ForConditionalGeneration(T5Config(dropout_rate=0.0, decoder_start_token_id=0))
     decoder_tokens = torch.randint(model.config.vocab_size, (1, TOKENS))
-    return _language(model, training, decoder_input_ids=decoder_tokens, use_cache=False)
+    return language(model, training, decoder_input_ids=decoder_tokens, use_cache=False)
 
 
 def _timm(name: str, pretrained: bool = False, **settings: Any) -> Callable[[bool], Workload]:
     def make(training: bool) -> Workload:
         import timm
 
-        return _vision(timm.create_model(name, pretrained=pretrained, **settings), training)
+        return vision(timm.create_model(name, pretrained=pretrained, **settings), training)
 
     return make
 

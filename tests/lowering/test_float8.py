@@ -7,10 +7,9 @@ import firesteel
 from tests.support import compiled
 
 each_format = pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["llvm", "triton", pytest.param("auto", marks=NEEDS_GPU)])
+@pytest.fixture(params=["llvm", "triton", pytest.param("auto", marks=pytest.mark.gpu)])
 def target(request, monkeypatch):
     if request.param == "triton":
         monkeypatch.setenv("TRITON_INTERPRET", "1")

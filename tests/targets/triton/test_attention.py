@@ -18,10 +18,9 @@ TRITON = {"target": "triton"}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 # torch sorts the blocks of the mask that it makes up, for backward.
 NO_MASK = {"aten.sort.stable"}
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def where(request):
     return request.param
 

@@ -12,10 +12,9 @@ from tests.targets.triton.fake_models import programs_for
 from tests.targets.triton.support import cuobjdump, spilled_bytes
 
 TRITON = {"target": "triton"}
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def where(request):
     return request.param
 

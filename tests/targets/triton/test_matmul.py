@@ -131,7 +131,6 @@ def test_binaries_use_tensor_cores_as_torch_allows(
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("rival", [None, *range(len(matmul._TILES))])
 def test_on_a_gpu(monkeypatch, rival):
     if rival is not None:

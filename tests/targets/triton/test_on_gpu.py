@@ -10,10 +10,7 @@ from firesteel.options import Options
 from tests.ir.kernels import BY_NAME, CASES, OP_CASES, assert_matches_interpreter, each_of
 from tests.targets.triton.support import compile_kernels
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 
 # A failed device assert ends all use of CUDA in its process.
 FAILING = ("gather_out_of_range", "second_check_fails")

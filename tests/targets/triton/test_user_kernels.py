@@ -155,7 +155,6 @@ def test_nothing_of_it_is_stored(function, programs):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_on_a_gpu(mode):
     def both(x, y):

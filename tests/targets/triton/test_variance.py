@@ -13,7 +13,6 @@ from tests.targets.triton.fake_models import kernels_of, programs_for
 from tests.targets.triton.support import compile_kernels, cuobjdump, spilled_bytes, variants_of
 
 TRITON = {"target": "triton"}
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 SPREAD = """
     x = load(f32, p0[{0}])
     centred = sub(x, div(reduce(x, "add"), {1}))
@@ -21,7 +20,7 @@ SPREAD = """
 """
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def where(request):
     return request.param
 
