@@ -1,6 +1,7 @@
 //! The native half of firesteel. Each part is a submodule of `firesteel._core`, with its PyO3 glue
 //! in a module `python`, apart from its algorithms.
 
+mod checksum;
 mod graph;
 mod index;
 mod launch;
@@ -14,7 +15,8 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 #[pymodule]
 fn _core(core: &Bound<'_, PyModule>) -> PyResult<()> {
-    let parts: [(&str, Register); 4] = [
+    let parts: [(&str, Register); 5] = [
+        ("checksum", checksum::register),
         ("graph", graph::python::register),
         ("index", index::python::register),
         ("launch", launch::python::register),

@@ -221,13 +221,13 @@ def wide_model():
 
 
 WIDTH = 136
-# The weight's element [0, 5] is not among the contents that are compared.
 CHANGES = [
     lambda m: m.load_state_dict(wide_model().state_dict()),
     lambda m: m.load_state_dict(wide_model().state_dict(), assign=True),
     lambda m: m[0].weight[0, 5].add_(1),
     lambda m: setattr(m[0].weight, "data", torch.randn(WIDTH, WIDTH) / 8),
     lambda m: m[0].weight.data.mul_(2),
+    lambda m: m[0].weight.data[70, 5].add_(5),
     lambda m: m[1].bias.data[3].add_(1),
     step_fused,
     step_compiled,
@@ -237,7 +237,7 @@ CHANGES = [
 
 def test_changed_weights_are_seen():
     model, x = wide_model(), torch.randn(3, WIDTH)
-    assert model[0].weight.nbytes > stamps.WHOLE_BYTES
+    assert model[0].weight.nbytes > 2 * stamps.WATCHED_FROM_BYTES
     ours = frozen(model)
     for change in CHANGES:
         before = ours(x)

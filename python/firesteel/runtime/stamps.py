@@ -1,72 +1,66 @@
 """Tells whether a weight has changed.
 
 torch counts the writes to a tensor, but not all: batch norm updates its statistics unseen, and so
-do fused optimisers and writes through `.data`. So contents are compared too, whole if they are
-small and otherwise at a few places, and fused optimisers report their steps.
+do fused optimisers and writes through `.data` or NumPy. So every byte is accounted for, by the
+kernel's record of written pages where there is one, and otherwise by a checksum.
 """
 
 import ctypes
-import functools
-import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._compat.examples import version_of
+from .._core.checksum import checksum
+from . import pages
 
-WHOLE_BYTES = 64 << 10
-_PLACES = 16
+# Up to here, a checksum is quicker than a system call.
+WATCHED_FROM_BYTES = 32 << 10
 
 
 class Stamp:
     """It does not keep the tensor alive."""
 
-    __slots__ = ("__weakref__", "_address", "_contents", "_version", "_window", "identity")
+    __slots__ = ("_address", "_checksums", "_identity", "_unwatched", "_version", "_watch")
 
     def __init__(self, weight: Tensor) -> None:
-        self.identity: int | None = id(weight)
+        self._identity = id(weight)
         self._version = version_of(weight)
-        self._address = weight.data_ptr()
-        self._window = _window(weight)
-        self._contents = self._window.tobytes()
-        _stamps_for_optimisers().add(weakref.ref(self, _stamps_for_optimisers().discard))
+        self._address = start = weight.data_ptr()
+        last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride()))
+        end = start + (last + 1) * weight.itemsize
+        self._watch = watch = _watch_whole_pages(weight, start, end)
+        spans = [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
+        self._unwatched = [_memory(*span) for span in spans if span[0] < span[1]]
+        self._checksums = [*map(checksum, self._unwatched)]
 
     def holds_for(self, weight: Tensor) -> bool:
         return (
-            id(weight) == self.identity
+            id(weight) == self._identity
             and version_of(weight) == self._version
-            # Only now is the window known to lie in live memory.
+            # Only now is the memory known to be alive.
             and weight.data_ptr() == self._address
-            and self._window.tobytes() == self._contents
+            and [*map(checksum, self._unwatched)] == self._checksums
+            and (self._watch is None or self._watch.is_clean())
         )
 
 
-def _window(weight: Tensor) -> memoryview:
-    """On the bytes that are compared."""
-    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride()))
-    length = (last + 1) * weight.itemsize
-    memory = memoryview((ctypes.c_char * length).from_address(weight.data_ptr())).cast("B")
-    if length <= WHOLE_BYTES:
-        return memory
-    words = memory[: length - length % 8].cast("Q")
-    return words[:: (len(words) - 1) // (_PLACES - 1)]
+def _watch_whole_pages(weight: Tensor, start: int, end: int) -> pages.Watch | None:
+    """The pages at its ends hold other things too."""
+    start, end = start + -start % pages.PAGE_BYTES, end - end % pages.PAGE_BYTES
+    if end - start < WATCHED_FROM_BYTES or _is_written_from_outside(weight):
+        return None
+    return pages.watch(start, end)
 
 
-@functools.cache
-def _stamps_for_optimisers() -> set["weakref.ref[Stamp]"]:
-    """Every live stamp. A process that freezes nothing gets no hook."""
-    stamps: set[weakref.ref[Stamp]] = set()
+def _is_written_from_outside(weight: Tensor) -> bool:
+    """Whether another process or a GPU can write to it, which this process's pages do not show."""
+    storage = weight.untyped_storage()
+    if storage.is_shared() or (torch.cuda.is_initialized() and weight.is_pinned()):
+        return True
+    # Only memory from torch's own allocator can be resized.
+    return not storage.resizable() and pages.is_mapped_shared(weight.data_ptr())
 
-    def void_stamps(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return  # A compiled step counts its writes.
-        fused = [group for group in optimiser.param_groups if group.get("fused")]
-        written = {id(weight) for group in fused for weight in group["params"]}
-        for reference in stamps.copy() if written else ():
-            if (stamp := reference()) is not None and stamp.identity in written:
-                stamp.identity = None
 
-    register_optimizer_step_post_hook(void_stamps)
-    return stamps
+def _memory(start: int, end: int) -> memoryview:
+    return memoryview((ctypes.c_char * (end - start)).from_address(start)).cast("B")
