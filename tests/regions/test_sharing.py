@@ -283,7 +283,8 @@ def test_a_weight_of_the_first_layer_that_every_layer_reads():
     FIRST["bias"] = model.layers[0].linear.bias
     graphs = Graphs()
     torch.testing.assert_close(firesteel.compile(model, backend=graphs)(rows()), model(rows()))
-    assert graphs.count("tanh") == 1
+    # The first layer alone could find that the two are one.
+    assert graphs.count("tanh") == 4
 
 
 def test_tied_weights_and_buffers_that_change():

@@ -7,6 +7,7 @@ Dynamo compiles one frame at a time, whichever thread asks.
 
 import functools
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -44,6 +45,17 @@ class CallHandler:
     # How often a frame may be compiled at least, or None to leave Dynamo's limits alone.
     recompiles: int | None = None
 
+    def __init__(self) -> None:
+        self._interrupts: dict[int, BaseException] = {}
+
+    def keep_interrupt(self, interrupt: BaseException) -> None:
+        """Keep what struck during a guard, which then fails, for `raise_interrupt`."""
+        self._interrupts[threading.get_ident()] = interrupt
+
+    def raise_interrupt(self) -> None:
+        if self._interrupts and threading.get_ident() in self._interrupts:
+            raise self._interrupts.pop(threading.get_ident())
+
     def handle(self, tx: Any, call: ModuleCall) -> Variable:
         raise NotImplementedError
 
@@ -59,7 +71,10 @@ def serve_call_handlers() -> None:
     @functools.wraps(compile_frame)
     def compile_with_handler(*args: Any, **kwargs: Any) -> Any:
         backend = _backend_in(args[5] if args[5:] else kwargs.get("compiler_fn"))
-        with _serving(backend) if isinstance(backend, CallHandler) else nullcontext():
+        if not isinstance(backend, CallHandler):
+            return compile_frame(*args, **kwargs)
+        backend.raise_interrupt()
+        with _serving(backend):
             return compile_frame(*args, **kwargs)
 
     convert_frame._compile = compile_with_handler

@@ -58,7 +58,7 @@ def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]
             digest.append(len(item))
             todo.extend(item)
         elif isinstance(item, dict):
-            todo.append([*(getattr(key, "vt", key) for key in item), *item.values()])
+            todo.append(_keys_and_values(item))
         elif isinstance(item, (int, str)):
             digest.append(hash(item))
         elif issubclass(type(item), variables.VariableTracker) and id(item) not in ignored:
@@ -68,11 +68,40 @@ def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]
             seen[id(item)] = item
             if item.source is not None and id(item) not in opened:
                 continue  # Unchanged, so it is as the real object shows.
-            todo.append(_stored(effects, item))
-            if not issubclass(type(item), _LEAVES):
-                hidden = item._nonvar_fields | _CACHES
-                todo.extend(value for name, value in vars(item).items() if name not in hidden)
+            todo += _fields(effects, item)
     return Effects(tuple(digest), frozenset(changed), list(seen.values()))
+
+
+def variables_within(tx: Any, roots: Iterable[Variable]) -> list[Variable]:
+    """These variables, and those that they hold where no real object shows the same."""
+    effects = tx.output.side_effects
+    seen: dict[int, Variable] = {}
+    todo: list[Any] = list(roots)
+    while todo:
+        item = todo.pop()
+        if isinstance(item, (list, tuple)):
+            todo += item
+        elif isinstance(item, dict):
+            todo += _keys_and_values(item)
+        elif issubclass(type(item), variables.VariableTracker):
+            item = item.unwrap()
+            if id(item) not in seen:
+                seen[id(item)] = item
+                if item.source is None or _is_changed(effects, item):
+                    todo += _fields(effects, item)
+    return list(seen.values())
+
+
+def _keys_and_values(items: dict[Any, Any]) -> list[object]:
+    return [*(getattr(key, "vt", key) for key in items), *items.values()]
+
+
+def _fields(effects: Any, variable: Variable) -> list[object]:
+    fields: list[object] = [_stored(effects, variable)]
+    if not issubclass(type(variable), _LEAVES):
+        hidden = variable._nonvar_fields | _CACHES
+        fields += [value for name, value in vars(variable).items() if name not in hidden]
+    return fields
 
 
 def _is_changed(effects: Any, variable: Variable) -> bool:

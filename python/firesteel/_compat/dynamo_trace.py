@@ -136,6 +136,9 @@ class Trace:
     def graph(self) -> fx.Graph:
         return self.output.graph
 
+    def inputs(self) -> list[fx.Node]:
+        return self.graph.find_nodes(op="placeholder")
+
     def graph_attribute(self, name: str) -> object:
         return self.output.nn_modules[name]
 
@@ -152,8 +155,9 @@ class Trace:
 
     def first_versions(self) -> dict[fx.Node, int]:
         """The version counter that each tensor input had when it was made."""
-        inputs = self.graph.find_nodes(op="placeholder")
-        tensors = [node for node in inputs if isinstance(node.meta["example_value"], torch.Tensor)]
+        tensors = [
+            node for node in self.inputs() if isinstance(node.meta["example_value"], torch.Tensor)
+        ]
         return dict(zip(tensors, self.output.root_tracer._input_versions_at_beginning, strict=True))
 
     def last_node(self) -> fx.Node:

@@ -1,7 +1,8 @@
 """Whether a layer would trace as a stand-in did. This runs for every layer on every call."""
 
 import functools
-import types
+import struct
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,54 +11,83 @@ import torch
 from torch import nn
 
 from .._compat.examples import plain_storage
-from .kv_cache import INDEX_NAME, OwnIndex
-from .stand_in import CONTAINERS, TABLES, StandIn, contents
+from .anatomy import CONTAINERS, TABLES, attributes_of, contents, fields_of, read
+from .footprint import Footprint
+from .kv_cache import OwnIndex
+from .stand_in import StandIn
 
-_ATOMS = (bool, int, str, bytes, torch.Size, torch.device, range)
-_PLAIN_NEW: object = object.__new__
+_ATOMS = (bool, int, str, bytes, torch.Size, torch.device)
 
 
 @dataclass(frozen=True, slots=True)
 class Likeness:
-    # Takes the cache slot that the call was traced for, if any, and a layer.
-    holds_for: Callable[[int | None, nn.Module], bool]
-    # The layer's counterparts of the stand-in's tensors.
+    # Takes the cache slot that the call was traced for, if any, a layer, and any number of sets
+    # with the `id` of objects that may not be a part of it that the trace handled.
+    holds_for: Callable[..., bool]
+    # These take a layer for which that holds. Its counterparts of the stand-in's tensors,
     tensors_of: Callable[[nn.Module], tuple[torch.Tensor, ...]]
+    # and of all that is compared.
+    parts_of: Callable[[nn.Module], tuple[object, ...]]
+    # The types of the parts that the trace handled, and so may have compared with other objects.
+    handled_types: frozenset[type]
 
 
 def likeness_to(
-    stand_in: StandIn, names_read: Collection[object], tensors: list[torch.Tensor], mutates: bool
+    stand_in: StandIn, footprint: Footprint, tensors: list[torch.Tensor], mutates: bool
 ) -> Likeness:
-    """Compare the build, the tensors' metadata, and the attributes that the trace read."""
-    writer = _Writer(stand_in, names_read)
+    """Compare all of a layer, but for attributes of its modules that the trace never asked for."""
+    writer = _Writer(stand_in, footprint)
     writer.keep_apart(id, writer.distinct)
     if mutates:
         writer.keep_apart(plain_storage, tensors)
-    fetched = "".join(f"{writer.paths[id(tensor)]}, " for tensor in tensors)
-    source = "\n    ".join(["def holds_for(index, layer):", *writer.lines, "return True"])
-    source += f"\ndef tensors_of(layer):\n    return ({fetched})"
+    handled = [part for part in writer.distinct if id(part) in footprint.handled]
+    writer.keep_from_others(handled)
+    source = "\n    ".join(["def holds_for(index, layer, *others):", *writer.lines, "return True"])
     exec(compile(source, "<firesteel layer check>", "exec"), writer.scope)
-    return Likeness(writer.scope["holds_for"], writer.scope["tensors_of"])
+    return Likeness(
+        writer.scope["holds_for"],
+        writer.getter([writer.paths[id(tensor)] for tensor in tensors]),
+        writer.getter([*writer.paths.values(), *writer.tables]),
+        frozenset(map(type, handled)),
+    )
 
 
 class _Writer:
     """Writes the comparison as straight-line code. Names and keys go in as values, not text."""
 
-    def __init__(self, stand_in: StandIn, names_read: Collection[object]) -> None:
+    def __init__(self, stand_in: StandIn, footprint: Footprint) -> None:
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {"__name__": __name__, "equivalent": equivalent}
+        # The way from a layer to each part, and to each `__dict__` and empty container.
         self.paths: dict[int, str] = {}
-        # Its modules and tensors, each once.
+        self.tables: list[str] = []
+        # The parts that code can tell from their equals, each once.
         self.distinct: list[object] = []
         self._locals: dict[int, str] = {}
         self._own = stand_in.own
-        self._names_read = names_read
+        self._footprint = footprint
+        self._words = self._constant(footprint.words)
+        self._module_tables = {id(vars(x).get(key)) for x in stand_in.modules for key in TABLES}
         self._part(stand_in.module, "layer", "layer")
+
+    def getter(self, paths: list[str]) -> Callable[[nn.Module], Any]:
+        source = f"def parts_of(layer): return ({''.join(path + ', ' for path in paths)})"
+        exec(compile(source, "<firesteel layer parts>", "exec"), self.scope)
+        return self.scope.pop("parts_of")
 
     def keep_apart(self, identity: Callable[[Any], int], parts: Collection[object]) -> None:
         """Refuse a layer in which two of these parts are tied."""
-        listed = "".join(f"{self._locals[id(part)]}, " for part in parts)
-        self._refuse_if(f"len(set(map({self._constant(identity)}, ({listed})))) != {len(parts)}")
+        identities = f"map({self._constant(identity)}, {self._listed(parts)})"
+        self._refuse_if(f"len(set({identities})) != {len(parts)}")
+
+    def keep_from_others(self, parts: Collection[object]) -> None:
+        self.lines.append("for ids in others:")
+        self.lines.append(
+            f"    if not ids.isdisjoint(map(id, {self._listed(parts)})): return False"
+        )
+
+    def _listed(self, parts: Collection[object]) -> str:
+        return f"({''.join(self._locals[id(part)] + ', ' for part in parts)})"
 
     def _constant(self, value: object) -> str:
         name = f"c{len(self.scope)}"
@@ -68,10 +98,13 @@ class _Writer:
         self.lines.append(f"if {' or '.join(conditions)}: return False")
 
     def _part(self, part: Any, expression: str, path: str) -> None:
-        if isinstance(part, OwnIndex):
+        if type(part) is OwnIndex:
             self._refuse_if(f"{expression} != index")
         elif id(part) not in self._own:
             self._value(part, expression)
+        elif type(part) in CONTAINERS and not part and id(part) not in self._footprint.handled:
+            self._refuse_if(f"type(v := {expression}) is not {self._constant(type(part))}", "v")
+            self.tables.append(path)
         elif id(part) in self._locals:
             self._refuse_if(f"{expression} is not {self._locals[id(part)]}")
         else:
@@ -79,24 +112,18 @@ class _Writer:
             self.paths[id(part)] = path
             self.lines.append(f"{name} = {expression}")
             self._refuse_if(f"type({name}) is not {self._constant(type(part))}")
-            if isinstance(part, torch.Tensor | nn.Module):
+            if id(part) not in self._module_tables:
                 self.distinct.append(part)
-            if isinstance(part, torch.Tensor):
-                self._tensor(part, name)
-            elif isinstance(part, nn.Module):
-                self._module(part, name, path)
-            elif isinstance(part, types.MethodType):
-                self._refuse_if(f"{name}.__func__ is not {self._constant(part.__func__)}")
-                self._part(part.__self__, f"{name}.__self__", f"{path}.__self__")
-            else:
+            if type(part) in CONTAINERS:
                 self._container(part, name, path)
+            elif issubclass(type(part), torch.Tensor):
+                self._tensor(part, name)
+            else:
+                self._object(part, name, path)
 
     def _value(self, value: Any, expression: str) -> None:
         """The common cases of `equivalent` are spelled out, to save the call."""
         expected, kind = self._constant(value), self._constant(type(value))
-        if type(value) in CONTAINERS and not value:
-            self._refuse_if(f"type(v := {expression}) is not {kind}", "v")
-            return
         if type(value) in _ATOMS or (type(value) is float and 0 != value == value):
             differs = f"(type(v) is not {kind} or v != {expected})"
         else:
@@ -115,77 +142,62 @@ class _Writer:
             f"not {name}.is_cpu"
             if tensor.is_cpu
             else f"{name}.device != {self._constant(tensor.device)}",
+            f"not {self._words}.isdisjoint({name}.__dict__)",
         )
 
-    def _module(self, module: nn.Module, name: str, path: str) -> None:
-        attributes = vars(module)
-        self.lines.append(f"{name}d = {name}.__dict__")
+    def _object(self, part: object, name: str, path: str) -> None:
+        for field in fields_of(type(part)):
+            getter = self._constant(functools.partial(read, field))
+            self._part(read(field, part), f"{getter}({name})", f"{getter}({path})")
+        if (attributes := attributes_of(part)) is None:
+            return
+        is_module = issubclass(type(part), nn.Module)
+        is_all_read = not is_module or id(part) in self._footprint.listed
+        get = "{}.__dict__" if is_module else self._constant(attributes_of) + "({})"
+        self.lines.append(f"{name}d = {get.format(name)}")
+        self.tables.append(path := get.format(path))
         self._refuse_if(f"tuple({name}d) != {self._constant(tuple(attributes))}")
         for key, value in attributes.items():
-            if key in TABLES and not value:
-                self._refuse_if(f"{name}d[{self._constant(key)}]")
-            elif (
-                key in self._names_read
-                or id(value) in self._own
-                or (key == INDEX_NAME and isinstance(value, OwnIndex))
-            ):
-                index = f"[{self._constant(key)}]"
-                self._part(value, f"{name}d{index}", f"{path}.__dict__{index}")
+            is_table = is_module and key in TABLES
+            is_read = is_all_read or key in self._footprint.names
+            if not (is_table or is_read or type(value) is OwnIndex):
+                continue
+            index = f"[{self._constant(key)}]"
+            if is_table and not value:
+                self._refuse_if(f"{name}d{index}")
+                self.tables.append(path + index)
+            else:
+                self._part(value, f"{name}d{index}", path + index)
 
     def _container(self, container: Any, name: str, path: str) -> None:
-        if isinstance(container, dict):
+        items = contents(container)
+        if type(container) is OrderedDict:
+            self._refuse_if(f"{name}.__dict__")
+        if not isinstance(container, dict):
+            self._refuse_if(f"len({name}) != {len(container)}")
+        elif all(type(key) is str for key in container):
             self._refuse_if(f"tuple({name}) != {self._constant(tuple(container))}")
         else:
-            self._refuse_if(f"len({name}) != {len(container)}")
-        for key, value in contents(container).items():
+            self._value(tuple(container), f"tuple({name})")
+        if not isinstance(container, dict) and self._own.isdisjoint(map(id, container)):
+            self._value(tuple(container), f"tuple({name})")
+            return
+        for key, value in items.items():
             index = f"[{self._constant(key)}]"
             self._part(value, name + index, path + index)
 
 
-def equivalent(one: Any, other: Any, outermost: bool = True) -> bool:
-    """Whether no trace can tell two attribute values apart.
-
-    What can be changed in place is compared by value only at the outermost level, where a change
-    made earlier in the same trace is noticed.
-    """
+def equivalent(one: Any, other: Any) -> bool:
+    """Whether two values are one object, or constants that no trace can tell apart."""
     if one is other:
         return True
-    kind: Any = type(one)
+    kind = type(one)
     if kind is not type(other):
         return False
     if kind in _ATOMS:
         return bool(one == other)
-    if kind in (float, complex):
-        return repr(one) == repr(other)  # 0.0 is not -0.0
-    if kind is tuple or (outermost and kind in CONTAINERS):
-        return _same_items(contents(one), contents(other))
-    if not outermost:
-        return False
-    if kind is types.FunctionType:
-        return (
-            one.__code__ is other.__code__
-            and one.__globals__ is other.__globals__
-            and _same_items(_captures(one), _captures(other))
-        )
-    if kind is functools.partial:
-        return _same_items(_bound(one), _bound(other))
-    is_plain = kind.__new__ is _PLAIN_NEW and not hasattr(kind, "__slots__")
-    if is_plain and hasattr(one, "__dict__") and not isinstance(one, nn.Module):
-        return _same_items(vars(one), vars(other))
-    return False
-
-
-def _same_items(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
-    return len(one) == len(other) and all(
-        equivalent(a, b, False) and equivalent(one[a], other[b], False) for a, b in zip(one, other)
-    )
-
-
-def _bound(partial: "functools.partial[Any]") -> dict[Any, Any]:
-    return {0: partial.func, 1: partial.args, **partial.keywords}
-
-
-def _captures(function: types.FunctionType) -> dict[Any, Any]:
-    cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    keywords = tuple((function.__kwdefaults__ or {}).items())
-    return {0: cells, 1: function.__defaults__, 2: keywords, **vars(function)}
+    if kind in (float, complex):  # 0.0 is not -0.0, and NaN is NaN.
+        return struct.pack("dd", one.real, one.imag) == struct.pack("dd", other.real, other.imag)
+    if kind in (range, slice):
+        return equivalent((one.start, one.stop, one.step), (other.start, other.stop, other.step))
+    return kind is tuple and len(one) == len(other) and all(map(equivalent, one, other))

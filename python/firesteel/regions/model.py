@@ -50,8 +50,11 @@ class _Compiled:
         def forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return model.forward(*args, **kwargs)
-            with without_ddp_split() if layers else nullcontext():
-                return call(model, *args, **kwargs)
+            try:
+                with without_ddp_split() if layers else nullcontext():
+                    return call(model, *args, **kwargs)
+            finally:
+                backend.raise_interrupt()
 
         self.forward: Callable[..., Any] = forward
 

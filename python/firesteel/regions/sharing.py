@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from .._compat.dynamo_calls import CallHandler, ModuleCall, Variable
+from .._compat.dynamo_guards import Checks
 from .._compat.dynamo_trace import GraphBreak, Trace
 from .pieces import compile_in_pieces
 from .plan import find_layers
@@ -22,6 +23,7 @@ class SharingBackend(CallHandler):
     def __init__(
         self, model: nn.Module, backend: Callable[..., Any], recompiles: int | None
     ) -> None:
+        super().__init__()
         self.recompiles = recompiles
         self.__name__ = getattr(backend, "__name__", "firesteel")
         # Dynamo keeps a backend for as long as it keeps code, which can outlive the model.
@@ -35,7 +37,8 @@ class SharingBackend(CallHandler):
         if id(trace.frame_self()) in frame.plan.group_of:
             self._announce_break(trace.frame_self())
         try:
-            return trace.kept_for_attempt(lambda: Tracer(frame)).handle(trace, call)
+            tracer = trace.kept_for_attempt(lambda: Tracer(frame, Checks(self.keep_interrupt)))
+            return tracer.handle(trace, call)
         except GraphBreak:
             if trace.may_break and id(call.module.value) in frame.plan.group_of:
                 self._announce_break(call.module.value)

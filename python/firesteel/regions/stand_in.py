@@ -1,83 +1,152 @@
 """The copy of a layer that Dynamo traces in place of the real one.
 
-Tracing a copy leaves no doubt about which tensors belong to the layer: whatever the trace reaches
-by another way is the same for every layer.
+Tracing a copy leaves no doubt about what belongs to the layer: whatever the trace reaches by
+another way is the same for every layer.
 """
 
+import functools
+import operator
 import types
-from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._compat.dynamo_calls import HOOK_TABLES
+from .anatomy import CONTAINERS, UNSET, attributes_of, contents, fields_of, is_plain, read
+from .values import CannotShare
 
-CONTAINERS = (list, tuple, dict, OrderedDict)
-# The dicts in which a module keeps its parts.
-TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
+# The steps from a layer to one of its parts.
+Path = tuple[Callable[[Any], Any], ...]
 
-
-def contents(value: Any) -> dict[Any, Any]:
-    """The attributes of a module, or the items of a container."""
-    if isinstance(value, nn.Module):
-        return vars(value)
-    return value if isinstance(value, dict) else dict(enumerate(value))
-
-
-def parts_of(layer: nn.Module) -> Iterator[Any]:
-    """The layer, the modules and containers in it, and everything that these hold."""
-    seen = set()
-    todo: list[Any] = [layer]
-    while todo:
-        part = todo.pop()
-        yield part
-        if (isinstance(part, nn.Module) or type(part) in CONTAINERS) and id(part) not in seen:
-            seen.add(id(part))
-            if isinstance(part, nn.Module) or part:
-                todo.extend(contents(part).values())
+# What lies deeper is not copied. A layer's modules and tensors lie within a few steps each.
+_MAX_STEPS = 64
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
 
 class StandIn:
-    """Modules, their methods, tensors and containers of these are copied. All else is shared."""
+    """Modules, tensors and containers are copied, and so is an object of which each layer has its
+    own. What is not copied must be the very same object in every layer that shares the trace.
+    """
 
-    def __init__(self, layer: nn.Module, foreign: Collection[int]) -> None:
+    def __init__(
+        self, layer: nn.Module, peers: Sequence[nn.Module], foreign: Collection[int]
+    ) -> None:
         """`foreign` has the `id` of modules that are no part of the layer, if it holds them."""
+        self._peers = [peer for peer in peers if peer is not layer]
         self._foreign = {*foreign} - {id(module) for module in layer.modules()}
         self._copies: dict[int, Any] = {}
         self.tensors: list[torch.Tensor] = []
-        self.module: nn.Module = self._copy(layer)
+        self.modules: list[nn.Module] = []
+        self.module: nn.Module = self._copy(layer, ())
+        if self.module is layer:
+            raise CannotShare("it keeps state outside its attributes")
         # The `id` of every part that is a copy.
         self.own = {id(copy) for address, copy in self._copies.items() if id(copy) != address}
 
-    def _copy(self, value: Any, always: bool = False) -> Any:
-        copies = self._copies
-        if id(value) in copies:
-            return copies[id(value)]
-        if type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided:
-            copies[id(value)] = _alias(value)
-            self.tensors.append(copies[id(value)])
-        elif isinstance(value, nn.Module) and id(value) not in self._foreign:
-            module = copies[id(value)] = object.__new__(type(value))
-            for name, item in vars(value).items():
-                vars(module)[name] = self._copy(item, always=name in TABLES)
-        elif type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
-            if (owner := self._copy(value.__self__)) is not value.__self__:
-                copies[id(value)] = types.MethodType(value.__func__, owner)
-        elif type(value) in CONTAINERS:
-            copies[id(value)] = value  # This ends the walk if a container holds itself.
-            items = {key: self._copy(item) for key, item in contents(value).items()}
-            if always or any(items[key] is not item for key, item in contents(value).items()):
-                made = items if isinstance(value, dict) else items.values()
-                copies[id(value)] = type(value)(made)
-        return copies.get(id(value), value)
+    def _copy(self, value: Any, path: Path) -> Any:
+        kind = type(value)
+        if kind in (bool, int, float, str) or value is None:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # This stays, unless a copy is made.
+            if kind in (torch.Tensor, nn.Parameter):
+                self._copy_tensor(value)
+            elif len(path) > _MAX_STEPS or id(value) in self._foreign:
+                pass
+            elif kind in CONTAINERS:
+                self._copy_container(value, path)
+            elif issubclass(kind, nn.Module):
+                self._copy_module(value, path)
+            elif (kind in _CALLABLES or kind is types.CellType or is_plain(kind)) and (
+                self._each_has_its_own(value, path)
+            ):
+                self._copy_object(value, path)
+        return self._copies[id(value)]
+
+    def _each_has_its_own(self, value: object, path: Path) -> bool:
+        """Whether other layers have such an object in this place, and none has this one."""
+        has_twin = False
+        for peer in self._peers:
+            with suppress(LookupError, TypeError, AttributeError):
+                other = functools.reduce(lambda part, step: step(part), path, peer)
+                if other is value:
+                    return False
+                has_twin |= _make_of(other) is _make_of(value)
+        return has_twin or type(value) is types.MethodType
+
+    def _copy_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            self._copies[id(tensor)] = alias = _alias(tensor)
+            self.tensors.append(alias)
+
+    def _copy_container(self, container: Any, path: Path) -> None:
+        kind = type(container)
+        if kind is not tuple:
+            self._copies[id(container)] = copy = kind()
+        if kind is set:  # Its members are not copied, since their order may follow their address.
+            copy.update(container)
+            return
+        items = {
+            key: self._copy(item, (*path, operator.itemgetter(key)))
+            for key, item in contents(container).items()
+        }
+        if kind is list:
+            copy.extend(items.values())
+        elif kind is not tuple:
+            copy.update(items)
+        elif not all(map(operator.is_, items.values(), container)):
+            self._copies[id(container)] = tuple(items.values())
+
+    def _copy_module(self, module: nn.Module, path: Path) -> None:
+        try:
+            copy = object.__new__(type(module))
+        except TypeError:  # It is a dict or a list as well.
+            return
+        self.modules.append(copy)
+        self._fill(copy, module, path)
+
+    def _copy_object(self, value: Any, path: Path) -> None:
+        def part(name: str) -> Any:
+            return self._copy(getattr(value, name), (*path, operator.attrgetter(name)))
+
+        kind: Any = type(value)
+        if kind is types.MethodType:
+            self._copies[id(value)] = kind(part("__func__"), part("__self__"))
+        elif kind is functools.partial:
+            copy: Any = kind(value.func)
+            self._copies[id(value)] = copy
+            copy.__setstate__((part("func"), part("args"), part("keywords"), part("__dict__")))
+        elif kind is types.FunctionType:
+            self._copies[id(value.__globals__)] = value.__globals__
+            self._fill(
+                kind(value.__code__, value.__globals__, None, None, part("__closure__")),
+                value,
+                path,
+            )
+        else:
+            self._fill(kind.__new__(kind), value, path)
+
+    def _fill(self, copy: object, value: object, path: Path) -> None:
+        self._copies[id(value)] = copy
+        for field in fields_of(type(value)):
+            item = self._copy(read(field, value), (*path, functools.partial(read, field)))
+            if item is not UNSET and item is not read(field, copy):
+                field.__set__(copy, item)
+        if (theirs := attributes_of(value)) and (ours := attributes_of(copy)) is not None:
+            for name, item in theirs.items():
+                ours[name] = self._copy(item, (*path, attributes_of, operator.itemgetter(name)))
 
     def release(self) -> None:
         """Let go of the real layer's memory. The guards keep the stand-in itself alive."""
         for tensor in self.tensors:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+
+def _make_of(value: object) -> object:
+    return value.__code__ if type(value) is types.FunctionType else type(value)
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

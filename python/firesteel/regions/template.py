@@ -1,27 +1,27 @@
 """Tracing one layer into a graph that serves every layer like it."""
 
-import weakref
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from .._compat.dynamo_calls import ModuleCall
 from .._compat.dynamo_effects import pending_effects
 from .._compat.dynamo_fakes import known_contents
-from .._compat.dynamo_guards import Reads
+from .._compat.dynamo_reads import Reads, Real, Reals
 from .._compat.dynamo_trace import RESTARTS, Trace
 from .._compat.examples import example_of, storage_of, version_of
 from .._compat.weights import WEIGHT, is_weight
 from ..blocks.scope import TRACED_LAYER
 from . import kv_cache
+from .footprint import Footprint, footprint_of, of_types
 from .layout import Layout, current_modes, sharing_of
 from .likeness import Likeness, likeness_to
+from .lookups import lookups_in
 from .plan import Plan
-from .stand_in import CONTAINERS, StandIn
+from .stand_in import StandIn
 from .values import Built, CannotShare, Form, Values, Write
 
 
@@ -32,6 +32,11 @@ class Template:
     graph: fx.Graph
     attributes: dict[str, object]
     likeness: Likeness
+    footprint: Footprint
+    # The objects that the trace handled and that could be, or hold, a part of a real layer.
+    rivals: list[Real]
+    # `footprint.ties` of the traced call.
+    ties: tuple[int | None, ...]
     own_count: int
     inputs: list[Layout]
     # Nodes of the outer graph that every layer reads, such as a global tensor.
@@ -50,7 +55,9 @@ def argument(value: Any) -> Any:
 
 def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Plan) -> Template:
     """Trace the call on a stand-in, and move the nodes that this adds to a graph of their own."""
-    stand_in = StandIn(call.module.value, {*plan.group_of, *plan.holders})
+    layer = call.module.value
+    peers = plan.groups[plan.group_of[id(layer)]]
+    stand_in = StandIn(layer, peers, {*plan.group_of, *plan.holders})
     try:
         return _Recording(trace, stand_in, given).run(call, form, plan)
     finally:
@@ -81,7 +88,11 @@ class _Recording:
         own = given.copy(marked)
         reads = Reads(trace.tx)
         module = trace.wrap_guarded(TRACED_LAYER, stand_in.module)
-        result = own.take(self._trace_call(call, module, own, form), result=True)
+        with lookups_in(stand_in.modules) as looked_up:
+            returned = self._trace_call(call, module, own, form, reads)
+            new = {*trace.nodes_after(mark)}
+            footprint = footprint_of(reads, Reals(trace.tx), stand_in, module, looked_up, new, plan)
+        result = own.take(returned, result=True)
         writes = own.find_writes()
         if set(given.new_slots) - {write.ref for write in writes}:
             raise CannotShare("it leaves its slot of the cache unused")
@@ -99,13 +110,15 @@ class _Recording:
         versions = trace.first_versions() | versions
         mutates = any(_version(node) != versions.get(node) for node in sources)
 
-        self._check_reads(reads, plan)
+        if not reads.drop_tensor_guards([*filter(self._is_own, trace.inputs())]):
+            raise CannotShare("it reads an attribute of one of its tensors")
         _check_graph(trace, body, state, captured, results, sources)
         if not all(layout.is_current() for layout in inputs):
             raise CannotShare("it changes the shape or the requires_grad of an argument")
         if mutates:
             check_mutable(sources)
         tensors: list[Any] = [trace.real_input(node) for node in state]
+        likeness = likeness_to(stand_in, footprint, tensors, mutates)
         template = Template(
             graph=_copy_graph(sources, body, results),
             attributes={
@@ -113,7 +126,10 @@ class _Recording:
                 for node in body
                 if isinstance(node.target, str) and node.op in ("get_attr", "call_module")
             },
-            likeness=likeness_to(stand_in, reads.names_under(module), tensors, mutates),
+            likeness=likeness,
+            footprint=footprint,
+            rivals=of_types(footprint.others, likeness.handled_types, stand_in.own),
+            ties=footprint.ties(given),
             own_count=len(state),
             inputs=inputs,
             captured=captured,
@@ -127,14 +143,20 @@ class _Recording:
         trace.erase(added)
         return template
 
-    def _trace_call(self, call: ModuleCall, module: Any, own: Values, form: Built) -> Any:
+    def _trace_call(
+        self, call: ModuleCall, module: Any, own: Values, form: Built, reads: Reads
+    ) -> Any:
         trace = self.trace
         values = [own.make(item) for item in form.items]
         args = [value for key, value in zip(form.keys, values) if isinstance(key, int)]
         kwargs = {key: value for key, value in zip(form.keys, values) if isinstance(key, str)}
         before = pending_effects(trace.tx, own.opaque, ()), current_modes()
         try:
-            with trace.self_contained(), trace.hiding_from_builtins(kv_cache.OwnIndex):
+            with (
+                trace.self_contained(),
+                trace.hiding_from_builtins(kv_cache.OwnIndex),
+                reads.noting(),
+            ):
                 result = call.trace(module, args, kwargs)
         except RESTARTS:
             raise
@@ -148,35 +170,6 @@ class _Recording:
 
     def _is_own(self, node: fx.Node) -> bool:
         return id(self.trace.real_input(node)) in self.stand_in.own
-
-    def _check_reads(self, reads: Reads, plan: Plan) -> None:
-        """A stand-in is not the layer itself, so code that might compare the two cannot share."""
-        for value, by_identity in reads.values():
-            if id(value) in self.stand_in.own:
-                if by_identity:
-                    raise CannotShare("it depends on its own identity")
-            elif any(
-                id(item) in plan.group_of or id(item) in plan.holders for item in _near(value)
-            ):
-                raise CannotShare("it refers to the model or to another layer")
-        if reads.may_ask_for_history():
-            raise CannotShare("it may ask how a tensor was made")
-        own = [node for node in self.trace.graph.find_nodes(op="placeholder") if self._is_own(node)]
-        if not reads.drop_tensor_guards(own):
-            raise CannotShare("it reads an attribute of one of its tensors")
-
-
-def _near(value: object) -> Collection[object]:
-    """An object and those that it holds directly."""
-    if isinstance(value, dict):
-        return [*value, *value.values()] if "__name__" not in value else []
-    if isinstance(value, (*CONTAINERS, set, frozenset)):
-        return value
-    if isinstance(value, weakref.ref):
-        return [value()]
-    if type(value).__new__ is object.__new__ and not isinstance(value, nn.Module):
-        return [value, *getattr(value, "__dict__", {}).values()]
-    return [value]
 
 
 def _version(node: fx.Node) -> int | None:

@@ -18,12 +18,14 @@ from torch import fx, nn
 from .._compat.dynamo_calls import ModuleCall, Variable, has_global_hooks, has_hooks
 from .._compat.dynamo_effects import Effects, pending_effects
 from .._compat.dynamo_guards import Checks
+from .._compat.dynamo_reads import Reals, node_of
 from .._compat.dynamo_trace import GraphBreak, Trace, restart
 from .._compat.examples import example_of, storage_of
 from . import kv_cache
+from .anatomy import addresses_within
+from .footprint import of_types
 from .layout import Layout, current_modes, sharing_of, unify
 from .plan import Plan
-from .stand_in import CONTAINERS, parts_of
 from .template import Template, check_mutable, record
 from .values import Built, CannotShare, Values
 
@@ -65,10 +67,10 @@ def call_layer(layer: nn.Module, *inputs: Any) -> NoReturn:
 class Tracer:
     """Serves one attempt at one frame."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Frame, checks: Checks) -> None:
         self.frame = frame
         self._templates: dict[Hashable, list[Template]] = defaultdict(list)
-        self._checks = Checks()
+        self._checks = checks
         # Caches pass by value, so a write to one concerns no other layer.
         self._cache_parts: dict[int, Variable] = {}
         self._keep_alive: list[object] = []
@@ -105,7 +107,6 @@ class Tracer:
             raise CannotShare("it is given a tensor that carries attributes")
         self._cache_parts.update({id(part): part for part in given.cache_parts})
         effects = pending_effects(trace.tx, given.opaque, self._cache_parts)
-        self._check_current(layer, group, effects)
         self._keep_alive.append((given.refs, effects))
 
         examples = given.examples()
@@ -117,7 +118,11 @@ class Tracer:
         )
         slot = given.slot if given.cache_parts else None
         for template in self._templates[key]:
-            if template.likeness.holds_for(slot, layer) and unify(template.inputs, layouts):
+            if (
+                template.likeness.holds_for(slot, layer)
+                and template.ties == template.footprint.ties(given)
+                and unify(template.inputs, layouts)
+            ):
                 break
         else:
             self._recording = True
@@ -125,25 +130,36 @@ class Tracer:
                 template = record(trace, call, given, form, self.frame.plan)
             finally:
                 self._recording = False
+            if not template.likeness.holds_for(slot, layer):
+                raise CannotShare(
+                    "it may read an attribute of one of its tensors, or changes as it is traced"
+                )
             self._templates[key].append(template)
             log.debug("Traced %s for the layers like it.", type(layer).__name__)
-        check = functools.partial(template.likeness.holds_for, slot)
-        self._checks.add(call.module, check, f"each {type(layer).__name__} is as it was traced")
+        self._check(trace, call, template, given, effects)
         return self._stamp(trace, call, template, given)
 
-    def _check_current(self, layer: nn.Module, group: int, effects: Effects) -> None:
-        """Layers are compared as they really are, and Dynamo defers what the frame stores."""
-        if not effects.stale:
-            return
-        stale = [part for part in parts_of(layer) if id(part) in effects.stale]
-        if not stale:
-            return
-        # A config that all layers share is read through Dynamo, which knows its state.
-        peer = next((other for other in self.frame.plan.groups[group] if other is not layer), layer)
-        shared = set(map(id, parts_of(peer)))
-        for part in stale:
-            if id(part) not in shared or isinstance(part, (nn.Module, torch.Tensor, *CONTAINERS)):
-                raise CannotShare("the model changes it before calling it")
+    def _check(
+        self, trace: Trace, call: ModuleCall, template: Template, given: Values, effects: Effects
+    ) -> None:
+        """Refuse a layer that is not as it looks, or whose parts the trace finds elsewhere too."""
+        layer, likeness = call.module.value, template.likeness
+        # Layers are compared as they really are, and Dynamo defers what the frame stores.
+        if effects.stale and not effects.stale.isdisjoint(map(id, likeness.parts_of(layer))):
+            raise CannotShare("the model changes it before calling it")
+        arguments = Reals(trace.tx).of([leaf for leaf in given.leaves if node_of(leaf)])
+        if any(not template.footprint.words.isdisjoint(vars(x.value)) for x in arguments):
+            raise CannotShare("it is given a tensor that carries attributes")
+        holds = functools.partial(likeness.holds_for, given.slot if given.cache_parts else None)
+        inputs = [call.module.source.name]
+        for others in filter(None, (template.rivals, of_types(arguments, likeness.handled_types))):
+            if not holds(layer, addresses_within(*(other.value for other in others))):
+                raise CannotShare("it reaches a part of itself in another way too")
+            sources = [other.source.name for other in others if other.source is not None]
+            inputs.append(self._checks.value(addresses_within, sources))
+        self._checks.add(
+            call.module, holds, inputs, f"each {type(layer).__name__} is as it was traced"
+        )
 
     def _stamp(self, trace: Trace, call: ModuleCall, template: Template, given: Values) -> Variable:
         inputs = [*map(trace.node, given.leaves), *template.captured]
