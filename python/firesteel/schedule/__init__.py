@@ -6,7 +6,7 @@ from functools import partial
 
 from ..ir.plan import Plan
 from .collectives import overlap_collectives
-from .copies import remove_copies
+from .copies import remove_copies, update_in_place
 from .dead_code import remove_dead_code
 from .fuse import fuse
 from .inline import inline_producers
@@ -29,6 +29,7 @@ def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan
     """The plan after each pass."""
     rewrites: tuple[Rewrite, ...] = (
         remove_dead_code,
+        partial(update_in_place, donated=donated),
         inline_producers,
         remove_dead_code,
         partial(remove_copies, donated=donated),
