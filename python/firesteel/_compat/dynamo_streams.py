@@ -1,14 +1,12 @@
 """The nodes that Dynamo writes for CUDA's streams and events."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import Node
 
 from .examples import example_of
-
-__all__ = ["get_external_object_by_index"]
 
 _DEVICE_WAITS = (torch.cuda.synchronize, torch.accelerator.synchronize)
 # Of each op in the `streams` namespace, the arguments that are numbers of streams.
@@ -33,11 +31,9 @@ def stream_op(node: Node) -> StreamOp | None:
     if node.op not in ("call_function", "call_method"):
         return None
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    if node.target is get_external_object_by_index:
-        example, (number,) = example_of(node), node.args
-        if isinstance(example, torch.Stream) and isinstance(number, int):
-            return StreamOp("", (number,))
-        return StreamOp("") if isinstance(example, torch.Event) else None
+    example = example_of(node)
+    if node.target is get_external_object_by_index and isinstance(example, torch.Stream):
+        return StreamOp("", cast(tuple[int], node.args))
     if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         if not str(node.target).startswith("streams."):
             return None
@@ -50,7 +46,12 @@ def stream_op(node: Node) -> StreamOp | None:
         node.op == "call_method" or node.target in _DEVICE_WAITS
     ):
         return StreamOp(name)
-    return None
+    return StreamOp("") if isinstance(example, torch.Stream | torch.Event) else None
+
+
+def stream_numbered(number: int) -> torch.Stream:
+    """While a compiled frame runs: the stream that Dynamo has given this number."""
+    return cast(torch.Stream, get_external_object_by_index(number))
 
 
 def take_stream_of(node: Node) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat.dynamo_streams import get_external_object_by_index, stream_op, take_stream_of
+from .._compat.dynamo_streams import stream_numbered, stream_op, take_stream_of
 from .._compat.examples import example_of
 from ..errors import CompileError
 from ..graph.provenance import origin_of
@@ -58,13 +58,13 @@ def compile_on_one_stream(gm: GraphModule, compile_graph: Callable[[], Compiled]
 def _fenced(
     compiled: Compiled,
     before: Callable[[], object],
-    after: Callable[[], dict[int, object]],
+    after: Callable[[], Sequence[tuple[int, object]]],
     numbers: list[int],
     lends_inputs: bool,
 ) -> Compiled:
     def run_between_fences(*args: Any) -> Sequence[Any]:
         before()
-        streams = [get_external_object_by_index(number) for number in numbers]
+        streams = map(stream_numbered, numbers)
         pairs = [(torch.accelerator.current_stream(side.device), side) for side in streams]
         pairs = [(own, side) for own, side in pairs if own.stream_id != side.stream_id]
         for own, side in pairs:
@@ -75,7 +75,7 @@ def _fenced(
             # The allocator has to know of each stream that uses memory which is another's.
             _lend(results, side)
             _lend(args if lends_inputs else (), own)
-        for at, value in after().items():
+        for at, value in after():
             results[at] = value
         return tuple(results)
 
@@ -101,7 +101,7 @@ def _function_of(nodes: list[Node], returned: dict[int, Node]) -> Callable[[], A
 
     for node in nodes:
         copy_of(node)
-    graph.output({at: copy_of(node) for at, node in returned.items()})
+    graph.output(tuple((at, copy_of(node)) for at, node in returned.items()))
     return GraphModule({}, graph).forward
 
 

@@ -43,7 +43,8 @@ def _joint_capture(
 ) -> Capture | None:
     examples = flat.examples[: flat.order.input_count]
     inputs = [storage_of(example) for example in examples]
-    devices, written, addressed = set(), set(), set()
+    devices: set[torch.device | None] = set()
+    written, addressed = set(), set()
     for piece, block in zip(pieces, blocks):
         captures = [program.capture for program in block.programs]
         sound = [capture for capture in captures if capture and not capture.obstacle]

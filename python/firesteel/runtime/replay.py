@@ -197,7 +197,7 @@ class Replayer(BaseReplayer[Recording]):
 
     def _replay(self, args: list[Any], kind: Kind, lane: Lane) -> Sequence[Any] | None:
         recording = self._recording_for(args, kind, lane, lane.scratch)
-        return recording and recording.replay(args)
+        return None if recording is None else recording.replay(args)
 
     def _record(self, args: list[Any], pool: Pool, staging: Mapping[int, Tensor]) -> Recording:
         return Recording(pool.capturer, self._run, args, staging, self._capture.donated)

@@ -183,7 +183,7 @@ class TrainingReplayer(BaseReplayer[_TapedRecording]):
             return None
         pool = lane.free_pool()
         recording = self._recording_for(args, kind, lane, pool)
-        return recording and _Replay.apply(recording, pool, *args)
+        return None if recording is None else _Replay.apply(recording, pool, *args)
 
     def _record(
         self, args: list[Any], pool: Pool, staging: Mapping[int, Tensor]
