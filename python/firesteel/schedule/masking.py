@@ -2,10 +2,11 @@
 
 import torch
 
+from .._core.index import variables
 from ..ir.body import Body, Emit
-from ..ir.kernel import ACCESSES, Instr, mask_of
+from ..ir.kernel import ACCESSES, EFFECTS, Index, Instr, index_of, mask_of, operands
 from ..ir.ops import IDENTITIES
-from ..ir.value import lift
+from ..ir.value import Value, lift
 
 
 def under_mask(body: Body, mask: int, emit: Emit | None = None) -> Emit:
@@ -34,3 +35,33 @@ def selected(body: Body, mask: int | None, value: int, otherwise: float = 0) -> 
     dtype = body.instrs[value].dtype
     other = lift(body, otherwise, dtype).position
     return body.add(Instr("where", dtype, (mask, value, other)))
+
+
+def masking_rows(
+    body: Body, position: Index, extent: Index, covered: Index
+) -> tuple[Emit, Value | None]:
+    """An `emit` that masks the positions past a row's extent, if chunks cover any, and its mask.
+
+    What is the same all along the row stays unmasked.
+    """
+    if covered == extent:
+        return body.add, None
+    inside = lift(body, position, torch.int64) < extent
+    masked = under_mask(body, inside.position)
+    moving = variables(position)
+    varying: set[int] = set()
+
+    def emit(instr: Instr) -> int:
+        index = index_of(instr)
+        varies = (
+            instr.op == "scan"
+            or not varying.isdisjoint(operands(instr))
+            or (index is not None and not moving.isdisjoint(variables(index)))
+        )
+        needs_mask = varies or instr.op in EFFECTS or instr.op == "reduce"
+        at = masked(instr) if needs_mask else body.add(instr)
+        if varies and instr.op != "reduce":
+            varying.add(at)
+        return at
+
+    return emit, inside

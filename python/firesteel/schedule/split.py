@@ -5,22 +5,24 @@ The cut depends on the sizes alone, so a result is the same with any number of t
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from .._core.index import Expr, proves_le, var, variables
-from ..ir.body import Body, Emit, needed
-from ..ir.kernel import EFFECTS, Access, Index, Instr, Kernel, index_of, operands, points_of
+from .._core.index import Expr, proves_le, var
+from ..ir.body import Body, needed
+from ..ir.kernel import ACCESSES, EFFECTS, Access, Index, Instr, Kernel, points_of
 from ..ir.layout import place_among, row_major
 from ..ir.math import maximum
 from ..ir.moments import SQUARED_DEVIATIONS, find_variances, row_sum, summary, with_one_sweep
 from ..ir.plan import Buffer, Plan, Step
-from ..ir.rows import split_rows
-from ..ir.value import Value, lift
+from ..ir.rows import Sweep, split_rows
+from ..ir.value import Value
 from .dead_code import remove_dead_code
 from .loops import arranged, step_sizes
-from .masking import under_mask
+from .masking import masking_rows
+from .split_scans import NewBuffer, can_split_scans, split_scans
 
 
 class _Appetite(NamedTuple):
@@ -28,9 +30,13 @@ class _Appetite(NamedTuple):
     smallest_task: int  # In points.
     columns: int  # Neighbouring rows that one task takes together, when they are side by side.
     merges_variances: bool  # Whether a variance is put together from those of the chunks.
+    splits_scans: bool  # That reads each row twice.
 
 
-_APPETITES = {"cpu": _Appetite(16, 1 << 15, 512, False), "cuda": _Appetite(512, 1 << 12, 32, True)}
+_APPETITES = {
+    "cpu": _Appetite(16, 1 << 15, 512, False, False),
+    "cuda": _Appetite(1024, 1 << 12, 32, True, True),
+}
 _SHORTEST_CHUNK = 32
 
 
@@ -40,7 +46,11 @@ def split_long_rows(plan: Plan) -> Plan:
     steps: list[Step] = []
     for step in plan.steps:
         if isinstance(step, Kernel) and (chunks := _chunk_count(plan, step)) > 1:
-            parts = _Splitter(_with_fewer_sweeps(step), chunks, buffers).kernels()
+            new_buffer = partial(_new_buffer, buffers, step.device)
+            if _scans(step):
+                parts = split_scans(step, chunks, new_buffer)
+            else:
+                parts = _Splitter(_with_fewer_sweeps(step), chunks, new_buffer).kernels()
             steps += [arranged(plan, part) for part in parts]
         else:
             steps.append(step)
@@ -50,9 +60,11 @@ def split_long_rows(plan: Plan) -> Plan:
 
 
 def _chunk_count(plan: Plan, kernel: Kernel) -> int:
-    if not kernel.inner or any(instr.op in ("scan", "scatter") for instr in kernel.body):
+    if not kernel.inner or any(instr.op == "scatter" for instr in kernel.body):
         return 1
     appetite = _APPETITES[kernel.device.type]
+    if _scans(kernel) and not (appetite.splits_scans and can_split_scans(kernel)):
+        return 1
     points = plan.hint(kernel.points)
     tasks = plan.hint(points_of(kernel.outer))
     if points < 4 * appetite.smallest_task or not tasks:
@@ -73,6 +85,18 @@ def _chunk_count(plan: Plan, kernel: Kernel) -> int:
     return wanted
 
 
+def _scans(kernel: Kernel) -> bool:
+    return any(instr.op == "scan" for instr in kernel.body)
+
+
+def _new_buffer(
+    buffers: dict[str, Buffer], device: torch.device, dtype: torch.dtype, loops: tuple[Expr, ...]
+) -> Access:
+    name, sizes = f"partial{len(buffers)}", tuple([loop.extent for loop in loops])
+    buffers[name] = Buffer(name, dtype, device, sizes, row_major(sizes), "temporary", name)
+    return Access(name, place_among(loops))
+
+
 def _with_fewer_sweeps(kernel: Kernel) -> Kernel:
     """Each chunk of a variance also reads the row's first element, which must exist and stay."""
     body = kernel.body
@@ -89,23 +113,47 @@ def _with_fewer_sweeps(kernel: Kernel) -> Kernel:
 
 
 class _Splitter:
-    def __init__(self, kernel: Kernel, chunks: int, buffers: dict[str, Buffer]) -> None:
+    def __init__(self, kernel: Kernel, chunks: int, new_buffer: NewBuffer) -> None:
         self.kernel = kernel
-        self.buffers = buffers
+        self.new_buffer = new_buffer
         self.chunk = var("chunk", chunks)
-        self.results: dict[int, Access] = {}  # Where each finished reduction is kept.
+        self.results: dict[int, Access] = {}  # Where each value that is known for a row is kept.
 
     def kernels(self) -> list[Kernel]:
         body, rows = self.kernel.body, split_rows(self.kernel)
         kernels = []
-        for sweep in rows.sweeps:
+        pending = [at for at in rows.after if body[at].op in EFFECTS]
+        for number, sweep in enumerate(rows.sweeps, 1):
             reduces = [at for at in sweep.inside if body[at].op == "reduce"]
             partials = {at: self._partials(at) for at in reduces}
             effects = [at for at in sweep.inside if body[at].op in EFFECTS]
             kernels.append(self._over_chunks(partials, effects))
-            last = rows.after if sweep is rows.sweeps[-1] else []
-            kernels.append(self._combining(partials, [at for at in last if body[at].op in EFFECTS]))
+            later = [at for each in rows.sweeps[number:] for at in each.inside]
+            due, pending = (pending, []) if self._may_precede(pending, later) else ([], pending)
+            handed_on = self._invariants(rows.sweeps[number]) if later and reduces else []
+            kernels.append(self._combining(partials, due, handed_on))
         return [kernel for kernel in kernels if kernel.body]
+
+    def _may_precede(self, effects: list[int], later: list[int]) -> bool:
+        """Whether what happens once for a row may happen before these instructions."""
+        body = self.kernel.body
+        written = {body[at].attr.buffer for at in effects if body[at].op == "store"}
+        touched = {body[at].attr.buffer for at in needed(body, later) if body[at].op in ACCESSES}
+        return written.isdisjoint(touched) and not any(
+            body[at].op in ("reduce", "check") for at in later
+        )
+
+    def _invariants(self, sweep: Sweep) -> list[int]:
+        """The floats that a sweep would compute from the reductions again for each chunk."""
+        body = self.kernel.body
+        used = {operand for at in sweep.inside for operand in body[at].args}
+        return [
+            at
+            for at in sweep.before
+            if at in used
+            and body[at].dtype.is_floating_point
+            and any(body[source].op == "reduce" for source in needed(body, [at]))
+        ]
 
     def _partials(self, reduce: int) -> list[Access]:
         """Where each chunk's result is kept; for a variance, each part of its `summary`."""
@@ -126,11 +174,7 @@ class _Splitter:
             if (instr := self.kernel.body[at]).attr == SQUARED_DEVIATIONS
         }
         source, live = self._reading_results([spreads.get(at, at) for at in (*partials, *effects)])
-        emit: Emit = body.add
-        inside = None
-        if length * self.chunk.extent != cut.extent:
-            inside = lift(body, position, torch.int64) < cut.extent
-            emit = _masking_rows(body, inside.position, position)
+        emit, inside = masking_rows(body, position, cut.extent, length * self.chunk.extent)
         moved = body.splice(source, {cut: position}, emit, live)
         for at, accesses in partials.items():
             if (x := spreads.get(at)) is None:
@@ -147,7 +191,9 @@ class _Splitter:
         outer = (self.chunk, *self.kernel.outer)
         return replace(self.kernel, outer=outer, inner=inner, body=tuple(body.instrs))
 
-    def _combining(self, partials: dict[int, list[Access]], effects: list[int]) -> Kernel:
+    def _combining(
+        self, partials: dict[int, list[Access]], effects: list[int], handed_on: list[int]
+    ) -> Kernel:
         body = Body()
         combined: dict[Access, int] = {}
         for at, accesses in partials.items():
@@ -164,47 +210,26 @@ class _Splitter:
             is_fresh = instr.op == "load" and instr.attr in combined
             return combined[instr.attr] if is_fresh else body.add(instr)
 
-        source, live = self._reading_results(effects)
-        body.splice(source, emit=emit, only=live)
+        source, live = self._reading_results([*effects, *handed_on])
+        moved = body.splice(source, emit=emit, only=live)
+        for at in handed_on:
+            self.results[at] = self._buffer(at, self.kernel.outer)
+            body.add(Instr("store", source[at].dtype, (moved[at],), self.results[at]))
         inner = (self.chunk,) if partials else ()
         return replace(self.kernel, inner=inner, body=tuple(body.instrs))
 
     def _reading_results(self, roots: list[int]) -> tuple[list[Instr], list[int]]:
-        """The body with finished reductions loaded, and what the roots need of it."""
+        """The body with those values loaded, and what the roots need of it."""
         source = list(self.kernel.body)
         for at, access in self.results.items():
             source[at] = Instr("load", source[at].dtype, (), access)
         return source, needed(source, roots)
 
-    def _buffer(self, reduce: int, loops: tuple[Expr, ...]) -> Access:
-        name, dtype = f"partial{len(self.buffers)}", self.kernel.body[reduce].dtype
-        sizes = tuple([loop.extent for loop in loops])
-        device = self.kernel.device
-        self.buffers[name] = Buffer(name, dtype, device, sizes, row_major(sizes), "temporary", name)
-        return Access(name, place_among(loops))
+    def _buffer(self, at: int, loops: tuple[Expr, ...]) -> Access:
+        return self.new_buffer(self.kernel.body[at].dtype, loops)
 
 
 def _merged_deviations(count: Value, total: Value, squares: Value) -> Value:
     """Chan's formula. A chunk past the end of the row has a count of zero."""
     gap = total / maximum(count, 1) - row_sum(total) / row_sum(count)
     return row_sum(squares + count * gap * gap)
-
-
-def _masking_rows(body: Body, inside: int, position: Index) -> Emit:
-    """Masks what lies past the end of the row. What is the same all along it stays unmasked."""
-    masked = under_mask(body, inside)
-    moving = variables(position)
-    varying: set[int] = set()
-
-    def emit(instr: Instr) -> int:
-        index = index_of(instr)
-        varies = not varying.isdisjoint(operands(instr)) or (
-            index is not None and not moving.isdisjoint(variables(index))
-        )
-        needs_mask = varies or instr.op in EFFECTS or instr.op == "reduce"
-        at = masked(instr) if needs_mask else body.add(instr)
-        if varies and instr.op != "reduce":
-            varying.add(at)
-        return at
-
-    return emit
