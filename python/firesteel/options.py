@@ -22,6 +22,10 @@ class Options:
     def uses_cuda_graphs(self) -> bool:
         return self.mode in ("reduce-overhead", "max-autotune")
 
+    def compiles_for_gpu(self, device_type: str) -> bool:
+        """Whether such tensors get a GPU's kernels, which Triton's interpreter also runs."""
+        return device_type == "cuda" or self.target == "triton"
+
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, object] | None) -> "Options":
         """Check what `torch.compile` was given."""

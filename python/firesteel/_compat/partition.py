@@ -14,6 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .examples import example_size
 
 _TAG = "partitioner_tag"
+# In the `meta` of a joint graph's node: what says whether it runs in forward, backward or both.
+PLACEMENT_KEYS = (_TAG, "recompute", "ac_graph_id")
 # With a budget of exactly 0 the partitioner saves the inputs alone, whatever is marked.
 _LEAST_BUDGET = 1e-9
 

@@ -9,18 +9,28 @@ from .._compat.examples import storage_of
 from .._compat.partition import inputs_written_afterwards, min_cut, runs_in_eagers_backward
 from ..graph.fake_update import FakeUpdater
 from ..graph.metadata import storages_of
+from ..graph.passes import run_joint_passes
 from ..graph.strides import copy_with_strides
+from ..options import Options
 from .saved import shrink_saved_tensors
+from .saved_images import keep_saved_images_turned, receivers
 
 
 def partition(
-    joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **keywords: Any
+    joint: GraphModule,
+    joint_inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    options: Options,
+    **keywords: Any,
 ) -> tuple[GraphModule, GraphModule]:
     needed = _saved_by_eager(joint.graph)
+    run_joint_passes(joint.graph, options)
     costly = {x for x in joint.graph.find_nodes(op="placeholder") if _storages([x]) - needed}
     forward, backward = min_cut(
         joint, joint_inputs, costly, num_fwd_outputs=num_fwd_outputs, **keywords
     )
+    received = receivers(forward, backward, num_fwd_outputs)
     changeable = _overwritten(forward.graph) | (
         _held_by_caller(forward.graph, num_fwd_outputs) - needed - _addressed(backward.graph)
     )
@@ -28,6 +38,7 @@ def partition(
     stale = changeable - _storages(_write_targets(backward.graph))
     _save_copies(forward, stale, num_fwd_outputs)
     shrink_saved_tensors(forward, backward, num_fwd_outputs)
+    keep_saved_images_turned(forward, backward, received)
     return forward, backward
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -50,4 +51,5 @@ def trace_and_compile(
         decompositions = pipeline.decompositions()
     draws = aot_autograd.keeping_unused_draws(options.eager_random)
     with session.recorder.phase("aot_autograd"), matching_with(attribute_backward), draws:
-        return aot_autograd.trace(module, example_inputs, compile_graph, partition, decompositions)
+        split = partial(partition, options=options)
+        return aot_autograd.trace(module, example_inputs, compile_graph, split, decompositions)

@@ -43,6 +43,7 @@ def cut(gm: GraphModule, flat: FlatGraph, limits: Limits, boundaries: Boundaries
         limits.differentiable,
         limits.updates,
     )
+    repeats = [rows for rows in repeats if not _convolves_on_a_gpu(flat, *rows)]
     if not repeats:
         return []
     cuts = sorted({0, len(flat.labels), *itertools.chain.from_iterable(repeats)})
@@ -57,6 +58,14 @@ def whole(flat: FlatGraph, boundaries: Boundaries) -> Piece:
     leaves = list(range(len(flat.order.leaves)))
     piece = _piece(flat, boundaries, 0, len(flat.labels))
     return replace(piece, inputs=leaves, boundary=boundaries.of(leaves))
+
+
+def _convolves_on_a_gpu(flat: FlatGraph, start: int, end: int) -> bool:
+    """Images lie as traced at a cut, and cuDNN is much quicker if they stay channels-last."""
+    return any(
+        flat.calls[flat.labels[row]].name == "conv2d" and flat.order.row_examples[row].is_cuda
+        for row in range(start, end)
+    )
 
 
 def _returns_flat_tuple(gm: GraphModule) -> bool:

@@ -8,10 +8,12 @@ import torch
 from torch.fx import Graph, Node
 
 from .._compat.operators import is_operator, schema_of
+from .._compat.partition import PLACEMENT_KEYS
 from .metadata import storages_of
 
 
-def merge_equal_nodes(graph: Graph) -> None:
+def merge_equal_nodes(graph: Graph, only: object = None) -> None:
+    """With `only`, an op, it merges just the calls of that, and the graph may be a joint one."""
     exposed = _exposed_storages(graph)
     seen: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
@@ -19,8 +21,11 @@ def merge_equal_nodes(graph: Graph) -> None:
             continue
         if _may_write(node):
             seen.clear()
+        elif only not in (None, node.target):
+            continue
         elif _is_repeatable(node) and exposed.isdisjoint(storages_of(node.meta.get("val"))):
-            first = seen.setdefault(_key((node.target, node.args, node.kwargs)), node)
+            placement = [str(node.meta.get(key)) for key in PLACEMENT_KEYS] if only else ()
+            first = seen.setdefault(_key((node.target, node.args, node.kwargs, placement)), node)
             if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)

@@ -12,11 +12,11 @@ from .provenance import inherited_meta
 
 
 class Inserter:
-    """Puts nodes ahead of `anchor`, as if they came from its line of the user's code."""
+    """Puts nodes ahead of `anchor`, as if they came from the same line as it, or as `like`."""
 
-    def __init__(self, anchor: Node) -> None:
-        self._anchor = anchor
-        self._mode = fake_mode_of(tree_leaves(anchor.meta["val"]))
+    def __init__(self, anchor: Node, like: Node | None = None) -> None:
+        self._anchor, self._like = anchor, like or anchor
+        self._mode = fake_mode_of(tree_leaves(self._like.meta["val"]))
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         values, keywords = map_arg((args, kwargs), lambda node: node.meta["val"])
@@ -31,7 +31,7 @@ class Inserter:
         anchor = self._anchor
         with anchor.graph.inserting_before(anchor):
             node = anchor.graph.call_function(target, args, kwargs)
-        node.meta = inherited_meta(anchor)
+        node.meta = inherited_meta(self._like)
         node.meta["val"] = value
         return node
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .. import extensions
 from ..job import Job
+from ..options import Options
 from ..runtime.prologue import Recipe
 from .attention import recognise_attention
 from .cse import merge_equal_nodes
+from .gpu_losses import recompute_log_probabilities
+from .gpu_matmuls import pad_matmuls
 
 
 def run_passes(
@@ -27,8 +31,29 @@ def run_passes(
         run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)
     recognise_attention(gm.graph)
+    if job.role == "inference":
+        _rewrite_for_gpu(gm.graph, job.options)
     if not job.weights:
         return ()
     from .freezing import freeze
 
     return freeze(gm, job.weights, find_packable)
+
+
+def run_joint_passes(graph: Graph, options: Options) -> None:
+    """Those that change what forward saves, and so come before it is split from backward."""
+    examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    if not any(torch.is_tensor(x) and options.compiles_for_gpu(x.device.type) for x in examples):
+        return
+    # Autocast converts an input once for each op that reads it, and each copy would be saved.
+    merge_equal_nodes(graph, only=torch.ops.aten._to_copy.default)
+    # Autograd's aliases of what it saves would pin the layout of an image.
+    for target in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+    _rewrite_for_gpu(graph, options)
+
+
+def _rewrite_for_gpu(graph: Graph, options: Options) -> None:
+    pad_matmuls(graph, options)
+    recompute_log_probabilities(graph, options)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from .._compat.partition import PLACEMENT_KEYS
 from .._core.graph import copy_forward_origins
 from ..frames import is_users_file
 
@@ -52,7 +53,8 @@ def origin_of(node: Node) -> Origin:
 
 def inherited_meta(node: Node) -> dict[str, Any]:
     """For a new node that is to count as coming from the same line as `node`."""
-    keys = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+    origin = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+    keys = (*origin, "fwd_stack_trace", "fwd_nn_module_stack", *PLACEMENT_KEYS)
     return {key: node.meta[key] for key in keys if key in node.meta}
 
 

@@ -1,6 +1,6 @@
 """Chooses the stretches of a graph whose images lie channels-last, whatever tracing gave them.
 
-On the CPU a convolution transposes each contiguous image that it takes or gives. Images that are
+oneDNN and cuDNN transpose each contiguous image that a convolution takes or gives. Images that are
 joined by ops which work in any layout form a stretch. A stretch turns channels-last if that spares
 more transposing than it costs at its edges, where other ops and the caller need the traced layout.
 """
@@ -8,7 +8,7 @@ more transposing than it costs at its edges, where other ops and the caller need
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from .._compat.examples import example_size
 from .._compat.operators import is_operator, schema_of
 from . import user
 from .draft import Layouts, is_plain
-from .images import CONTIGUOUS, order_of
+from .images import CONTIGUOUS, is_for_cudnn, order_of
 from .ops.convolution import CONVOLUTIONS, is_any_layout_quick, takes_any_layout
 from .table import find_lowering, tensors_of
 
@@ -30,13 +30,23 @@ _UNTAGGED = frozenset(
         *("upsample_nearest2d", "upsample_bilinear2d"),
     }
 )
+# On a GPU, a kernel reduces as quickly across rows as along them, so these work in any layout too.
+_ON_A_GPU = frozenset(
+    {
+        *("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional"),
+        *("native_batch_norm", "native_batch_norm_backward", "batch_norm_backward"),
+        *("max_pool2d_with_indices_backward", "avg_pool2d_backward"),
+    }
+)
 # For each element, where a convolution's own transposing costs 1.
 _AT_THE_CALLER = 1.25  # Above 1, so that a tie changes nothing.
 _AT_ANOTHER_OP = 2.5  # It may be a reduction, which transposes lane by lane.
+_AT_A_GPUS_EDGE = 0.75  # A kernel that is there anyway often does the transposing, in tiles.
 _AT_A_QUICK_MATMUL = 0.125
 
 
-def choose_layouts(graph: Graph) -> Layouts:
+def choose_layouts(graph: Graph, free_outputs: Collection[Node] = ()) -> Layouts:
+    """The caller takes the `free_outputs` in whichever layout they have."""
     convolutions = {
         node
         for target in CONVOLUTIONS
@@ -63,9 +73,21 @@ def choose_layouts(graph: Graph) -> Layouts:
 
     totals: dict[Node, float] = defaultdict(float)
     for image in stretches.parents:
-        totals[stretches.root(image)] += gains[image] - _edge_cost(image, flexible) * _size(image)
+        cost = _edge_cost(image, flexible, image in free_outputs)
+        totals[stretches.root(image)] += gains[image] - cost * _size(image)
     turned = {node for node, image in stretches.ops.items() if totals[stretches.root(image)] > 0}
     return Layouts(frozenset(flexible), frozenset(turned))
+
+
+def turned_outputs(graph: Graph, outputs: Collection[Node]) -> list[Node]:
+    """Those of these that a GPU makes channels-last, if the caller takes them in any layout."""
+    images = [x for x in outputs if order_of(x.meta.get("val")) == CONTIGUOUS and _is_on_gpu(x)]
+    turned = choose_layouts(graph, images).channels_last if images else ()
+    return [x for x in images if (x.args[0] if x.target is operator.getitem else x) in turned]
+
+
+def _is_on_gpu(node: Node) -> bool:
+    return all(is_for_cudnn(x) for x in tensors_of(node))
 
 
 class _Stretches:
@@ -88,11 +110,14 @@ def _is_flexible(node: Node) -> bool:
     target: Any = node.target
     if not is_operator(target) or target.namespace not in ("aten", "prims"):
         return False
-    is_known = torch.Tag.pointwise in target.tags or target.overloadpacket.__name__ in _UNTAGGED
+    name = target.overloadpacket.__name__
+    is_known = torch.Tag.pointwise in target.tags or name in _UNTAGGED
+    is_known = is_known or (name in _ON_A_GPU and _is_on_gpu(node))
     return (
         (is_known or (target in CONVOLUTIONS and takes_any_layout(node)))
         and not (schema_of(target).is_mutable or target.is_view or node.kwargs.get("pin_memory"))
-        and all(x.device.type == "cpu" and is_plain(x) for x in tensors_of(node))
+        and all(map(is_plain, tensors_of(node)))
+        and len({x.device for x in tensors_of(node)}) == 1
         and (isinstance(node.meta.get("val"), torch.Tensor) or _parts(node) == list(node.users))
         and find_lowering(node) is not None
         and user.registered_for(target) is None
@@ -114,14 +139,18 @@ def _ports(node: Node) -> Iterator[Node]:
         yield from (part for part in _parts(node) if part.args[1] == 0)
 
 
-def _edge_cost(image: Node, flexible: set[Node]) -> float:
+def _edge_cost(image: Node, flexible: set[Node], is_free_output: bool) -> float:
     outside = [
         node
         for node in (image, *image.users)
-        if node not in flexible and not isinstance(node.meta.get("val"), torch.SymInt)
+        if node not in flexible
+        and not isinstance(node.meta.get("val"), torch.SymInt)
+        and not (is_free_output and node.op == "output")
     ]
     if not outside or order_of(image.meta["val"]) != CONTIGUOUS:
         return 0
+    if _is_on_gpu(image):
+        return _AT_A_GPUS_EDGE
     return _AT_ANOTHER_OP if any(x.op == "call_function" for x in outside) else _AT_THE_CALLER
 
 

@@ -31,13 +31,16 @@ def _same_strides(sizes: Sequence[Index], a: Sequence[Index], b: Sequence[Index]
     return all(size == 1 or one == other for size, one, other in zip(sizes, a, b))
 
 
+def is_for_cudnn(example: torch.Tensor) -> bool:
+    return example.device.type != "cpu"
+
+
 def is_image(example: Any) -> TypeGuard[torch.Tensor]:
-    """Whether it is one on the CPU, for which the place of the channels makes a difference."""
+    """Whether it is one for which the place of the channels makes a difference."""
     if not isinstance(example, torch.Tensor) or example.dim() != 4 or example.is_nested:
         return False
     batch, channels, height, width = map(example_size, example.shape)
-    is_dense = example.device.type == "cpu" and example.layout is torch.strided
-    return is_dense and batch > 0 and channels > 1 and height * width > 1
+    return example.layout is torch.strided and batch > 0 and channels > 1 and height * width > 1
 
 
 def order_of(example: Any) -> Order | None:
@@ -53,13 +56,15 @@ def lies_in(x: View, order: Order) -> bool:
     return _same_strides(x.sizes, x.strides, strides_in(order, x.sizes))
 
 
-def fresh(op: "Op", order: Order, sizes: Sequence[Index]) -> View:
-    """Memory for a float32 image."""
-    return op.draft.temporary(torch.float32, op.device, tuple(sizes), strides_in(order, sizes))
+def fresh(
+    op: "Op", order: Order, sizes: Sequence[Index], dtype: torch.dtype = torch.float32
+) -> View:
+    """Memory for an image."""
+    return op.draft.temporary(dtype, op.device, tuple(sizes), strides_in(order, sizes))
 
 
 def laid(op: "Op", x: View, order: Order) -> View:
     """It, or a copy of it, with just the strides of that order."""
     if lies_in(x, order):
         return x.restrided(x.sizes, strides_in(order, x.sizes))
-    return op.copy(fresh(op, order, x.sizes), x)
+    return op.copy(fresh(op, order, x.sizes, x.dtype), x)

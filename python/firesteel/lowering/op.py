@@ -53,6 +53,10 @@ class Op:
         return next(x.device for x in leaves(examples) if isinstance(x, torch.Tensor))
 
     @property
+    def is_for_gpu(self) -> bool:
+        return self.draft.options.compiles_for_gpu(self.device.type)
+
+    @property
     def has_several(self) -> bool:
         """Whether the result is a sequence."""
         return isinstance(self.example, list | tuple)

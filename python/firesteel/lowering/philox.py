@@ -6,7 +6,7 @@ import torch
 
 from ..ir.kernel import Index
 from ..ir.layout import is_dense
-from ..ir.math import apply
+from ..ir.math import apply, where
 from ..ir.plan import View
 from ..ir.value import Value
 from .draft import Decline
@@ -52,6 +52,17 @@ def fill(op: Op, target: View, key: View, per_call: int, sample: Sampler) -> Vie
         position = number * stretch + call
         loop.store(flat, value, [position], loop.less(position, count))
     return target
+
+
+def word_for(loop: Loop, key: View, position: Index) -> Value:
+    """A random word for one element, as a formula that can stand inside any kernel.
+
+    Four neighbours share a call, which a GPU's thread makes once if it takes all of them.
+    """
+    words = philox(_counter(loop, position // 4), [loop.load(key, [word]) for word in range(2)])
+    place = loop.value(position % 4, torch.int32)
+    pairs = [where(place & 1 == 0, even, odd) for even, odd in (words[:2], words[2:])]
+    return where(place < 2, *pairs)
 
 
 def _counter(loop: Loop, call: Index) -> list[Value]:

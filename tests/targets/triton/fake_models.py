@@ -3,6 +3,8 @@
 Autograd cannot run on fake CUDA tensors, so the model is traced on `meta`, and its graphs moved.
 """
 
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -60,7 +62,9 @@ def interpreted_as_on_cuda(function, *args):
         for name, buffer in plan.buffers.items()
     } | dict(zip(plan.inputs, args))
     for kernel in plan.steps:
-        run_kernel(kernel, *map(memory.get, signature(kernel).buffers))
+        run_kernel(
+            replace(kernel, device=args[0].device), *map(memory.get, signature(kernel).buffers)
+        )
     return [memory[view.buffer] for view in plan.outputs]
 
 
@@ -74,7 +78,7 @@ def graphs_for(function, *args):
     backend = aot_autograd(
         fw_compiler=keep,
         bw_compiler=keep,
-        partition_fn=partition,
+        partition_fn=partial(partition, options=Options(target="triton")),
         decompositions=pipeline.decompositions(),
         keep_inference_input_mutations=True,
     )

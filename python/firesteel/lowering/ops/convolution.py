@@ -1,7 +1,8 @@
 """Convolution and its gradients.
 
 On the CPU, a float32 convolution in two dims takes the quickest of three forms: a matmul, a loop,
-or ATen's kernel in the layout that was chosen for the images around it.
+or ATen's kernel in the layout that was chosen for the images around it. On a GPU it is always
+the last of these.
 """
 
 import math
@@ -17,7 +18,17 @@ from ..._compat.global_state import cpu_float32_is_exact
 from ...ir.plan import Ref, View, leaves, product
 from .. import depthwise, patches
 from ..draft import Layouts
-from ..images import CHANNELS_LAST, CONTIGUOUS, Order, is_image, laid, lies_in, order_of, strides_in
+from ..images import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    Order,
+    is_for_cudnn,
+    is_image,
+    laid,
+    lies_in,
+    order_of,
+    strides_in,
+)
 from ..op import Family, Op
 from ..patches import Geometry
 from ..shapes import require_sizes, typical
@@ -74,7 +85,12 @@ class _Traced(NamedTuple):
     @property
     def is_matmul(self) -> bool:
         geometry = self.geometry
-        if geometry is None or self.groups != 1 or not cpu_float32_is_exact():
+        if (
+            geometry is None
+            or self.groups != 1
+            or is_for_cudnn(self.x)
+            or not cpu_float32_is_exact()
+        ):
             return False
         batch, channels, *plane = map(example_size, self.result.shape)
         patch = math.prod(map(example_size, self.weight.shape[1:]))
@@ -85,8 +101,12 @@ class _Traced(NamedTuple):
 
 def takes_any_layout(node: Node) -> bool:
     traced = _Traced.of(node)
+    types = [torch.float32]
+    if is_for_cudnn(traced.x):
+        # cuDNN is quicker channels-last where it uses the tensor cores.
+        types = [torch.bfloat16, torch.float16, *(types if traced.groups == 1 else ())]
     return all(isinstance(setting, int) for setting in leaves(traced[3:])) and all(
-        x.dim() == 4 and x.dtype is torch.float32 and 0 not in map(example_size, x.shape)
+        x.dim() == 4 and x.dtype in types and 0 not in map(example_size, x.shape)
         for x in (traced.x, traced.weight, traced.result)
     )
 
@@ -104,7 +124,13 @@ def takes_packed_weight(node: Node, layouts: Layouts) -> bool:
     traced = _Traced.of(node)
     is_turned = node in layouts.channels_last or order_of(traced.result) == CHANNELS_LAST
     has_images = is_image(traced.x) and is_image(traced.result)
-    return is_turned and has_images and traced.geometry is not None and not traced.is_matmul
+    return (
+        is_turned
+        and has_images
+        and not is_for_cudnn(traced.x)
+        and traced.geometry is not None
+        and not traced.is_matmul
+    )
 
 
 @lowers("convolution.default")
@@ -145,7 +171,7 @@ def _own_gradients(
     traced = _Traced.of(op.node)
     geometry = traced.geometry
     found: list[View | None] = [None] * 3
-    if geometry is None:
+    if geometry is None or is_for_cudnn(traced.x):
         return found
     is_depthwise = x.sizes[1] == grad.sizes[1] == traced.groups > 1
     if traced.is_matmul:
@@ -204,9 +230,9 @@ def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any
     turned = op.node in op.draft.layouts.channels_last or CHANNELS_LAST in map(order_of, deciding)
     order = CHANNELS_LAST if turned else CONTIGUOUS
     images = [laid(op, x, order) if turned or lies_in(x, CHANNELS_LAST) else x for x in images]
-    # ATen copies a weight as quickly as a kernel would, and with nothing to compile.
+    # On the CPU, ATen copies a weight as quickly as a kernel would, and with nothing to compile.
     would_mislead = not is_image(traced.x) if turned else lies_in(weight, CHANNELS_LAST)
-    if would_mislead:
+    if would_mislead or (turned and is_for_cudnn(traced.x)):
         weight = laid(op, weight, order)
     results = op.part(op.target, example).call("library", op.target, *images, weight, *rest)
 

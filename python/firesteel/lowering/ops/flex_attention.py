@@ -104,7 +104,7 @@ def _covered(
     tensors, size = (query, key, value), (block_mask[-3], block_mask[-2])
     if not all(isinstance(x, View) and x.dtype is query.dtype for x in tensors) or op.node.kwargs:
         raise Decline
-    on_triton = query.device.type == "cuda" or op.draft.options.target == "triton"
+    on_triton = op.draft.options.compiles_for_gpu(query.device.type)
     if not on_triton or query.dtype not in _TYPES or not isinstance(scale, int | float):
         raise Decline
     if not all(type(n) is int for x in tensors for n in (x.sizes[1], x.sizes[3], *size)):

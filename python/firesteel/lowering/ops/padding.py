@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ..._core.index import maximum, minimum
+from ..._core.index import maximum, minimum, proves_le
 from ...ir.kernel import Index
 from ...ir.math import where
 from ...ir.plan import View
 from ..loop import Loop, both
 from ..numbers import require_fit
 from ..op import Family, Op
+from ..readers import feeds_only_kernels
 from ..scattering import Sent, scattered
 from ..shapes import require_ordered, require_sizes
 
@@ -29,6 +30,11 @@ def _widths(x: View, pad: Sequence[Index]) -> dict[int, tuple[Index, Index]]:
 @lowers("constant_pad_nd")
 def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
     require_fit(op, value, x.dtype)
+    only_appends = all(
+        before == 0 and proves_le(0, after) for before, after in _widths(x, pad).values()
+    )
+    if op.is_for_gpu and only_appends and not feeds_only_kernels(op.node):
+        return _appended(op, x, value)
     loop = op.loop()
     at, inside = list(loop.index), loop.value(True, torch.bool)
     for dim, (before, _) in _widths(x, pad).items():
@@ -37,6 +43,16 @@ def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
     element, fill = loop.load(x, at, inside), loop.read(value, x.dtype)
     is_zero = fill.constant == 0 and math.copysign(1, fill.constant) > 0
     return loop.write(element if is_zero else where(inside, element, fill))
+
+
+def _appended(op: Op, x: View, value: Any) -> View:
+    """A plain copy, which the kernel that makes `x` can take in, and a fill of what is left."""
+    inside = op.output()
+    for dim, size in enumerate(x.sizes):
+        op.copy(inside.narrowed(dim, size, inside.sizes[dim] - size), value)
+        inside = inside.narrowed(dim, 0, size)
+    op.copy(inside, x)
+    return op.output()
 
 
 def _reflected(position: Index, size: Index) -> Index:

@@ -47,9 +47,9 @@ def cross(op: Op, a: View, b: View, *, dim: int = -1) -> View:
 
 
 def is_matrix_by_vector(node: Node) -> bool:
-    """Whether a matmul on the CPU has one row or one column, as in decoding."""
+    """Whether a matmul has one row or one column, as in decoding."""
     result = node.meta["val"]
-    if result.device.type != "cpu" or result.dtype not in _LOOPED_TYPES or node.kwargs:
+    if result.dtype not in _LOOPED_TYPES or node.kwargs:
         return False
     is_uniform = all(source.meta["val"].dtype is result.dtype for source in node.all_input_nodes)
     return is_uniform and any(type(size) is int and size == 1 for size in result.shape[-2:])

@@ -68,8 +68,11 @@ def _trials(op: Op, key: View, target: View, chance: float) -> View:
         raise Decline
     if chance in (0, 1):
         return op.copy(target, chance)
-    limit = min(round(chance * 2**32), 2**32 - 1) - 2**31
-    return philox.fill(op, target, key, 4, lambda words: [word < limit for word in words])
+    return philox.fill(op, target, key, 4, lambda words: [_succeeds(w, chance) for w in words])
+
+
+def _succeeds(word: Value, chance: float) -> Value:
+    return word < min(round(chance * 2**32), 2**32 - 1) - 2**31
 
 
 @_keyed("rand", "rand_like")
@@ -186,11 +189,16 @@ def bernoulli(op: Op, key: View, x: View, p: Any = None, **options: Any) -> View
 
 @_keyed("native_dropout")
 def dropout(op: Op, key: View, x: View, p: float, train: bool | None) -> tuple[View, View]:
-    """The mask has a kernel of its own. Applying it is a map, which fuses."""
+    """On the CPU the mask has a kernel of its own. Applying it is a map, which fuses."""
     if not x.dtype.is_floating_point or op.output(1).dtype is not torch.bool:
         raise Decline
     keep = 1 if train is False else 1 - p
-    mask = _trials(op, key, op.output(1), keep)
+    mask = op.output(1)
+    if op.is_for_gpu and 0 < keep < 1:
+        loop = op.loop(mask.sizes)
+        loop.store(mask, _succeeds(philox.word_for(loop, key, mask.address(loop.index)), keep))
+    else:
+        _trials(op, key, mask, keep)
     return _masked(op, op.output(0), x, mask, 1 / keep if keep else 0), mask
 
 
