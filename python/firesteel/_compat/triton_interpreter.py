@@ -1,8 +1,8 @@
 """Triton's interpreter, on CPU memory, mended where it differs from a GPU.
 
-As it comes it has no libdevice, truncates to bfloat16, ignores asserts and reduces element by
-element. 3.6 also rounds `fma` twice, and on a recent numpy can neither loop to a run-time bound
-nor invert an unsigned integer.
+As it comes it has no libdevice or assembly, truncates to bfloat16, ignores asserts and reduces
+element by element. 3.6 also rounds `fma` twice, and on a recent numpy can neither loop to a
+run-time bound nor invert an unsigned integer.
 """
 
 import contextlib
@@ -74,6 +74,11 @@ class _Libdevice:
         return call
 
 
+def _assembly(text: str, constraints: str, args: Sequence[Any], *settings: Any) -> Any:
+    name = {"ex2": "exp2", "rcp": "reciprocal"}[text.partition(".")[0]]
+    return getattr(_Libdevice(), name)(*args)
+
+
 @contextlib.contextmanager
 def _mended(failed: set[str]) -> Iterator[None]:
     builder = interpreter.interpreter_builder
@@ -93,6 +98,7 @@ def _mended(failed: set[str]) -> Iterator[None]:
             get_all_ones_value=_all_ones,
             cast_impl=functools.partial(_cast, builder.cast_impl),
         ),
+        patch.object(tl, "inline_asm_elementwise", _assembly),
         patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
         patch.object(interpreter.ScanOps, "generic_scan", _scan),
     ):

@@ -53,7 +53,8 @@ def test_a_large_mean_or_an_outlier_costs_no_digits(where, form, loads, length):
     got = compiled(lambda x: x.var(1), **TRITON)(x.to(where)).cpu()
     torch.testing.assert_close(got.double(), x.double().var(1), rtol=2e-6, atol=0)
     # A chunk also loads the row's first element, and a second kernel combines the chunks.
-    assert (len(loads()), loads()[0]) == {"looped": (1, 1), "split": (2, 2)}[form]
+    # The odd end of a whole row has a step of its own.
+    assert (len(loads()), loads()[0]) == {"looped": (1, 1 + length % 2), "split": (2, 2)}[form]
 
 
 def test_nan_and_infinity_spread_as_in_eager(where, form):

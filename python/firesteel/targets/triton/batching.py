@@ -1,4 +1,4 @@
-"""Runs the equal kernels that a `foreach` op leaves, one for each tensor, as one launch."""
+"""Runs equal kernels as one launch: those of a `foreach` op, and small ones side by side."""
 
 import itertools
 from collections import defaultdict
@@ -12,13 +12,13 @@ from ...options import Options
 from ..request import Generated
 from ..sharing import Shared, without_length
 from .code import Code
+from .gathering import gather_small_kernels, is_flat
 from .handwritten import Parameters, Written, build
-from .indexing import narrow_conditions
 from .writer import write_inside
 
-_STEP, _WARPS = 512, 4
+_STEP, _WARPS = 2048, 8
 # A program first finds its tensors, by a chain of selections, and then takes this many elements.
-_CHUNK = 16 * _STEP
+_CHUNK = 4 * _STEP
 _MOST_MEMBERS = 32
 _MOST_POINTERS = 480  # A launch has 4 KB for its arguments.
 _VECTOR = 16
@@ -29,15 +29,21 @@ def batch_foreach(
 ) -> Plan:
     """`texts` gains the generated text of each batch."""
 
+    arranged, gathered = gather_small_kernels(plan)
+
     def is_member(step: Step) -> bool:
         return (
             isinstance(step, Kernel)
-            and (step.device.type == "cuda" or options.target == "triton")
-            and any("_foreach_" in name for name in step.origins)
+            and options.compiles_for_gpu(step.device.type)
+            and (
+                id(step) in gathered
+                or not step.loops
+                or any("_foreach_" in name for name in step.origins)
+            )
         )
 
     steps: list[Step] = []
-    for are_members, run in itertools.groupby(plan.steps, is_member):
+    for are_members, run in itertools.groupby(arranged, is_member):
         if not are_members:
             steps += run
             continue
@@ -65,21 +71,13 @@ def _batches(plan: Plan, kernels: list[Kernel]) -> Iterator[list[Kernel]]:
         written.update(dict.fromkeys(targets, level))
         read.update({name: max(read[name], level) for name in sources})
         family: Hashable = position
-        if _is_flat(kernel):
+        if is_flat(kernel):
             # One ragged member would cost all the others their vector loads.
             family = without_length(kernel).kernel, kernel.points % _VECTOR == 0
         families[level, family].append(kernel)
     for _, members in sorted(families.items(), key=lambda entry: entry[0][0]):
         most = max(min(_MOST_MEMBERS, _MOST_POINTERS // len(signature(members[0]).buffers)), 1)
         yield from (members[at : at + most] for at in range(0, len(members), most))
-
-
-def _is_flat(kernel: Kernel) -> bool:
-    _, sizes, scalars = signature(kernel)
-    if len(kernel.outer) > 1 or kernel.inner or sizes or scalars:
-        return False
-    is_plain = not any(instr.op in ("check", "scatter") for instr in kernel.body)
-    return is_plain and narrow_conditions(kernel, ()) == ()
 
 
 def _call(plan: Plan, generated: Generated, batch: list[Kernel], forms: list[Shared]) -> Call:

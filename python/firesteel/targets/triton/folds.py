@@ -9,7 +9,7 @@ from ...ir.moments import SQUARED_DEVIATIONS
 from ...ir.ops import IDENTITIES
 from .code import Code, Shape, Term
 from .rewrites import SHIFTED_EXP_SUM
-from .spelling import spell_cast, spell_number, spell_op
+from .spelling import spell_cast, spell_number, spell_op, spell_quickly
 
 _STATE_OPS = {SHIFTED_EXP_SUM: "maximum", SQUARED_DEVIATIONS: "add"}
 
@@ -97,7 +97,9 @@ class ShiftedExpSum(Fold):
 
     def step(self, operand: Term, *masks: Term) -> None:
         x, peak, total = self.padded(operand), self.state, f"{self.name}_sum"
-        ratio = f'tl.where({x} == float("-inf"), 0.0, libdevice.exp(-tl.abs({x} - {peak})))'
+        # The quick form is least exact where a term is smallest.
+        ratio = spell_quickly("exp", self.dtype, f"tl.abs({x} - {peak}) * -1.0")
+        ratio = f'tl.where({x} == float("-inf"), 0.0, {ratio})'
         ratio = self.code.let(ratio, self.block).text
         self.code.line(
             f"{total} = tl.where({x} > {peak}, {total} * {ratio} + 1, {total} + {ratio})"
@@ -138,7 +140,7 @@ class SquaredDeviations(Fold):
         code.line(f"{first} = tl.where({count} == 0, {x}, {first})")
         code.line(f"{count} = {count} + {if_present(one)}")
         gap = if_present(f"{x} - {first} - {mean}")
-        move = if_present(f"{gap} * ({spell_op('div', self.dtype, [one, count])})")
+        move = if_present(f"{gap} * ({spell_quickly('reciprocal', self.dtype, count)})")
         code.line(f"{mean} = {mean} + {move}")
         code.line(f"{self.state} = {self.state} + {gap} * ({gap} - {move})")
 

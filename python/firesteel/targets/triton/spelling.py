@@ -71,8 +71,21 @@ _DOUBLE = _ANY | {
     **{name: f"libdevice.{name}({{0}})" for name in _UNARY_IN_LIBDEVICE},
     **{name: f"libdevice.{name}({{0}}, {{1}})" for name in _BINARY_IN_LIBDEVICE},
 }
+
+
+def _approximate(instruction: str, operand: str) -> str:
+    text = f"{instruction}.approx.ftz.f32 $0, $1;"
+    return f'tl.inline_asm_elementwise("{text}", "=f,f", [{operand}], tl.float32, True, 1)'
+
+
 # In float32, `/` and `tl.sqrt` are approximate too.
-_SINGLE = _DOUBLE | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_SINGLE = _DOUBLE | {
+    "div": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    # These two never leave this target. They are off by an ulp or two, and flush denormals.
+    "quick_exp": _approximate("ex2", "{0} * 1.4426950408889634"),
+    "quick_reciprocal": _approximate("rcp", "{0}"),
+}
 
 # Each comes after those that it calls.
 _HELPERS = {
@@ -105,6 +118,13 @@ def spell_op(op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
     """`dtype` is that of the operands, which are names."""
     table = {torch.float32: _SINGLE, torch.float64: _DOUBLE}.get(dtype, _WHOLE)
     return table[op].format(*operands, top=8 * dtype.itemsize - 1)
+
+
+def spell_quickly(op: str, dtype: torch.dtype, operand: str) -> str:
+    """`exp` or `reciprocal`, where the last bits of a float32 cannot show."""
+    if dtype is torch.float32:
+        return spell_op(f"quick_{op}", dtype, [f"({operand})"])
+    return spell_op("exp", dtype, [operand]) if op == "exp" else f"1 / ({operand})"
 
 
 def spell_number(number: Number, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> str:

@@ -11,7 +11,7 @@ from ...ir.collisions import commutes
 from ...ir.kernel import Index, Kernel
 from ...ir.plan import product
 from ...ir.rows import dependencies
-from .rewrites import with_half_open_ranges
+from .rewrites import with_half_open_ranges, with_quick_sigmoids
 
 # A shorter run of neighbouring elements is not worth laying threads along.
 _SHORTEST_RUN = 8
@@ -54,6 +54,7 @@ def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tilin
     body = Body()
     body.splice(kernel.body, mapping)
     tiled = with_half_open_ranges(Kernel(tiles, row, tuple(body.instrs), kernel.device))
+    tiled = with_quick_sigmoids(tiled)
 
     along = sum(size for run, size in runs.items() if _follows_row(run, inner, extents))
     streams = [i for i in kernel.accesses() if isinstance(i.attr.index, Expr)]

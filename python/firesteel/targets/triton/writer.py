@@ -1,17 +1,19 @@
 """Writes a tiled kernel as a Triton function."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 
 from ..._core.index import Expr, proves_divisible
 from ...ir.attention import RESULT
-from ...ir.kernel import EFFECTS, Instr, Kernel, Signature, bound_var, const_value, mask_of
+from ...ir.kernel import EFFECTS, Index, Instr, Kernel, Signature, bound_var, const_value, mask_of
 from ...ir.moments import find_variances, with_one_sweep
 from ...ir.rows import Sweep, dependencies, split_rows
 from .blocks import Block
 from .code import Code, Shape, Term, joint
 from .folds import Fold, fold_for
+from .peeling import Peeling, peeling_of, whole_programs
 from .rewrites import with_online_softmax
 from .spelling import TYPES, assert_message, spell_bitcast, spell_cast, spell_number, spell_op
 from .tiling import Tiling
@@ -52,8 +54,10 @@ class _Writer:
         self.kernel = kernel = tiling.kernel
         if self.loops_over_row:
             self.kernel = with_online_softmax(with_one_sweep(kernel, find_variances(kernel)))
+        self.tiling, self.chosen = tiling, block
         self.ordered, self.contiguous_rows = tiling.ordered, tiling.contiguous_rows
         self.block = block.sizes
+        self.offsets: dict[Index, Term] = {}  # Spelt so that Triton sees that they are aligned.
         self.code = Code(wide)
         self.values: dict[int, Term] = {}
         self.folds: dict[int, Fold] = {}
@@ -67,6 +71,13 @@ class _Writer:
         if len(kernel.outer) == 2:
             count = code.index((kernel.outer[1].extent + self.block[1] - 1) // self.block[1])
             starts = [f"{program} {divide} ({count.text})" for divide in ("//", "%")]
+        in_order = sorted(range(len(kernel.body)), key=lambda at: kernel.body[at].op in EFFECTS)
+        if whole := whole_programs(self.tiling, self.chosen):
+            for head in (f"if {program} < {whole}:", "else:"):
+                with code.loop(head):
+                    self.axis(0, f"{program} * {self.block[0]} + {self.lanes(0)}", head != "else:")
+                    self.emit(in_order)
+            return
         for at, start in zip(range(len(kernel.outer)), starts):
             self.axis(at, f"{start} * {self.block[at]} + {self.lanes(at)}")
         if self.loops_over_row:
@@ -78,7 +89,7 @@ class _Writer:
         else:
             if kernel.inner:
                 self.axis(len(kernel.outer), self.lanes(len(kernel.outer)))
-            self.emit(sorted(range(len(kernel.body)), key=lambda at: kernel.body[at].op in EFFECTS))
+            self.emit(in_order)
 
     def varies_along_row(self, position: int) -> bool:
         return not self.dependencies[position].isdisjoint(self.kernel.inner)
@@ -87,14 +98,14 @@ class _Writer:
         placed = ("[:, None]", "[None, :]")[at] if len(self.block) == 2 else ""
         return f"tl.arange(0, {self.block[at]}){placed}" + ".to(tl.int64)" * self.code.wide
 
-    def axis(self, at: int, text: str) -> None:
+    def axis(self, at: int, text: str, is_inside: bool = False) -> None:
         code, axis = self.code, self.kernel.loops[at]
         shape = tuple([size if other == at else 1 for other, size in enumerate(self.block)])
         code.indices[axis] = code.let(text, shape, axis.name)
         exact = proves_divisible(axis.extent, self.block[at])
         if axis in self.kernel.inner and not self.loops_over_row:
             exact = axis.extent == self.block[at]
-        if not exact:
+        if not (exact or is_inside):
             inside = f"{axis.name} < {code.index(axis.extent).text}"
             code.masks[at] = code.let(inside, shape, f"{axis.name}_inside")
 
@@ -108,13 +119,42 @@ class _Writer:
         }
         for fold in self.folds.values():
             fold.begin()
-        end = self.integer(length) if code.wide else code.index(length)
-        with code.loop(f"for start in range(0, {end.text}, {self.block[-1]}):"):
-            self.axis(len(self.block) - 1, "start + lanes")
-            self.emit(sweep.inside)
+        if peeling := peeling_of(self.tiling, self.kernel, self.chosen, sweep.inside):
+            self.peeled_steps(sweep.inside, peeling)
+        else:
+            with self.steps(0, length):
+                self.axis(len(self.block) - 1, "start + lanes")
+                self.emit(sweep.inside)
         for at, fold in self.folds.items():
             if total := fold.end(length):
                 self.values[at] = total
+
+    def steps(self, first: int, end: Index) -> AbstractContextManager[None]:
+        limit = self.integer(end) if self.code.wide else self.code.index(end)
+        return self.code.loop(f"for start in range({first}, {limit.text}, {self.block[-1]}):")
+
+    def peeled_steps(self, positions: list[int], peeling: Peeling) -> None:
+        """The steps that need no mask, and then the rest, which wraps round to the row's start."""
+        code, (row,), last = self.code, self.kernel.inner, len(self.block) - 1
+        middle = ends = "start + lanes"
+        if peeling.start is not None:
+            start, vector = code.index(peeling.start), self.tiling.vector
+            aligned = code.let(f"({start.text} + {vector - 1}) // {vector} * {vector}", start.shape)
+            shift = code.let(f"{aligned.text} - ({start.text})", start.shape).text
+            self.offsets = {
+                peeling.start + row: Term(f"{aligned.text} + start + lanes", self.block)
+            }
+            middle = f"start + lanes + {shift}"
+            ends = (
+                f"tl.where(start + lanes < {row.extent}, ({middle}) % {row.extent}, {row.extent})"
+            )
+        with self.steps(0, peeling.whole):
+            self.axis(last, middle, is_inside=True)
+            self.emit(positions)
+        self.offsets = {}
+        with self.steps(peeling.whole, row.extent):
+            self.axis(last, ends)
+            self.emit(positions)
 
     def integer(self, index: int | Expr) -> Term:
         if isinstance(index, int):
@@ -181,7 +221,7 @@ class _Writer:
 
     def access(self, instr: Instr, shape: Shape) -> tuple[Term, str | None]:
         """The pointers, in at least that shape, and their mask."""
-        offset = self.code.index(instr.attr.index)
+        offset = self.offsets.get(instr.attr.index) or self.code.index(instr.attr.index)
         text = offset.text if offset.text.isidentifier() else f"({offset.text})"
         text = instr.attr.buffer if instr.attr.index == 0 else f"{instr.attr.buffer} + {text}"
         pointer = Term(text, offset.shape).spread(joint(offset.shape, shape))
