@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .examples import plain_tensors
+from .symbols import is_read_from_input
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -63,7 +64,17 @@ def guards_other_symbols(scalars: Sequence[Any], since: int) -> bool:
     if guard_count() == since:
         return False
     symbols = {symbol for scalar in scalars for symbol in scalar.node.expr.free_symbols}
-    return any(not _is_about(guard, symbols) for guard in _shape_env().guards[since:])
+    is_other = any(not _is_about(guard, symbols) for guard in _shape_env().guards[since:])
+    # A guard that fixes a symbol leaves none in its own expression.
+    return is_other or any(about - symbols for _, about in guards_on_contents(since))
+
+
+def guards_on_contents(since: int) -> Iterator[tuple[Any, set[Any]]]:
+    """Each condition on numbers that are read out of inputs, with the symbols of those."""
+    environment = _shape_env()
+    for guard in environment.guards[since:] if environment else ():
+        if about := {x for x in guard.expr.free_symbols if is_read_from_input(environment, x)}:
+            yield guard.expr, about
 
 
 def describe(scalars: Sequence[Any]) -> str | None:
@@ -95,5 +106,6 @@ def _symbols(scalars: Sequence[Any]) -> set[Any]:
 
 
 def _shape_env() -> Any:
-    mode = TracingContext.get().fake_mode
+    context = TracingContext.try_get()
+    mode = context and context.fake_mode
     return mode.shape_env if mode else None

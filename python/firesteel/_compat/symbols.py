@@ -6,6 +6,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -65,3 +66,15 @@ def python_source(expr: sympy.Expr) -> str:
 
 def python_names() -> dict[str, Any]:
     return dict(SYMPY_INTERP)
+
+
+def is_read_from_input(shape_env: Any, symbol: Any) -> bool:
+    """Whether it stands for a Python float or for the contents of a 0-d input, and has a value."""
+    sources = shape_env.var_to_sources.get(symbol, ())
+    is_item = any(type(source).__name__ == "CallMethodItemSource" for source in sources)
+    return is_item or symbol_is_type(symbol, SymT.FLOAT)
+
+
+def contents_of(example: Any) -> Any:
+    """The scalar that `item` gives for a fake tensor, if it has one."""
+    return getattr(example, "_item_memo", None)

@@ -19,6 +19,7 @@ from .extract import piece_examples, piece_module
 from .flat import FlatGraph, flatten
 from .floats import Floats
 from .instances import Instance, record_operations
+from .known import KnownNumbers
 from .link import link, link_whole
 from .order import arrange
 from .places import Places, numbered, sites_of
@@ -104,7 +105,7 @@ def _compile(
 def _compile_pieces(
     flat: FlatGraph, pieces: list[Piece], example_inputs: Sequence[Any], table: "_BlockTable"
 ) -> list[aot.CompiledBlock]:
-    floats = Floats(flat, pieces)
+    floats, known = Floats(flat, pieces), KnownNumbers(flat)
     texts: dict[Hashable, str] = {}
     # Checking guards is slow, and most layers have the very same symbols.
     admitted: dict[Hashable, aot.CompiledBlock | None] = {}
@@ -113,7 +114,8 @@ def _compile_pieces(
         if piece.block not in texts:
             parts = [flat.rows_text(piece.start, piece.end), *piece.boundary.texts]
             texts[piece.block] = "\n".join([*parts, f"piece {piece.wiring.hex()} {piece.outputs}"])
-        text, examples = texts[piece.block], piece_examples(flat, piece, example_inputs)
+        text = texts[piece.block] + known.text(piece)
+        examples = piece_examples(flat, piece, example_inputs)
         use = (text, *piece.boundary.sizes)
         with floats.compiling(piece):
             block = admitted[use] = admitted.get(use) or table.find(text, examples)
@@ -137,7 +139,7 @@ def _compile_whole(
     """The graph goes on as it came: AOTAutograd guards some inputs by Dynamo's sources."""
     constants = [leaf for leaf, value in flat.attributes.items() if isinstance(value, torch.Tensor)]
     parts = [flat.whole_text(), *piece.boundary.texts, *map(flat.attribute_text, constants)]
-    text = "\n".join([*parts, f"whole {flat.order.input_count}"])
+    text = "\n".join([*parts, f"whole {flat.order.input_count}"]) + KnownNumbers(flat).text(piece)
     # The compiled code keeps hold of this very graph's tensors.
     may_share = not constants
     block = table.find(text, example_inputs) if may_share else None
