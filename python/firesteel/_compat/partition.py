@@ -66,7 +66,8 @@ def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
             continue
         is_seeded = torch.Tag.nondeterministic_seeded in node.target.tags
         # A custom op need not say that it draws.
-        may_draw = node.target.namespace not in ("aten", "prims") or (is_seeded and _draws(node))
+        is_custom = node.target.namespace not in ("aten", "prims", "_c10d_functional")
+        may_draw = is_custom or (is_seeded and _draws(node))
         if is_seeded and keeps_unused:
             # Nothing would remove it from the half that does not need it.
             node.meta[_TAG] = "must_be_in_forward" if _is_forward(node) else "must_be_in_backward"
