@@ -13,7 +13,6 @@ from torch.fx import Graph, GraphModule, Node
 from .._compat.dynamo_streams import stream_numbered, stream_op, take_stream_of
 from .._compat.examples import example_of
 from ..errors import CompileError
-from ..graph.provenance import origin_of
 
 Compiled = Callable[..., Sequence[Any]]
 
@@ -120,6 +119,8 @@ def _orders_the_cpu(wait: Node, work: list[Node]) -> bool:
 
 
 def _refuse(node: Node, reason: str) -> NoReturn:
+    from ..graph.provenance import origin_of  # A warm start loads no stage.
+
     raise CompileError(
         f"firesteel cannot keep the order of {node.name} among CUDA streams: {reason}.\n"
         f"  at {origin_of(node)}\n"
