@@ -12,11 +12,11 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from firesteel.ir.target import Request
 from firesteel.ir.text import parse_kernel
 from firesteel.options import Options
 from firesteel.targets.llvm import compile_kernels
 from firesteel.targets.llvm.functions import FLOAT32
-from firesteel.targets.request import Request
 
 LN2 = math.log(2)
 BATCH = 1 << 20

@@ -16,10 +16,10 @@ from firesteel.ir.interpret import UndefinedBehaviour, run_kernel
 from firesteel.ir.kernel import Kernel, signature
 from firesteel.ir.ops import IDENTITIES, OPS
 from firesteel.ir.printer import TYPE_NAMES
+from firesteel.ir.target import Request
 from firesteel.ir.text import format_kernel, parse_kernel
 from firesteel.ir.verify import verify_kernel
 from firesteel.options import Options
-from firesteel.targets.request import Request
 
 GUARD = 64  # Bytes on each side of a buffer that a kernel must leave alone.
 TOLERANCES = {

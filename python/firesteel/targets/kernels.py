@@ -11,8 +11,8 @@ import torch
 from ..errors import CompileError
 from ..ir.kernel import Index, Kernel, signature
 from ..ir.plan import Plan
+from ..ir.target import Generated, Launch, Request
 from ..options import Options
-from .request import Generated, Launch, Request
 from .sharing import shared
 
 _OPS_IN_A_NAME = 4

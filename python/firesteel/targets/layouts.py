@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ..ir.kernel import Index
 from ..ir.layout import is_dense
 from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, View, leaves, product
+from ..ir.target import Launch
 from ..runtime.cpu import CpuKernel
-from .request import Launch
 
 
 class Shape(NamedTuple):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from ..ir.interpret import run_kernel
 from ..ir.kernel import Kernel
+from ..ir.target import Generated, Request
 from ..ir.text import format_kernel
 from ..ir.verify import verify_kernel
 from ..options import Options
 from ..runtime.program import CompiledKernel
-from .request import Generated, Request
 
 
 @dataclass(frozen=True)

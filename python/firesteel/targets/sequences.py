@@ -11,9 +11,9 @@ from typing import NamedTuple
 from .._core.launch import ARENA_BYTES
 from ..ir.kernel import Index
 from ..ir.plan import Allocate, Buffer, Let, Plan, Release, Step
+from ..ir.target import Launch
 from ..runtime.cpu import CpuKernel
 from ..runtime.program import KernelSequence, Word
-from .request import Launch
 
 # The bytes that a sequence may allocate ahead of time, which bounds what it adds to peak memory.
 # Kernels that fill more than this take long enough to hide a call from Python.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ...ir.kernel import signature
+from ...ir.target import Generated, Request
 from ...options import Options
 from ...runtime.cpu import CpuKernel, checksum_of
-from ..request import Generated, Request
 from .assemble import Assembler
 from .function import write_function
 from .isa import Cpu, host

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ir.kernel import Failure, Kernel, signature
 from ...ir.rows import split_rows
-from ..request import Request
+from ...ir.target import Request
 from .columns import ColumnWriter
 from .expand import expanded
 from .indices import Lanes, is_at_least

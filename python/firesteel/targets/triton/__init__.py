@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from ...ir.kernel import signature
+from ...ir.target import Generated, Request
 from ...options import Options
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
-from ..request import Generated, Request
 from . import autotune, device
 from .building import IMPORTS, compile_all
 from .spelling import assert_message

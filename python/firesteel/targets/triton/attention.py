@@ -15,7 +15,7 @@ from ..._core.index import maximum, minimum
 from ...errors import CompileError
 from ...ir.attention import GRADIENT, POSITIONS, SCORE, Attention
 from ...ir.kernel import Index, Kernel
-from ..request import Generated
+from ...ir.target import Generated
 from .code import Code, Term
 from .handwritten import Parameters, Written, build, dot_precision, power_of_two_over
 from .indexing import NARROW_LIMIT

@@ -9,8 +9,8 @@ import torch
 from ..._compat.cuda import real_tensors
 from ..._core.index import bounds, substitute
 from ...ir.kernel import signature
+from ...ir.target import Request
 from ...runtime.gpu import CudaKernel
-from ..request import Request
 
 _REPEATS = 15
 # A rival replaces the heuristic's choice only by more than the noise.

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...ir.kernel import Kernel, signature
 from ...ir.plan import Call, Plan, Step, reads, writes
+from ...ir.target import Generated
 from ...options import Options
-from ..request import Generated
 from ..sharing import Shared, without_length
 from .code import Code
 from .gathering import gather_small_kernels, is_flat

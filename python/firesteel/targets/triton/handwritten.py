@@ -8,8 +8,8 @@ import torch
 from ..._compat.cuda import matmul_may_use_tf32
 from ..._compat.triton_compiler import Source
 from ...ir.kernel import Index, Kernel
+from ...ir.target import Generated
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
-from ..request import Generated
 from . import device
 from .building import IMPORTS, compile_all
 from .code import Code

@@ -10,7 +10,7 @@ from ...ir.kernel import Access, Instr, Kernel, signature
 from ...ir.layout import layout_of
 from ...ir.plan import View
 from ...ir.rename import rename_buffers
-from ..request import Generated
+from ...ir.target import Generated
 from .code import Code, Term
 from .handwritten import Parameters, Written, build, dot_precision, power_of_two_over
 from .writer import write_inside

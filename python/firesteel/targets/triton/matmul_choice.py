@@ -11,9 +11,9 @@ from ..._core.index import bounds
 from ...ir.kernel import Kernel, signature
 from ...ir.plan import Call, Plan, Step, View, leaves, names_in, reads, writes
 from ...ir.rename import rename_buffers
+from ...ir.target import Generated
 from ...options import Options
 from ..kernels import compile_launches
-from ..request import Generated
 from . import autotune
 from .indexing import NARROW_LIMIT
 from .matmul import Product, buffers_of, compile_rivals, epilogue_of

@@ -11,8 +11,8 @@ from ..._compat.triton_compiler import Source
 from ..._core.index import Expr, evaluate, proves_divisible, stride, substitute, variables
 from ...ir.kernel import Index, Kernel, signature
 from ...ir.plan import product
+from ...ir.target import Request
 from ...runtime.gpu import Variant
-from ..request import Request
 from .blocks import Block, choose_block, neighbours
 from .device import Gpu
 from .indexing import NARROW_LIMIT, narrow_conditions

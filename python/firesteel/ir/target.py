@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.kernel import Index, Kernel
 from ..runtime.program import CompiledKernel
+from .kernel import Index, Kernel
 
 
 class Request(NamedTuple):
