@@ -46,10 +46,10 @@ def assert_raises_like_eager(fn, good, bad, **options):
     assert type(raised.value) is eager.type
 
 
-def schedule_and_verify(plan, donated, *late):
+def schedule_and_verify(plan, targets, donated, *late):
     """Stands in for `pipeline.schedule`."""
     verify_plan(plan)
-    for scheduled in stages(plan, donated, *late):
+    for scheduled in stages(plan, targets, donated, *late):
         verify_plan(scheduled)
     return scheduled
 

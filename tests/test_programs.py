@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
+from firesteel import pipeline
 from firesteel._compat.runtime import assert_layout
-from firesteel.targets import kernels
+from firesteel.targets.choice import TARGETS
 from tests.programs import random_program
 from tests.support import assert_same, compiled, observed
 
@@ -53,7 +54,7 @@ def check(program, **options):
         raise
 
 
-@pytest.mark.parametrize("target", ["llvm", "reference", "triton"])
+@pytest.mark.parametrize("target", ["llvm", "interpreter", "triton"])
 @settings(
     max_examples=EXAMPLES or 15,
     derandomize=not EXAMPLES,
@@ -62,6 +63,6 @@ def check(program, **options):
 )
 @given(program=st.randoms(use_true_random=True).map(random_program))
 def test_a_random_program_matches_eager(target, monkeypatch, program):
-    monkeypatch.setattr(kernels, "_target_for", lambda kernel, options: target)
+    monkeypatch.setattr(pipeline, "targets_for", lambda options: lambda device: TARGETS[target])
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     check(program)

@@ -12,7 +12,7 @@ class Options:
     """Every field is part of the cache key."""
 
     mode: Mode = "default"
-    target: Literal["auto", "llvm", "triton"] = "auto"
+    target: Literal["auto", "llvm", "triton", "interpreter"] = "auto"
     reuse_blocks: bool = True
     freeze: bool = False
     eager_random: bool = False
@@ -21,10 +21,6 @@ class Options:
     @property
     def uses_cuda_graphs(self) -> bool:
         return self.mode in ("reduce-overhead", "max-autotune")
-
-    def compiles_for_gpu(self, device_type: str) -> bool:
-        """Whether such tensors get a GPU's kernels, which Triton's interpreter also runs."""
-        return device_type == "cuda" or self.target == "triton"
 
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, object] | None) -> "Options":

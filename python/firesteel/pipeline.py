@@ -1,6 +1,7 @@
 """An ATen graph in, a Program out. This file alone knows the stages and their order."""
 
 import dataclasses
+from functools import partial
 
 from torch.fx import GraphModule
 
@@ -13,12 +14,12 @@ from .lowering.decompositions import decompositions
 from .lowering.driver import lower
 from .runtime import Program
 from .schedule import schedule
-from .targets.calls import compile_calls, late_passes
 from .targets.capture import study_capture
+from .targets.choice import targets_for, with_own_kernels
 from .targets.kernels import compile_launches
 from .targets.launcher import write_program
 
-__all__ = ["compile_graph", "decompositions"]
+__all__ = ["compile_graph", "decompositions", "targets_for"]
 
 
 def compile_graph(gm: GraphModule, job: Job) -> Program:
@@ -31,29 +32,27 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         inner = dataclasses.replace(job, donated=frozenset(), weights=frozenset())
         return _compile(subgraph, inner, trust_inputs=False)
 
-    dump = Dump(job.role)
-    phase = job.recorder.phase
+    options, targets = job.options, targets_for(job.options)
+    dump, phase = Dump(job.role), job.recorder.phase
     with phase("passes"):
-        prologue = run_passes(gm, job, is_called, packable_convolutions)
+        prologue = run_passes(gm, job, targets, is_called, packable_convolutions)
         dump.graph(gm)
     with phase("lowering"):
-        plan = lower(gm, job.options, compile_subgraph)
+        plan = lower(gm, options, targets, compile_subgraph)
         dump.plan("2-lowered", plan)
     with phase("scheduling"):
-        late_texts: dict[str, str] = {}
-        plan = schedule(plan, job.donated, *late_passes(plan, job.options, job.kernels, late_texts))
+        own_kernels = partial(with_own_kernels, options=options, compiled=job.kernels)
+        plan = schedule(plan, targets, job.donated, own_kernels)
         dump.plan("3-scheduled", plan)
     with phase("codegen"):
-        launches, kernel_texts = compile_launches(plan, job.options, job.kernels)
-        plan, call_texts = compile_calls(plan, job.kernels)
-        kernel_texts |= late_texts | call_texts
-        program = _described(write_program(plan, launches, trust_inputs), gm, job)
+        code = compile_launches(plan, options, targets, job.kernels)
+        program = _described(write_program(plan, code.launches, trust_inputs), gm, job)
         program = dataclasses.replace(program, prologue=prologue)
-        if job.options.uses_cuda_graphs or job.observer is not None:
+        if options.uses_cuda_graphs or job.observer is not None:
             program = dataclasses.replace(program, capture=study_capture(plan, gm, job.donated))
-        dump.code(kernel_texts, program)
+        dump.code(code.texts, program)
     if job.observer is not None:
-        job.observer.compiled(program, gm, plan, kernel_texts)
+        job.observer.compiled(program, gm, plan, code.texts)
     return program
 
 

@@ -14,6 +14,7 @@ from firesteel.lowering.draft import Draft
 from firesteel.lowering.driver import lower
 from firesteel.options import Options
 from firesteel.schedule import schedule
+from firesteel.targets.choice import targets_for
 
 OPS = [
     lambda a, b: a @ b,
@@ -46,7 +47,8 @@ def test_what_is_called_stored_has_a_buffer_that_is_filled(monkeypatch):
     for seed in range(30):
         gm = make_fx(random_function(seed), tracing_mode="fake")(*torch.ones(2, 4, 4).clone())
         analysis = Analysis(gm, "inference", is_called)
-        plan = schedule(lower(gm, Options(), pytest.fail))
+        targets = targets_for(Options())
+        plan = schedule(lower(gm, Options(), targets, pytest.fail), targets)
         filled = set(plan.inputs).union(*map(writes, plan.steps))
         for node, value in drafts[-1].values.items():
             in_memory = all(x.buffer in filled for x in leaves(value) if isinstance(x, View))

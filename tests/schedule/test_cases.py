@@ -9,6 +9,8 @@ import pytest
 from firesteel import schedule
 from firesteel.ir.text import format_plan, parse_plan
 from firesteel.ir.verify import verify_plan
+from firesteel.options import Options
+from firesteel.targets.choice import targets_for
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.txt"))
 DIVIDER = "--- expect\n"
@@ -22,6 +24,8 @@ def test_case(path):
         rewrite = getattr(schedule, name)
         if name in ("remove_copies", "plan_memory"):
             rewrite = partial(rewrite, donated=frozenset())
+        if name == "split_long_rows":
+            rewrite = partial(rewrite, targets=targets_for(Options()))
         plan = rewrite(plan)
         verify_plan(plan)
     if os.environ.get("UPDATE_EXPECTED"):

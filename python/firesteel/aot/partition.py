@@ -11,7 +11,7 @@ from ..graph.fake_update import FakeUpdater
 from ..graph.metadata import storages_of
 from ..graph.passes import run_joint_passes
 from ..graph.strides import copy_with_strides
-from ..options import Options
+from ..ir.target import Targets
 from .saved import shrink_saved_tensors
 from .saved_images import keep_saved_images_turned, receivers
 
@@ -21,11 +21,11 @@ def partition(
     joint_inputs: Any,
     *,
     num_fwd_outputs: int,
-    options: Options,
+    targets: Targets,
     **keywords: Any,
 ) -> tuple[GraphModule, GraphModule]:
     needed = _saved_by_eager(joint.graph)
-    run_joint_passes(joint.graph, options)
+    run_joint_passes(joint.graph, targets)
     costly = {x for x in joint.graph.find_nodes(op="placeholder") if _storages([x]) - needed}
     forward, backward = min_cut(
         joint, joint_inputs, costly, num_fwd_outputs=num_fwd_outputs, **keywords

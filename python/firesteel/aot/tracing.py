@@ -51,5 +51,5 @@ def trace_and_compile(
         decompositions = pipeline.decompositions()
     draws = aot_autograd.keeping_unused_draws(options.eager_random)
     with session.recorder.phase("aot_autograd"), matching_with(attribute_backward), draws:
-        split = partial(partition, options=options)
+        split = partial(partition, targets=pipeline.targets_for(options))
         return aot_autograd.trace(module, example_inputs, compile_graph, split, decompositions)

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .._compat.examples import example_size, storage_of
-from ..options import Options
+from ..ir.target import Targets
 from .editing import Inserter, arguments, erase_unused, example
 from .metadata import same_sizes
 
@@ -21,19 +21,19 @@ _ALIASES = (aten.alias.default, aten.detach.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
-def recompute_log_probabilities(graph: Graph, options: Options) -> None:
+def recompute_log_probabilities(graph: Graph, targets: Targets) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         readers = list(_readers(node))
         is_loss = any(reader.target is aten.nll_loss_forward.default for reader, _ in readers)
-        if is_loss and _suits(node, options):
+        if is_loss and _suits(node, targets):
             _rewrite(node, readers)
 
 
-def _suits(node: Node, options: Options) -> bool:
+def _suits(node: Node, targets: Targets) -> bool:
     result, logits = example(node), example(node.args[0])
     return (
         storage_of(result) is not None
-        and options.compiles_for_gpu(result.device.type)
+        and targets(result.device).recomputes_log_probabilities
         and result.dtype is not torch.float64
         and result.dim() == 2
         and node.args[1] in (1, -1)

@@ -5,7 +5,7 @@ from torch.fx import Graph, Node
 
 from .._compat.cuda import matmul_may_use_tf32
 from .._compat.examples import example_size, storage_of
-from ..options import Options
+from ..ir.target import Targets
 from .editing import Inserter, arguments, erase_unused, example
 
 aten = torch.ops.aten
@@ -15,18 +15,18 @@ _ALIGNMENT = 16
 SHORTEST_SIDE = 256
 
 
-def pad_matmuls(graph: Graph, options: Options) -> None:
+def pad_matmuls(graph: Graph, targets: Targets) -> None:
     padded: dict[tuple[Node, int, int], Node] = {}
     for node in list(graph.nodes):
-        if node.target in (aten.mm.default, aten.addmm.default) and _suits(node, options):
+        if node.target in (aten.mm.default, aten.addmm.default) and _suits(node, targets):
             _pad(node, padded)
 
 
-def _suits(node: Node, options: Options) -> bool:
+def _suits(node: Node, targets: Targets) -> bool:
     tensors = [example(x) for x in (node, *node.all_input_nodes)]
     dtype, (*_, left, right) = tensors[0].dtype, map(example, arguments(node))
     return (
-        options.compiles_for_gpu(tensors[0].device.type)
+        targets(tensors[0].device).pads_matmuls
         and all(storage_of(x) is not None and x.dtype is dtype for x in tensors)
         # Other types do not use the tensor cores, which are what alignment is needed for.
         and (dtype in (torch.bfloat16, torch.float16) or _is_tf32(dtype))

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .. import extensions
+from ..ir.target import Targets
 from ..job import Job
-from ..options import Options
 from ..runtime.prologue import Recipe
 from .attention import recognise_attention
 from .cse import merge_equal_nodes
@@ -18,6 +18,7 @@ from .gpu_matmuls import pad_matmuls
 def run_passes(
     gm: GraphModule,
     job: Job,
+    targets: Targets,
     is_called: Callable[[Node], bool],
     find_packable: Callable[[Graph], list[Node]],
 ) -> tuple[Recipe, ...]:
@@ -32,7 +33,7 @@ def run_passes(
     merge_equal_nodes(gm.graph)
     recognise_attention(gm.graph)
     if job.role == "inference":
-        _rewrite_for_gpu(gm.graph, job.options)
+        _rewrite_for_targets(gm.graph, targets)
     if not job.weights:
         return ()
     from .freezing import freeze
@@ -40,10 +41,11 @@ def run_passes(
     return freeze(gm, job.weights, find_packable)
 
 
-def run_joint_passes(graph: Graph, options: Options) -> None:
+def run_joint_passes(graph: Graph, targets: Targets) -> None:
     """Those that change what forward saves, and so come before it is split from backward."""
     examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    if not any(torch.is_tensor(x) and options.compiles_for_gpu(x.device.type) for x in examples):
+    used = {targets(x.device) for x in examples if isinstance(x, torch.Tensor)}
+    if not any(target.pads_matmuls or target.recomputes_log_probabilities for target in used):
         return
     # Autocast converts an input once for each op that reads it, and each copy would be saved.
     merge_equal_nodes(graph, only=torch.ops.aten._to_copy.default)
@@ -51,9 +53,9 @@ def run_joint_passes(graph: Graph, options: Options) -> None:
     for target in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
         for node in graph.find_nodes(op="call_function", target=target):
             node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
-    _rewrite_for_gpu(graph, options)
+    _rewrite_for_targets(graph, targets)
 
 
-def _rewrite_for_gpu(graph: Graph, options: Options) -> None:
-    pad_matmuls(graph, options)
-    recompute_log_probabilities(graph, options)
+def _rewrite_for_targets(graph: Graph, targets: Targets) -> None:
+    pad_matmuls(graph, targets)
+    recompute_log_probabilities(graph, targets)

@@ -97,6 +97,7 @@ class Call:
     # An impure call runs though nothing uses it, and no later kernel runs ahead of it.
     pure: bool = True
     origins: tuple[str, ...] = ()
+    code: str = field(default="", repr=False)  # Of a kernel that a target wrote, for people.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,15 @@
-"""What goes into a target, and what comes out."""
+"""What every stage may ask of a target, what goes into one, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
+from ..options import Options
 from ..runtime.program import CompiledKernel
 from .kernel import Index, Kernel
+from .plan import Plan
 
 
 class Request(NamedTuple):
@@ -25,3 +30,43 @@ class Launch(NamedTuple):
     kernel: CompiledKernel
     buffers: Sequence[str]
     numbers: Sequence[Index | str]
+
+
+# Kernels by their content, so that equal ones compile once. None where a library's is quicker.
+KernelTable = dict[Hashable, Generated | None]
+
+
+class Appetite(NamedTuple):
+    """How a row that is too long for one worker is shared out."""
+
+    tasks: int  # Enough pieces of work to share out evenly.
+    smallest_task: int  # In points.
+    columns: int  # Neighbouring rows that one task takes together, when they are side by side.
+    merges_variances: bool  # Whether a variance is put together from those of the chunks.
+    splits_scans: bool  # That reads each row twice.
+
+
+class Target(ABC):
+    """A way to run kernels. Stages ask it what it can do, and never which one it is."""
+
+    appetite: Appetite
+    # Points that collide go to atomics, or else have to take turns, which is slow.
+    scatters_with_atomics = False
+    has_flex_attention = False
+    # Neighbouring points share a draw of random bits, so a formula for one of them is cheap.
+    fuses_random_bits = False
+    # Its library's matmul is much quicker if rows are whole vectors.
+    pads_matmuls = False
+    # Arithmetic is so much cheaper than memory that backward computes a softmax again.
+    recomputes_log_probabilities = False
+
+    @abstractmethod
+    def compile_kernels(self, requests: Sequence[Request], options: Options) -> list[Generated]: ...
+
+    def with_own_kernels(self, plan: Plan, options: Options, compiled: KernelTable) -> Plan:
+        """The scheduled plan, with steps replaced where this target has a better kernel."""
+        return plan
+
+
+# Gives the target for the tensors on a device.
+Targets = Callable[[torch.device], Target]

@@ -14,6 +14,7 @@ from .._compat.symbols import Symbolic, is_ragged
 from ..ir.dtypes import STORABLE
 from ..ir.kernel import Index
 from ..ir.plan import Buffer, Plan, Ref, Step, View
+from ..ir.target import Targets
 from ..options import Options
 from ..runtime import Program
 from .sizes import Sizes
@@ -57,9 +58,9 @@ class Draft:
     inline: Callable[[GraphModule, list[Any]], tuple[Any, ...]]
 
     def __init__(
-        self, options: Options, compile_subgraph: Callable[[GraphModule], Program]
+        self, options: Options, targets: Targets, compile_subgraph: Callable[[GraphModule], Program]
     ) -> None:
-        self.options = options
+        self.options, self.targets = options, targets
         self.program_of = functools.cache(compile_subgraph)
         self.steps: list[Step] = []
         self.buffers: dict[str, Buffer] = {}

@@ -14,6 +14,7 @@ from .._compat.operators import TorchDynamoException, operator_name, operator_pa
 from ..errors import CompileError
 from ..graph.provenance import origin_of
 from ..ir.plan import Plan, Ref, View, leaves
+from ..ir.target import Targets
 from ..options import Options
 from ..runtime import Program
 from . import user
@@ -26,9 +27,12 @@ from .table import find_lowering, tensors_of
 
 
 def lower(
-    gm: GraphModule, options: Options, compile_subgraph: Callable[[GraphModule], Program]
+    gm: GraphModule,
+    options: Options,
+    targets: Targets,
+    compile_subgraph: Callable[[GraphModule], Program],
 ) -> Plan:
-    draft = Draft(options, compile_subgraph)
+    draft = Draft(options, targets, compile_subgraph)
     draft.inline = functools.partial(_lower_on, draft)
     draft.layouts = choose_layouts(gm.graph)
     inputs = _take_inputs(draft, gm.graph.find_nodes(op="placeholder"))

@@ -11,6 +11,7 @@ from .._core.index import symbol
 from ..ir.kernel import Index
 from ..ir.layout import contiguous_strides
 from ..ir.plan import Call, CallKind, Step, View, leaves
+from ..ir.target import Target
 from .calls import call_for
 from .draft import Decline, Draft, Scalar
 from .images import CHANNELS_LAST, CONTIGUOUS, order_of, strides_in
@@ -53,8 +54,8 @@ class Op:
         return next(x.device for x in leaves(examples) if isinstance(x, torch.Tensor))
 
     @property
-    def is_for_gpu(self) -> bool:
-        return self.draft.options.compiles_for_gpu(self.device.type)
+    def runs_on(self) -> Target:
+        return self.draft.targets(self.device)
 
     @property
     def has_several(self) -> bool:

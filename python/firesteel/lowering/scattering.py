@@ -95,7 +95,7 @@ def _scatter(op: Op, target: View, sent: Sent, combine: str | None, number: Any 
 
 def _leaves_gpu_idle(op: Op, loop: Loop, combine: str | None, dtype: torch.dtype) -> bool:
     """ATen's kernels sort the indices, or have atomics for more types and ops."""
-    if not op.is_for_gpu:
+    if not op.runs_on.scatters_with_atomics:
         return False
     if commutes(combine, dtype, torch.are_deterministic_algorithms_enabled()):
         return False

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..ir.plan import Plan
+from ..ir.target import Targets
 from .collectives import overlap_collectives
 from .copies import remove_copies, update_in_place
 from .dead_code import remove_dead_code
@@ -17,15 +18,17 @@ from .split import split_long_rows
 Rewrite = Callable[[Plan], Plan]
 
 
-def schedule(plan: Plan, donated: frozenset[int] = frozenset(), *late: Rewrite) -> Plan:
+def schedule(
+    plan: Plan, targets: Targets, donated: frozenset[int] = frozenset(), *late: Rewrite
+) -> Plan:
     """`donated` gives the positions of the inputs that may be overwritten.
 
     `late` are a target's own passes. They see the final kernels, before memory is planned.
     """
-    return deque(stages(plan, donated, *late), maxlen=1).pop()
+    return deque(stages(plan, targets, donated, *late), maxlen=1).pop()
 
 
-def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan]:
+def stages(plan: Plan, targets: Targets, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan]:
     """The plan after each pass."""
     rewrites: tuple[Rewrite, ...] = (
         remove_dead_code,
@@ -37,7 +40,7 @@ def stages(plan: Plan, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan
         remove_dead_code,
         overlap_collectives,
         arrange_loops,
-        split_long_rows,
+        partial(split_long_rows, targets=targets),
         *late,
         partial(plan_memory, donated=donated),
     )

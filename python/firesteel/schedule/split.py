@@ -6,7 +6,6 @@ The cut depends on the sizes alone, so a result is the same with any number of t
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -18,51 +17,44 @@ from ..ir.math import maximum
 from ..ir.moments import SQUARED_DEVIATIONS, find_variances, row_sum, summary, with_one_sweep
 from ..ir.plan import Buffer, Plan, Step
 from ..ir.rows import Sweep, split_rows
+from ..ir.target import Appetite, Targets
 from ..ir.value import Value
 from .dead_code import remove_dead_code
 from .loops import arranged, step_sizes
 from .masking import masking_rows
 from .split_scans import NewBuffer, can_split_scans, split_scans
 
-
-class _Appetite(NamedTuple):
-    tasks: int  # Enough pieces of work to share out evenly.
-    smallest_task: int  # In points.
-    columns: int  # Neighbouring rows that one task takes together, when they are side by side.
-    merges_variances: bool  # Whether a variance is put together from those of the chunks.
-    splits_scans: bool  # That reads each row twice.
-
-
-_APPETITES = {
-    "cpu": _Appetite(16, 1 << 15, 512, False, False),
-    "cuda": _Appetite(1024, 1 << 12, 32, True, True),
-}
 _SHORTEST_CHUNK = 32
 
 
-def split_long_rows(plan: Plan) -> Plan:
+def split_long_rows(plan: Plan, targets: Targets) -> Plan:
     buffers = dict(plan.buffers)
     plan = replace(plan, buffers=buffers)
     steps: list[Step] = []
     for step in plan.steps:
-        if isinstance(step, Kernel) and (chunks := _chunk_count(plan, step)) > 1:
-            new_buffer = partial(_new_buffer, buffers, step.device)
-            if _scans(step):
-                parts = split_scans(step, chunks, new_buffer)
-            else:
-                parts = _Splitter(_with_fewer_sweeps(step), chunks, new_buffer).kernels()
-            steps += [arranged(plan, part) for part in parts]
-        else:
-            steps.append(step)
+        steps += _in_chunks(plan, step, targets, buffers) if isinstance(step, Kernel) else [step]
     if len(steps) == len(plan.steps):
         return replace(plan, steps=tuple(steps))
     return remove_dead_code(replace(plan, steps=tuple(steps)))
 
 
-def _chunk_count(plan: Plan, kernel: Kernel) -> int:
+def _in_chunks(
+    plan: Plan, kernel: Kernel, targets: Targets, buffers: dict[str, Buffer]
+) -> list[Kernel]:
+    appetite = targets(kernel.device).appetite
+    if (chunks := _chunk_count(plan, kernel, appetite)) == 1:
+        return [kernel]
+    new_buffer = partial(_new_buffer, buffers, kernel.device)
+    if _scans(kernel):
+        parts = split_scans(kernel, chunks, new_buffer)
+    else:
+        parts = _Splitter(_with_fewer_sweeps(kernel, appetite), chunks, new_buffer).kernels()
+    return [arranged(plan, part) for part in parts]
+
+
+def _chunk_count(plan: Plan, kernel: Kernel, appetite: Appetite) -> int:
     if not kernel.inner or any(instr.op == "scatter" for instr in kernel.body):
         return 1
-    appetite = _APPETITES[kernel.device.type]
     if _scans(kernel) and not (appetite.splits_scans and can_split_scans(kernel)):
         return 1
     points = plan.hint(kernel.points)
@@ -97,11 +89,11 @@ def _new_buffer(
     return Access(name, place_among(loops))
 
 
-def _with_fewer_sweeps(kernel: Kernel) -> Kernel:
+def _with_fewer_sweeps(kernel: Kernel, appetite: Appetite) -> Kernel:
     """Each chunk of a variance also reads the row's first element, which must exist and stay."""
     body = kernel.body
     has_points = proves_le(1, points_of(kernel.inner))
-    if not (has_points and _APPETITES[kernel.device.type].merges_variances):
+    if not (has_points and appetite.merges_variances):
         return kernel
     stored = {instr.attr.buffer for instr in body if instr.op == "store"}
 

@@ -1,27 +1,27 @@
 """Compiles each distinct kernel of a plan once, on the target for its device."""
 
-import importlib
 import re
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from ..errors import CompileError
 from ..ir.kernel import Index, Kernel, signature
-from ..ir.plan import Plan
-from ..ir.target import Generated, Launch, Request
+from ..ir.plan import Call, Plan
+from ..ir.target import KernelTable, Launch, Request, Target, Targets
 from ..options import Options
 from .sharing import shared
 
 _OPS_IN_A_NAME = 4
 
 
-def compile_launches(
-    plan: Plan, options: Options, compiled: dict[Hashable, Any]
-) -> tuple[dict[int, Launch], dict[str, str]]:
-    """The launch of each kernel by its position, and the generated text of each by its name."""
+class Code(NamedTuple):
+    launches: dict[int, Launch]  # Of each kernel, by its position among the plan's steps.
+    texts: dict[str, str]  # All that was generated, by name.
+
+
+def compile_launches(plan: Plan, options: Options, targets: Targets, compiled: KernelTable) -> Code:
     requests: dict[Kernel, Request] = {}
     launched: dict[int, tuple[Request, list[str], list[Index | str]]] = {}
     steps = {at: step for at, step in enumerate(plan.steps) if isinstance(step, Kernel)}
@@ -36,15 +36,16 @@ def compile_launches(
     def key(kernel: Kernel) -> Hashable:
         return kernel, options, torch.are_deterministic_algorithms_enabled()
 
-    missing: dict[str, list[Request]] = defaultdict(list)
+    found = {r.name: known for k, r in requests.items() if (known := compiled.get(key(k)))}
+    missing: dict[Target, list[Request]] = defaultdict(list)
     for kernel, request in requests.items():
-        if key(kernel) not in compiled:
-            missing[_target_for(kernel, options)].append(request)
+        if request.name not in found:
+            missing[targets(kernel.device)].append(request)
     for target, batch in missing.items():
-        results = importlib.import_module(f".{target}", __package__).compile_kernels(batch, options)
-        compiled.update({key(r.kernel): result for r, result in zip(batch, results, strict=True)})
+        for request, result in zip(batch, target.compile_kernels(batch, options), strict=True):
+            found[request.name] = compiled[key(request.kernel)] = result
 
-    generated: dict[str, Generated] = {r.name: compiled[key(k)] for k, r in requests.items()}
+    generated = {request.name: found[request.name] for request in requests.values()}
     loadable = {name: result.kernel for name, result in generated.items()}
     if options.check_kernels:
         from .checked import CheckedKernel
@@ -54,15 +55,11 @@ def compile_launches(
         position: Launch(request.name, loadable[request.name], buffers, numbers)
         for position, (request, buffers, numbers) in launched.items()
     }
-    return launches, {name: result.text for name, result in generated.items()}
-
-
-def _target_for(kernel: Kernel, options: Options) -> str:
-    if options.target == "llvm" and kernel.device.type != "cpu":
-        raise CompileError(f"firesteel's llvm target runs on the CPU, not on {kernel.device}.")
-    if options.target == "auto":
-        return "llvm" if kernel.device.type == "cpu" else "triton"
-    return options.target
+    texts = {name: result.text for name, result in generated.items()}
+    for position, call in enumerate(plan.steps):
+        if isinstance(call, Call) and call.code:
+            texts[f"{call.op.rpartition('.')[2]}_{position}"] = call.code
+    return Code(launches, texts)
 
 
 def _name(kernel: Kernel, number: int) -> str:

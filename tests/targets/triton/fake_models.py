@@ -25,6 +25,7 @@ from firesteel.runtime.gpu import CudaKernel
 from firesteel.targets.triton import device
 
 CUDA = torch.device("cuda:0")
+ON_TRITON = pipeline.targets_for(Options(target="triton"))
 
 
 def flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
@@ -50,7 +51,8 @@ def programs_for(gpu, function, *args, options=None):
 def plans_for(function, *args):
     """As they are lowered, with a kernel for each op."""
     return [
-        lower(graph, Options(), pipeline.compile_graph) for graph in graphs_for(function, *args)
+        lower(graph, Options(), ON_TRITON, pipeline.compile_graph)
+        for graph in graphs_for(function, *args)
     ]
 
 
@@ -78,7 +80,7 @@ def graphs_for(function, *args):
     backend = aot_autograd(
         fw_compiler=keep,
         bw_compiler=keep,
-        partition_fn=partial(partition, options=Options(target="triton")),
+        partition_fn=partial(partition, targets=ON_TRITON),
         decompositions=pipeline.decompositions(),
         keep_inference_input_mutations=True,
     )

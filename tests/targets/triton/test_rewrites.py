@@ -11,7 +11,7 @@ from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Call, View, leaves
 from firesteel.lowering import channels_last
 from firesteel.lowering.ops import convolution
-from firesteel.schedule import split
+from firesteel.targets.choice import Llvm, Triton
 from firesteel.targets.triton import peeling
 from firesteel.targets.triton.device import H100
 from tests.ir.kernels import SOFTMAX, assert_matches_interpreter, case
@@ -111,8 +111,8 @@ def test_images_stay_channels_last_from_forward_to_backward(monkeypatch, plans):
 
 @pytest.mark.parametrize("shape, dim, dynamic", [((3, 1031), 1, False), ((999, 5), 0, True)])
 def test_long_scans_are_cut_into_chunks(monkeypatch, plans, shape, dim, dynamic):
-    eager = split._APPETITES["cuda"]._replace(tasks=32, smallest_task=64)
-    monkeypatch.setitem(split._APPETITES, "cpu", eager)
+    eager = Triton.appetite._replace(tasks=32, smallest_task=64)
+    monkeypatch.setattr(Llvm, "appetite", eager)
 
     def scans(x):
         return x.cumsum(dim), (x * 3).round().cummax(dim), x.logcumsumexp(dim)

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from firesteel.schedule import split
 from firesteel.targets import triton as target
+from firesteel.targets.choice import Triton
 from firesteel.targets.triton.device import H100
 from tests.ir.kernels import assert_matches_interpreter, case, sizes
 from tests.support import assert_all_match_eager, compiled, recorded_results
@@ -28,8 +28,8 @@ def where(request):
 @pytest.fixture(params=["looped", "split"])
 def form(request, monkeypatch):
     """Rows are cut as a GPU's are, but into a few chunks, or not at all."""
-    appetite = split._APPETITES["cuda"]._replace(tasks=40 if request.param == "split" else 1)
-    monkeypatch.setattr(split, "_APPETITES", {"cpu": appetite, "cuda": appetite})
+    appetite = Triton.appetite._replace(tasks=40 if request.param == "split" else 1)
+    monkeypatch.setattr(Triton, "appetite", appetite)
     return request.param
 
 

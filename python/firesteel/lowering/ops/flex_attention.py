@@ -104,8 +104,8 @@ def _covered(
     tensors, size = (query, key, value), (block_mask[-3], block_mask[-2])
     if not all(isinstance(x, View) and x.dtype is query.dtype for x in tensors) or op.node.kwargs:
         raise Decline
-    on_triton = op.draft.options.compiles_for_gpu(query.device.type)
-    if not on_triton or query.dtype not in _TYPES or not isinstance(scale, int | float):
+    has_kernel = op.draft.targets(query.device).has_flex_attention
+    if not has_kernel or query.dtype not in _TYPES or not isinstance(scale, int | float):
         raise Decline
     if not all(type(n) is int for x in tensors for n in (x.sizes[1], x.sizes[3], *size)):
         raise Decline

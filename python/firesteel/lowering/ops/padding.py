@@ -33,7 +33,7 @@ def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
     only_appends = all(
         before == 0 and proves_le(0, after) for before, after in _widths(x, pad).values()
     )
-    if op.is_for_gpu and only_appends and not feeds_only_kernels(op.node):
+    if op.runs_on.pads_matmuls and only_appends and not feeds_only_kernels(op.node):
         return _appended(op, x, value)
     loop = op.loop()
     at, inside = list(loop.index), loop.value(True, torch.bool)

@@ -194,7 +194,7 @@ def dropout(op: Op, key: View, x: View, p: float, train: bool | None) -> tuple[V
         raise Decline
     keep = 1 if train is False else 1 - p
     mask = op.output(1)
-    if op.is_for_gpu and 0 < keep < 1:
+    if op.runs_on.fuses_random_bits and 0 < keep < 1:
         loop = op.loop(mask.sizes)
         loop.store(mask, _succeeds(philox.word_for(loop, key, mask.address(loop.index)), keep))
     else:

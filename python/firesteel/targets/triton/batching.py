@@ -2,14 +2,15 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ...ir.kernel import Kernel, signature
 from ...ir.plan import Call, Plan, Step, reads, writes
-from ...ir.target import Generated
-from ...options import Options
+from ...ir.target import Generated, KernelTable
 from ..sharing import Shared, without_length
 from .code import Code
 from .gathering import gather_small_kernels, is_flat
@@ -24,17 +25,15 @@ _MOST_POINTERS = 480  # A launch has 4 KB for its arguments.
 _VECTOR = 16
 
 
-def batch_foreach(
-    plan: Plan, options: Options, compiled: dict[Hashable, Any], texts: dict[str, str]
+def batch_equal_kernels(
+    plan: Plan, compiled: KernelTable, serves: Callable[[torch.device], bool]
 ) -> Plan:
-    """`texts` gains the generated text of each batch."""
-
     arranged, gathered = gather_small_kernels(plan)
 
     def is_member(step: Step) -> bool:
         return (
             isinstance(step, Kernel)
-            and options.compiles_for_gpu(step.device.type)
+            and serves(step.device)
             and (
                 id(step) in gathered
                 or not step.loops
@@ -53,10 +52,8 @@ def batch_foreach(
                 continue
             forms = [without_length(kernel) for kernel in batch]
             key = forms[0].kernel, tuple([kernel.points for kernel in batch])
-            if key not in compiled:
-                compiled[key] = _compile(*key)
-            texts[f"foreach_{len(steps)}"] = compiled[key].text
-            steps.append(_call(plan, compiled[key], batch, forms))
+            generated = compiled[key] = compiled.get(key) or _compile(*key)
+            steps.append(_call(plan, generated, batch, forms))
     return replace(plan, steps=tuple(steps))
 
 
@@ -86,7 +83,16 @@ def _call(plan: Plan, generated: Generated, batch: list[Kernel], forms: list[Sha
     written = frozenset(name for kernel in batch for name in writes(kernel))
     origins = tuple({name: None for kernel in batch for name in kernel.origins})
     return Call(
-        generated.kernel, args, {}, None, "library", "triton.foreach", written, True, origins
+        generated.kernel,
+        args,
+        {},
+        None,
+        "library",
+        "triton.foreach",
+        written,
+        True,
+        origins,
+        generated.text,
     )
 
 

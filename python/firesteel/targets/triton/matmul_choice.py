@@ -1,6 +1,6 @@
 """Puts a Triton matmul in the place of the library's, and of what follows, where it is faster."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..._core.index import bounds
 from ...ir.kernel import Kernel, signature
 from ...ir.plan import Call, Plan, Step, View, leaves, names_in, reads, writes
 from ...ir.rename import rename_buffers
-from ...ir.target import Generated
+from ...ir.target import Generated, KernelTable, Target
 from ...options import Options
 from ..kernels import compile_launches
 from . import autotune
@@ -24,16 +24,17 @@ _MARGIN = 0.97
 
 
 def choose_matmuls(
-    plan: Plan, options: Options, compiled: dict[Hashable, Any], texts: dict[str, str]
+    plan: Plan, target: Target, compiled: KernelTable, serves: Callable[[torch.device], bool]
 ) -> Plan:
-    """`texts` gains the generated text of each that is chosen."""
     last_use = {
         name: at for at, step in enumerate(plan.steps) for name in reads(step) | writes(step)
     }
     last_use |= dict.fromkeys(names_in(plan.outputs), len(plan.steps))
     steps: list[Step | None] = list(plan.steps)
     for at, call in enumerate(plan.steps):
-        if not isinstance(call, Call) or not (product := _product_of(plan, call, options)):
+        if not isinstance(call, Call) or not (product := _product_of(plan, call)):
+            continue
+        if not serves(product.result.device):
             continue
         follower = _follower(plan, at, product)
         is_needed = last_use[product.result.buffer] > at + 1
@@ -47,21 +48,29 @@ def choose_matmuls(
         if key not in compiled:
             rivals = compile_rivals(product, epilogue)
             library = (call, follower) if follower else (call,)
-            compiled[key] = _winner(replace(plan, steps=library), options, rivals, args)
+            compiled[key] = _winner(replace(plan, steps=library), target, rivals, args)
         if (winner := compiled[key]) is None:
             continue
         origins = call.origins + (follower.origins if follower else ())
         written = frozenset(writes(epilogue))
         steps[at] = Call(
-            winner.kernel, args, {}, None, "library", "triton.matmul", written, True, origins
+            winner.kernel,
+            args,
+            {},
+            None,
+            "library",
+            "triton.matmul",
+            written,
+            True,
+            origins,
+            winner.text,
         )
         if follower:
             steps[at + 1] = None
-        texts[f"matmul_{at}"] = winner.text
     return replace(plan, steps=tuple(filter(None, steps)))
 
 
-def _product_of(plan: Plan, call: Call, options: Options) -> Product | None:
+def _product_of(plan: Plan, call: Call) -> Product | None:
     if call.op not in ("aten.mm.default", "aten.addmm.default") or set(call.kwargs) != {"out"}:
         return None
     *bias, left, right = call.args
@@ -71,9 +80,8 @@ def _product_of(plan: Plan, call: Call, options: Options) -> Product | None:
         isinstance(x, View) and x.dtype is left.dtype and _is_fixed(plan, x) for x in tensors
     ):
         return None
-    on_triton = left.device.type == "cuda" or options.target == "triton"
     sizes: Any = (*left.sizes, *right.sizes)
-    return product if on_triton and left.dtype in _TYPES and min(sizes) > 1 else None
+    return product if left.dtype in _TYPES and min(sizes) > 1 else None
 
 
 def _is_fixed(plan: Plan, tensor: View) -> bool:
@@ -103,14 +111,16 @@ def _follower(plan: Plan, at: int, product: Product) -> Kernel | None:
 
 
 def _winner(
-    library: Plan, options: Options, rivals: list[Generated], arguments: Sequence[View]
+    library: Plan, target: Target, rivals: list[Generated], arguments: Sequence[View]
 ) -> Generated | None:
     """`library` holds just the steps that would be replaced."""
     call, device = library.steps[0], arguments[0].device
     assert isinstance(call, Call)
     if device.type == "cpu":
         return rivals[0]  # The interpreter's times would mean nothing.
-    launches = list(compile_launches(library, replace(options, mode="default"), {})[0].values())
+    launches = list(
+        compile_launches(library, Options(), lambda device: target, {}).launches.values()
+    )
     views = [*arguments, *[x for x in leaves((call.args, call.kwargs)) if isinstance(x, View)]]
     names = {x.buffer for x in views} | {name for launch in launches for name in launch.buffers}
     try:
