@@ -73,7 +73,8 @@ def _batches(plan: Plan, kernels: list[Kernel]) -> Iterator[list[Kernel]]:
             family = without_length(kernel).kernel, kernel.points % _VECTOR == 0
         families[level, family].append(kernel)
     for _, members in sorted(families.items(), key=lambda entry: entry[0][0]):
-        most = max(min(_MOST_MEMBERS, _MOST_POINTERS // len(signature(members[0]).buffers)), 1)
+        pointers = len(signature(members[0]).buffers) or 1  # A check on sizes has none.
+        most = max(min(_MOST_MEMBERS, _MOST_POINTERS // pointers), 1)
         yield from (members[at : at + most] for at in range(0, len(members), most))
 
 
