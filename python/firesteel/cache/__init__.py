@@ -22,7 +22,8 @@ def _folder() -> Path | None:
             import platformdirs
 
             folder = platformdirs.user_cache_dir("firesteel")
-        return Path(folder).expanduser().absolute()
+        path = Path(os.path.expanduser(folder))
+        return None if path.parts[:1] == ("~",) else path.absolute()
     except (RuntimeError, FileNotFoundError):  # No home folder, or no working directory.
         return None
 
