@@ -1,4 +1,4 @@
-"""Autograd's nodes, by when they were made."""
+"""Autograd's nodes: when they were made, and where they lead."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +8,10 @@ import torch
 # This thread numbers its nodes in order. One that accumulates into a leaf has the largest number.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
+_ACCUMULATE = vars(torch._C._functions)["AccumulateGrad"]
+
+# Where a tensor's gradient arrives: a node and which of its results, or None and a leaf's `id`.
+Edge = tuple[Any, int]
 
 
 def nodes_since(first: int, values: Iterable[Any]) -> set[Any]:
@@ -21,6 +25,24 @@ def nodes_since(first: int, values: Iterable[Any]) -> set[Any]:
             found.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return found
+
+
+def edge_of(tensor: torch.Tensor) -> Edge:
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:  # Some views lose their history once their base is updated.
+        assert tensor._base is not None
+        return edge_of(tensor._base)
+    return (None, id(tensor)) if node is None else (node, tensor.output_nr)
+
+
+def edges_behind(edge: Edge) -> list[Edge]:
+    following = () if edge[0] is None else edge[0].next_functions
+    return [
+        (None, id(node.variable)) if type(node) is _ACCUMULATE else (node, number)
+        for node, number in following
+        if node is not None
+    ]
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

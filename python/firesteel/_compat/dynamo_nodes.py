@@ -36,6 +36,9 @@ PAIRED_STATE_CHANGES = (
     "saved_tensors_hooks",
 )
 STATELESS_CALLS = ("_assert", "_backend_from_string", "_check", "lazy_load_decompositions")
+CHECKPOINT = "tag_activation_checkpoint"
+# Its subgraphs are the forward and the backward of an `autograd.Function`.
+CUSTOM_FUNCTION = "autograd_function_apply"
 TRITON_CALL = "triton_kernel_wrapper"
 # Higher-order ops whose arguments say all there is to say about them.
 SELF_CONTAINED_OPS = frozenset(

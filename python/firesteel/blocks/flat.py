@@ -1,12 +1,13 @@
 """A graph as a table for Rust, with what Python knows of its labels and values."""
 
+import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from .._compat import dynamo_nodes as nodes
@@ -69,7 +70,7 @@ class FlatGraph:
                 inside = {storage for subgraph in called for storage in subgraph.written}
                 yield row, Effect.WRITES, inside & storages_of(_examples(node.all_input_nodes))
             elif call.effect is Effect.UNKNOWN:
-                tensors = _tensors(_examples(node.all_input_nodes))
+                tensors = tensors_in(_examples(node.all_input_nodes))
                 yield row, Effect.WRITES_METADATA, storages_of(x for x in tensors if version_of(x))
             elif call.written:
                 written = [(node.kwargs if type(p) is str else node.args)[p] for p in call.written]  # type: ignore[index]
@@ -77,7 +78,20 @@ class FlatGraph:
 
 
 def flatten(gm: GraphModule, order: Order) -> FlatGraph:
-    rows = [*order.rows, gm.graph.output_node()]
+    return _flatten(gm.graph, order, functools.partial(attribute_of, gm))
+
+
+def flatten_as_it_is(graph: Graph, attribute: Callable[[str], Any]) -> FlatGraph:
+    """With each call as a row. `attribute` gives what a `get_attr` node names."""
+    return _flatten(graph, literal_order(graph), attribute)
+
+
+def attribute_of(gm: GraphModule, name: str) -> Any:
+    return operator.attrgetter(name)(gm)
+
+
+def _flatten(graph: Graph, order: Order, attribute: Callable[[str], Any]) -> FlatGraph:
+    rows = [*order.rows, graph.output_node()]
     leaf_count = len(order.leaves)
     numbers, first_rows, offsets, operands = read_nodes(Node, order.leaf_numbers, leaf_count, rows)
     calls = [study(rows[row]) for row in first_rows[:-1]]
@@ -85,7 +99,7 @@ def flatten(gm: GraphModule, order: Order) -> FlatGraph:
     del numbers[-1], operands[offsets[-2] :], offsets[-1]
     labels, label_calls, texts = _label(numbers, calls, order)
     attributes = {
-        leaf: operator.attrgetter(str(node.target))(gm)
+        leaf: attribute(str(node.target))
         for leaf, node in enumerate(order.leaves)
         if node.op == "get_attr"
     }
@@ -137,7 +151,7 @@ def _label(
 
 def _subgraph(gm: GraphModule) -> Subgraph:
     """What it does follows from its caller's operands, so its inputs need no description."""
-    flat = flatten(gm, literal_order(gm))
+    flat = flatten(gm, literal_order(gm.graph))
     leaves = [
         flat.attribute_text(leaf) if leaf in flat.attributes else "input"
         for leaf in range(len(flat.order.leaves))
@@ -153,7 +167,7 @@ def _examples(operands: Iterable[Node]) -> list[Any]:
     return [example_of(operand) for operand in operands]
 
 
-def _tensors(examples: Iterable[Any]) -> list[torch.Tensor]:
+def tensors_in(examples: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     pending = list(examples)
     for example in pending:
@@ -176,6 +190,6 @@ def storages_of(examples: Iterable[Any]) -> set[int]:
     """A tensor with no plain memory stands for its own storage."""
     return {
         storage_of(part) or id(part)
-        for tensor in _tensors(examples)
+        for tensor in tensors_in(examples)
         for part in plain_tensors(tensor)
     }

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._compat import dynamo_floats, symbols
 from .._compat import dynamo_nodes as nodes
@@ -69,10 +69,10 @@ class Order:
         return number
 
 
-def literal_order(gm: GraphModule) -> Order:
+def literal_order(graph: Graph) -> Order:
     """Every call as it stands."""
     order = Order()
-    for node in gm.graph.nodes:
+    for node in graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             order.add_leaf(node, example_of(node))
             order.input_count += node.op == "placeholder"

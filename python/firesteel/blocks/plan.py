@@ -40,8 +40,8 @@ def cut(gm: GraphModule, flat: FlatGraph, limits: Limits, boundaries: Boundaries
         boundaries.tints(),
         limits.pinned,
         limits.together,
-        limits.differentiable,
-        limits.updates,
+        [],
+        [],
     )
     repeats = [rows for rows in repeats if not _convolves_on_a_gpu(flat, *rows)]
     if not repeats:

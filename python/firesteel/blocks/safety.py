@@ -13,18 +13,17 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from .._compat import dynamo_nodes as nodes
 from .calls import Effect
 from .flat import FlatGraph, storages_in
+from .gradients import Gradients
 
 _FOREVER = sys.maxsize
 
 
 @dataclass(slots=True)
 class Limits:
-    """The first four are those of `Table.find_repeats`."""
+    """The first two are those of `Table.find_repeats`."""
 
     pinned: list[int] = field(default_factory=list)
     together: list[tuple[int, int]] = field(default_factory=list)
-    differentiable: list[int] = field(default_factory=list)
-    updates: list[int] = field(default_factory=list)
     may_cut: bool = True
     # Inputs that the graph updates. Their examples show them as they are afterwards.
     updated_inputs: set[int] = field(default_factory=set)
@@ -49,6 +48,7 @@ def find_limits(
     )
     _limit_values(flat, limits, crossing)
     _limit_state_changes(flat, limits)
+    _limit_gradients(flat, limits)
     _limit_writes(flat, limits, example_inputs)
     return limits
 
@@ -67,11 +67,7 @@ def _limit_values(flat: FlatGraph, limits: Limits, crossing: Container[int]) -> 
     for value, example in enumerate(order.row_examples, first):
         if type(example) is not plain and value not in crossing:
             limits.pinned.append(value)
-            # A gradient may pass through it, to the tensors that are taken out of it.
-            limits.differentiable.append(value)
             continue
-        if example.requires_grad:
-            limits.differentiable.append(value)
         if value in crossing:
             continue
         if not has_storage(example) or example.is_conj() or example.is_neg():
@@ -120,6 +116,14 @@ def _limit_state_changes(flat: FlatGraph, limits: Limits) -> None:
             limits.together.append((row, next_row))
 
 
+def _limit_gradients(flat: FlatGraph, limits: Limits) -> None:
+    """A value that no gradient comes back for stays with its readers."""
+    examples = flat.order.row_examples
+    if limits.may_cut and any(getattr(x, "requires_grad", False) for x in examples):
+        misses = Gradients(flat).misses
+        limits.pinned += [v for v, x in enumerate(examples, len(flat.order.leaves)) if misses(x)]
+
+
 def _limit_writes(flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any]) -> None:
     writes: dict[int, list[int]] = defaultdict(list)
     effects: dict[int, set[Effect]] = defaultdict(set)
@@ -139,8 +143,6 @@ def _limit_writes(flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any]
 
     for storage, values in _aliases(flat, writes).items():
         last = writes[storage][-1]
-        last_need = max((last_needs[value] for value in values), default=-1)
-        limits.updates += [leaf_count + row for row in writes[storage] if row < last_need]
         leaves = [value for value in values if value < leaf_count]
         stays_together = is_training or effects[storage] != {Effect.WRITES}
         if leaves and effects[storage] != {Effect.READS_PAST_VIEW}:

@@ -12,10 +12,11 @@ from .._compat import dynamo_floats, symbols
 from .._compat.dynamo_fakes import backend_input, canonical
 from .._compat.dynamo_modes import MODE_SWITCHES, Switchboard
 from .._compat.examples import example_of
+from ..blocks.flat import flatten_as_it_is
+from ..blocks.gradients import Gradients, Link
 from ..blocks.link import with_strides
 from ..blocks.scope import call_for_layer
 from .cuts import Cuts, cut, inputs_of
-from .gradients import Gradients, detached
 from .template import Template, add_input
 from .tracer import call_layer
 from .values import CannotShare
@@ -49,7 +50,7 @@ class _Linker:
         self._cuts = cuts
         self._compiler = compiler
         self._floats = _floats_in(graph)
-        self._gradients = Gradients(graph)
+        self._gradients = _gradients_of(graph, cuts)
         # By template, and by which of its results are detached.
         self._layers: dict[tuple[Template, frozenset[int]], Compiled] = {}
         self._driver = fx.Graph()
@@ -98,8 +99,8 @@ class _Linker:
                 if source not in copies:
                     copies[source] = graph.node_copy(source)
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        missed = self._gradients.is_missed
-        graph.output(tuple(detached(copies[x]) if missed(x) else copies[x] for x in outputs))
+        missed = {x for x in outputs if self._misses(example_of(x), nodes[-1])}
+        graph.output(tuple(_detached(copies[x]) if x in missed else copies[x] for x in outputs))
         compiled = self._compile(graph, self._cuts.attributes, inputs)
 
         def run_stretch(*args: Any) -> Sequence[Any]:  # FX only calls what has a name.
@@ -113,12 +114,12 @@ class _Linker:
         template: Template = call.meta["stamp"].template
         inputs = template.graph.find_nodes(op="placeholder")
         sizes = self._sizes_for(inputs)
-        missed = self._gradients.missed_results(call)
+        missed = frozenset(at for at, x in enumerate(example_of(call)) if self._misses(x, call))
         if (template, missed) not in self._layers:
             graph = fx.Graph()
             copies = {node: add_input(graph, node) for node in [*inputs, *sizes]}
             results: Any = graph.graph_copy(template.graph, copies)
-            graph.output(tuple(detached(x) if at in missed else x for at, x in enumerate(results)))
+            graph.output(tuple(_detached(x) if at in missed else x for at, x in enumerate(results)))
             compiled = self._compile(graph, template.attributes, [*inputs, *sizes])
             tensors_of = template.likeness.tensors_of
 
@@ -129,6 +130,9 @@ class _Linker:
         given: list[Any] = [*call.args, *sizes]
         arguments = tuple(map(self._argument, given))
         return self._driver.call_function(self._layers[template, missed], arguments)
+
+    def _misses(self, example: Any, last: fx.Node) -> bool:
+        return self._gradients is not None and self._gradients.misses(example, last)
 
     def _compile(
         self, graph: fx.Graph, attributes: dict[str, object], inputs: list[fx.Node]
@@ -165,6 +169,32 @@ class _Linker:
             check = self._stride_checks[strides]
             self._checked[node] = self._driver.call_function(check, tuple(map(self._value, args)))
         return self._checked[node]
+
+
+def _gradients_of(graph: fx.Graph, cuts: Cuts) -> Gradients | None:
+    """None in inference."""
+    if not any(getattr(example_of(node), "requires_grad", False) for node in graph.nodes):
+        return None
+    calls = graph.find_nodes(op="call_function", target=call_layer)
+    flat = flatten_as_it_is(graph, cuts.attributes.__getitem__)
+    return Gradients(flat, {call: _link_of(call) for call in calls})
+
+
+def _link_of(call: fx.Node) -> Link:
+    template: Template = call.meta["stamp"].template
+    given: dict[int, Any] = dict(enumerate(call.args[1:], template.own_count))
+    sources = [
+        [given[at] for at in positions if at in given]
+        for positions, result in zip(template.gradient_sources, example_of(call))
+        if isinstance(result, torch.Tensor)
+    ]
+    return Link(sources, [given[at] for at in template.updated if at in given])
+
+
+def _detached(node: fx.Node) -> fx.Node:
+    result = node.graph.call_method("detach", (node,))
+    result.meta = {**node.meta, "example_value": example_of(node).detach()}
+    return result
 
 
 def _has_strides(example: Any) -> bool:

@@ -14,6 +14,8 @@ from .._compat.dynamo_reads import Reads, Real, Reals
 from .._compat.dynamo_trace import RESTARTS, Trace
 from .._compat.examples import example_of, storage_of, version_of
 from .._compat.weights import WEIGHT, is_weight
+from ..blocks.flat import flatten_as_it_is
+from ..blocks.gradients import inputs_behind
 from ..blocks.scope import TRACED_LAYER
 from . import kv_cache
 from .footprint import Footprint, footprint_of, of_types
@@ -42,10 +44,17 @@ class Template:
     # Nodes of the outer graph that every layer reads, such as a global tensor.
     captured: list[fx.Node]
     outputs: list[Layout]
+    # For each output, the positions of the inputs that its gradient goes on to.
+    gradient_sources: list[frozenset[int]]
     result: Form
     writes: list[Write]
-    mutates: bool
+    # The positions of the inputs that it updates in place.
+    updated: frozenset[int]
     uses: int = 0
+
+    @property
+    def mutates(self) -> bool:
+        return bool(self.updated)
 
 
 def argument(value: Any) -> Any:
@@ -108,24 +117,26 @@ class _Recording:
         captured = [node for node in outside if not self._is_own(node)]
         sources = [*state, *arguments, *captured]
         versions = trace.first_versions() | versions
-        mutates = any(_version(node) != versions.get(node) for node in sources)
+        updated = frozenset(at for at, x in enumerate(sources) if _version(x) != versions.get(x))
 
         if not reads.drop_tensor_guards([*filter(self._is_own, trace.inputs())]):
             raise CannotShare("it reads an attribute of one of its tensors")
         _check_graph(trace, body, state, captured, results, sources)
         if not all(layout.is_current() for layout in inputs):
             raise CannotShare("it changes the shape or the requires_grad of an argument")
-        if mutates:
+        if updated:
             check_mutable(sources)
         tensors: list[Any] = [trace.real_input(node) for node in state]
-        likeness = likeness_to(stand_in, footprint, tensors, mutates)
+        likeness = likeness_to(stand_in, footprint, tensors, bool(updated))
+        graph = _copy_graph(sources, body, results)
+        attributes = {
+            node.target: trace.graph_attribute(node.target)
+            for node in body
+            if isinstance(node.target, str) and node.op in ("get_attr", "call_module")
+        }
         template = Template(
-            graph=_copy_graph(sources, body, results),
-            attributes={
-                node.target: trace.graph_attribute(node.target)
-                for node in body
-                if isinstance(node.target, str) and node.op in ("get_attr", "call_module")
-            },
+            graph=graph,
+            attributes=attributes,
             likeness=likeness,
             footprint=footprint,
             rivals=of_types(footprint.others, likeness.handled_types, stand_in.own),
@@ -134,9 +145,10 @@ class _Recording:
             inputs=inputs,
             captured=captured,
             outputs=[Layout.of(example_of(node)) for node in results],
+            gradient_sources=_gradient_sources(graph, attributes, [*map(example_of, results)]),
             result=result,
             writes=writes,
-            mutates=mutates,
+            updated=updated,
         )
         if any(id(value) in stand_in.own for value in template.attributes.values()):
             raise CannotShare("Dynamo makes a part of it a constant of the graph")
@@ -170,6 +182,15 @@ class _Recording:
 
     def _is_own(self, node: fx.Node) -> bool:
         return id(self.trace.real_input(node)) in self.stand_in.own
+
+
+def _gradient_sources(
+    graph: fx.Graph, attributes: dict[str, object], results: list[Any]
+) -> list[frozenset[int]]:
+    """This is asked at once, before the model can change an example's history."""
+    if not any(getattr(result, "requires_grad", False) for result in results):
+        return [frozenset()] * len(results)
+    return inputs_behind(flatten_as_it_is(graph, attributes.__getitem__), results)
 
 
 def _version(node: fx.Node) -> int | None:
