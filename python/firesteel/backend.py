@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._compat import redistribution
+from ._compat.dynamo_calls import OwnBackend, serve_call_handlers
 from ._compat.global_state import guard_flushed_denormals
 from ._compat.runtime import is_unallocated_zeros
 from ._compat.switches import switches_kept
@@ -15,12 +16,13 @@ from .options import Options
 from .session import Session
 
 
-class Backend:
+class Backend(OwnBackend):
     """The entry point. Dynamo calls it with each graph that it captures."""
 
     def __init__(self) -> None:
         self.__name__ = self.compiler_name = "firesteel"
         self.session = Session()
+        serve_call_handlers()
 
     def __call__(
         self,

@@ -22,6 +22,7 @@ from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariab
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from ..collector import collection_postponed
+from . import fake_results
 
 # A Dynamo VariableTracker: what stands for a Python value during a trace.
 Variable = Any
@@ -39,7 +40,11 @@ class ModuleCall:
     trace: Callable[[Variable, list[Variable], dict[str, Variable]], Variable]
 
 
-class CallHandler:
+class OwnBackend:
+    """In the frames compiled for a backend of this class, fake tensors are as eager's would be."""
+
+
+class CallHandler(OwnBackend):
     """A backend of this class traces every module call in the frames compiled for it."""
 
     # How often a frame may be compiled at least, or None to leave Dynamo's limits alone.
@@ -71,10 +76,12 @@ def serve_call_handlers() -> None:
     @functools.wraps(compile_frame)
     def compile_with_handler(*args: Any, **kwargs: Any) -> Any:
         backend = _backend_in(args[5] if args[5:] else kwargs.get("compiler_fn"))
-        if not isinstance(backend, CallHandler):
-            return compile_frame(*args, **kwargs)
-        backend.raise_interrupt()
-        with _serving(backend):
+        with ExitStack() as stack:
+            if isinstance(backend, OwnBackend):
+                stack.enter_context(fake_results.as_in_eager())
+            if isinstance(backend, CallHandler):
+                backend.raise_interrupt()
+                stack.enter_context(_serving(backend))
             return compile_frame(*args, **kwargs)
 
     convert_frame._compile = compile_with_handler

@@ -1,0 +1,173 @@
+"""Corrects the fake results that torch gives another shape, type or layout than eager does.
+
+Dynamo builds what it sees of a tensor into the trace, and kernels are compiled for it. So this
+holds from the start of a frame's trace until the frame is compiled.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map
+
+from .examples import example_size
+
+aten = torch.ops.aten
+
+# Runs an op on fake tensors, as torch would.
+_Run = Callable[..., Any]
+
+_NO_REDUCTION = 0
+# Beside pointwise ops, those whose CPU kernels lay images out by rules of their own.
+_IMAGE_OPS = ("batch_norm", "group_norm", "layer_norm", "_pad", "masked_fill", "prelu", "roll")
+
+
+@contextmanager
+def as_in_eager() -> Iterator[None]:
+    # torch's rewrite of this op has a dim too many for one sample and, in 2.11, counts padding.
+    margin = aten.multilabel_margin_loss_forward.default
+    with (
+        patch.dict(margin.py_kernels),
+        patch.dict(margin._dispatch_cache, clear=True),
+        _correcting_dispatch(),
+    ):
+        margin.py_kernels.pop(torch.DispatchKey.Autograd, None)
+        yield
+
+
+def _correcting_dispatch() -> AbstractContextManager[Any]:
+    dispatch = FakeTensorMode.dispatch
+    # The ops into which torch decomposes another say nothing of its kernel.
+    within_an_op: list[FakeTensorMode] = []
+
+    def corrected(
+        mode: FakeTensorMode,
+        op: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+            return dispatch(mode, op, types, args, kwargs)
+
+        kwargs = kwargs or {}
+        if op in _OWN_RULES and type(args[0]) is FakeTensor:
+            return _OWN_RULES[op](run, op, args, kwargs)
+        within_an_op.append(mode)
+        try:
+            result = dispatch(mode, op, types, args, kwargs)
+        finally:
+            within_an_op.remove(mode)
+        if mode not in within_an_op and _follows_its_operands(op) and any(map(_is_turned, args)):
+            return _with_eagers_strides(run, op, args, kwargs, result)
+        return result
+
+    return patch.object(FakeTensorMode, "dispatch", corrected)
+
+
+def _unique(run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """torch mistakes a negative `dim`, the CPU's strides and, in 2.11, the type of the counts."""
+    x, at = args[0], 1 if op is aten.unique_dim.default else 3
+    dim = args[at] if at < len(args) else None
+    if dim is None or not -x.dim() <= dim < x.dim():
+        return run(op, *args, **kwargs)
+    dim %= x.dim()
+    values, *numbers = run(op, *args[:at], dim, *args[at + 1 :], **kwargs)
+    if x.device.type == "cpu" and dim > 0:
+        order = [dim, *(other for other in range(x.dim()) if other != dim)]
+        dense = run(aten.new_empty.default, values, [values.shape[each] for each in order])
+        strides = [dense.stride(order.index(each)) for each in range(x.dim())]
+        values = run(aten.new_empty_strided.default, values, values.shape, strides)
+    return values, *[run(aten.new_empty.default, n, n.shape, dtype=torch.int64) for n in numbers]
+
+
+def _margin_loss(run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    x, target, reduction = args
+    shape = x.shape[:-1] if reduction == _NO_REDUCTION else ()
+    return run(aten.new_empty.default, x, shape), run(aten.new_empty.default, x, target.shape)
+
+
+def _margin_gradient(
+    run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    return run(aten.new_empty.default, args[1], args[1].shape)
+
+
+_OWN_RULES = {
+    aten.unique_dim.default: _unique,
+    aten.unique_consecutive.default: _unique,
+    aten.multilabel_margin_loss_forward.default: _margin_loss,
+    aten.multilabel_margin_loss_backward.default: _margin_gradient,
+}
+
+
+@functools.cache
+def _follows_its_operands(op: Any) -> bool:
+    return (
+        isinstance(op, OpOverload)
+        and op.namespace == "aten"
+        and (torch.Tag.pointwise in op.tags or any(name in op.__name__ for name in _IMAGE_OPS))
+        and all(returned.alias_info is None for returned in op._schema.returns)
+        and torch.Tag.nondeterministic_seeded not in op.tags
+    )
+
+
+def _is_turned(x: Any) -> bool:
+    """Whether it is images of one channel, or of one pixel, with the strides of channels-last.
+
+    Their elements lie as in the contiguous layout. Only the strides of their dims of size 1 tell
+    the two apart, and the next convolution lays out its whole result by those.
+    """
+    if type(x) is not FakeTensor or not 3 <= x.dim() <= 5 or x.layout is not torch.strided:
+        return False
+    _, one_channel, *one_wide = [type(size) is int and size == 1 for size in x.shape]
+    if one_channel == all(one_wide):
+        return False
+    return example_size(x.stride(1)) == 1 if one_channel else example_size(x.stride(-1)) > 1
+
+
+def _with_eagers_strides(
+    run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+) -> Any:
+    """Asks ATen's CPU kernel. Pointwise ops have the same rules on every device."""
+    image = result[0] if isinstance(result, tuple) else result
+    if type(image) is not FakeTensor or image.dim() < 3:
+        return result
+    sizes = [*map(example_size, image.shape)]
+    if torch.Tag.pointwise in op.tags:
+        if sizes[1] > 1 and math.prod(sizes[2:]) > 1:
+            return result
+    elif image.device.type != "cpu":
+        return result
+    try:
+        with no_dispatch(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+            real = op(*tree_map(_stand_in, args), **tree_map(_stand_in, dict(kwargs)))
+    except (RuntimeError, TypeError):
+        return result  # The CPU has no kernel for these types, or these numbers.
+    steps = (real[0] if isinstance(result, tuple) else real).stride()
+    if steps == tuple(map(example_size, image.stride())):
+        return result
+    strides = [
+        math.prod(size for size, other in zip(image.shape, steps) if other < step) for step in steps
+    ]
+    if steps != tuple(map(example_size, strides)):
+        return result
+    image = run(aten.new_empty_strided.default, image, image.shape, strides)
+    return (image, *result[1:]) if isinstance(result, tuple) else image
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        sizes, strides = ([*map(example_size, each)] for each in (value.shape, value.stride()))
+        room = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
+        return torch.ones(room, dtype=value.dtype, device="cpu").as_strided(sizes, strides)
+    if isinstance(value, torch.SymInt):
+        return example_size(value)
+    return 1.0 if isinstance(value, torch.SymFloat | torch.SymBool) else value
