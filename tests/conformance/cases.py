@@ -12,8 +12,6 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
-from tests.conformance.exceptions import excuse_for
-
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 SHAPES = ("static", "dynamic")
 
@@ -72,10 +70,7 @@ def calls_of(case, limit, seed=0):
     random.seed(seed)
     make = _op_calls if case.source == "op" else _module_calls
     calls = dict(enumerate(make(case.info, case.device, getattr(torch, case.dtype))))
-    chosen = _varied(calls, limit, random.Random(zlib.crc32(f"{case}/{seed}".encode())))
-    if (excuse := excuse_for(case)) and excuse.witness in calls:
-        chosen[excuse.witness] = calls[excuse.witness]
-    return chosen
+    return _varied(calls, limit, random.Random(zlib.crc32(f"{case}/{seed}".encode())))
 
 
 def _op_calls(info, device, dtype):

@@ -21,7 +21,7 @@ _BATCH = 6
 class Verdict:
     case: str
     passed: int = 0
-    # By the sample's position. The second are those that fail in the same way under `aot_eager`.
+    # By the sample's position. The second are those that raise, and do so under `aot_eager` too.
     failures: dict[str, str] = field(default_factory=dict)
     torch_failures: dict[str, str] = field(default_factory=dict)
     fallbacks: list[str] = field(default_factory=list)
@@ -60,9 +60,9 @@ def _decide(verdict, case, batch):
         return True
     alone = [_decide(verdict, case, {at: call}) for at, call in batch.items() if len(batch) > 1]
     if all(alone):
-        theirs = _problems(case, calls, "aot_eager")
-        shared = "error" in theirs or ours.keys() <= theirs.keys()
-        failures = verdict.torch_failures if shared else verdict.failures
+        # A result that differs from eager's is never excused.
+        is_torchs = "error" in ours and "error" in _problems(case, calls, "aot_eager")
+        failures = verdict.torch_failures if is_torchs else verdict.failures
         failures[" with ".join(map(str, batch))] = _text(ours)
     return False
 

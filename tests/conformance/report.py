@@ -2,22 +2,12 @@
 
 from collections import Counter, defaultdict
 
-from tests.conformance.exceptions import excuse_for
-
 _COLUMNS = ("Entries", "Samples", "Pass", "Fail", "torch fails", "No samples", "No fallback")
 
 
 def complaint(verdict):
     """Why this verdict fails the sweep, if it does."""
-    excuse = excuse_for(verdict.case)
-    lines = [
-        f"  sample {at}: {why}"
-        for at, why in verdict.failures.items()
-        if not (excuse and why.startswith(excuse.symptoms))
-    ]
-    if excuse and str(excuse.witness) not in verdict.failures | verdict.torch_failures:
-        lines.append(f"  sample {excuse.witness} passes, but is an exception: {excuse.reason}")
-    return "\n".join(lines) or None
+    return "\n".join(f"  sample {at}: {why}" for at, why in verdict.failures.items()) or None
 
 
 def table(verdicts):

@@ -9,10 +9,9 @@ import torch
 
 import firesteel
 from tests.conformance import __main__ as command
-from tests.conformance import exceptions
 from tests.conformance.cases import Case
 from tests.conformance.compare import differences
-from tests.conformance.judge import Verdict, judge
+from tests.conformance.judge import judge
 from tests.conformance.order import most_telling_first
 from tests.conformance.report import complaint
 from tests.conformance.workers import survive
@@ -58,13 +57,9 @@ def test_being_nearer_to_float64_than_eager_is_no_failure():
     assert differences(run(1.01), run(1.001), lambda: run(1.0))
 
 
-def test_an_exception_that_passes_is_a_failure(monkeypatch):
-    monkeypatch.setitem(
-        exceptions.EXCEPTIONS, "op/sin/*", exceptions.Excuse(0, ("values",), "a reason")
-    )
-    assert complaint(Verdict(str(SINE), failures={"0": "values"})) is None
-    assert "strides" in complaint(Verdict(str(SINE), failures={"0": "values", "1": "strides"}))
-    assert "a reason" in complaint(Verdict(str(SINE), passed=1))
+def test_a_wrong_value_is_our_failure_though_aot_eager_has_it_too(monkeypatch):
+    monkeypatch.setattr("tests.conformance.judge._problems", lambda *_: {"values": "wrong"})
+    assert judge(SINE, limit=1).outcome == "failed"
 
 
 def test_a_crash_or_a_hang_costs_one_job():
