@@ -24,7 +24,8 @@ def _torch() -> ctypes.CDLL:
 
 @functools.cache
 def address_of(name: str) -> int | None:
-    function = getattr(_torch(), name, None)
+    """Of the function that torch itself calls, which a preloaded library may have replaced."""
+    function = getattr(ctypes.CDLL(None), name, None) or getattr(_torch(), name, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 

@@ -196,3 +196,23 @@ fingerprint(["cpu"])
 assert torch.allclose(result[:20], x[:20].atan()) and "llvmlite.binding" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "kernel"], check=True)
+
+
+def test_kernels_share_a_preloaded_openmp_with_torch(tmp_path):
+    """A renamed copy of torch's libgomp stands in for Intel's libiomp5."""
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    original = next(Path(path) for path in mapped if Path(path).name.startswith("libgomp"))
+    other = tmp_path / "libother.so"
+    other.write_bytes(original.read_bytes().replace(b"libgomp", b"libgomq"))
+    torch.save(compiled(DOUBLE), tmp_path / "kernel")
+    script = f"""
+import os, sys, torch
+launch = torch.load(sys.argv[1], weights_only=False).load()
+torch.set_num_threads(3)
+x, result = torch.ones({LARGE}), torch.zeros({LARGE})
+threads = set(os.listdir("/proc/self/task"))
+launch(x, result, {LARGE})
+assert set(os.listdir("/proc/self/task")) == threads and (result == 2).all()
+"""
+    command = [sys.executable, "-c", script, tmp_path / "kernel"]
+    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": str(other)})
