@@ -215,4 +215,5 @@ launch(x, result, {LARGE})
 assert set(os.listdir("/proc/self/task")) == threads and (result == 2).all()
 """
     command = [sys.executable, "-c", script, tmp_path / "kernel"]
-    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": str(other)})
+    settings = {"LD_PRELOAD": str(other), "OMP_NUM_THREADS": "3"}
+    subprocess.run(command, check=True, env=os.environ | settings)
