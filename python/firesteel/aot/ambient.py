@@ -7,8 +7,8 @@ import torch
 
 from .. import extensions
 from .._compat import global_state
+from ..cache.patches import patches_digest
 from ..options import Options
-from .patches import patches_digest
 
 
 def ambient_key(options: Options, device_types: Iterable[str]) -> bytes:
