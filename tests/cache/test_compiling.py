@@ -14,8 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import firesteel
 from firesteel import cache, pipeline
 from firesteel._compat import machine
-from firesteel.aot import ambient_key
-from firesteel.cache.key import source_digest
+from firesteel.cache.key import Keyed, memory_key, source_digest
 from firesteel.options import Options
 from tests.aot.scenario import inputs, stack
 
@@ -93,12 +92,12 @@ STATES = {
 
 
 def test_each_global_state_has_a_key_of_its_own():
-    keys = [ambient_key(Options(), ["cpu"])]
+    keys = [memory_key(Keyed.BLOCK_IN_MEMORY, ["cpu"], Options())]
     for state in STATES.values():
         with state():
-            keys.append(ambient_key(Options(), ["cpu"]))
+            keys.append(memory_key(Keyed.BLOCK_IN_MEMORY, ["cpu"], Options()))
     assert len(set(keys)) == len(keys)
-    assert ambient_key(Options(), ["cpu"]) == keys[0]
+    assert memory_key(Keyed.BLOCK_IN_MEMORY, ["cpu"], Options()) == keys[0]
 
 
 def test_global_state_reaches_the_disk_key():
@@ -135,7 +134,7 @@ def test_a_copy_hits_unless_the_machine_differs(cache_dir, tmp_path, monkeypatch
     shutil.rmtree(cache_dir)
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / "copy"))
     assert run() == HIT
-    monkeypatch.setattr(machine, "fingerprint", lambda device_types: "another processor")
+    monkeypatch.setattr(machine, "fingerprint", lambda device_types: {"instruction_set": "other"})
     assert run() == MISS
 
 

@@ -7,46 +7,45 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import utils as aot_utils
 from torch._guards import Guard, TracingContext
 
 
-def autocast_state(device_types: Iterable[str]) -> list[tuple[Any, ...]]:
+def autocast_state(device_types: Iterable[str]) -> dict[str, tuple[bool, torch.dtype]]:
+    """Whether autocast is on, and its dtype, for the CPU and these devices."""
     # The dtype counts while autocast is off: a region in the graph may turn it on and name none.
-    return [
-        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-        for device in device_types
+    return {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in ("cpu", *device_types)
         if torch.amp.is_autocast_available(device)
-    ]
+    }
 
 
 def any_autocast_is_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
-def kernel_choices() -> tuple[Any, ...]:
+def kernel_choices() -> dict[str, object]:
     """What picks the kernel, and so the ops and the strides, of attention and convolution."""
     cuda = torch.backends.cuda
-    return (
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-        torch._C._get_overrideable_sdp_enabled(),
-        torch._C._get_sdp_priority_order(),
-        cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_cudnn_deterministic(),
-        torch._C._get_mkldnn_enabled(),
-        torch._C._get_nnpack_enabled(),
+    return {
+        "flash_sdp": cuda.flash_sdp_enabled(),
+        "mem_efficient_sdp": cuda.mem_efficient_sdp_enabled(),
+        "math_sdp": cuda.math_sdp_enabled(),
+        "cudnn_sdp": cuda.cudnn_sdp_enabled(),
+        "overrideable_sdp": torch._C._get_overrideable_sdp_enabled(),
+        "sdp_priority": torch._C._get_sdp_priority_order(),
+        "math_sdp_in_half": cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        "cudnn": torch._C._get_cudnn_enabled(),
+        "cudnn_deterministic": torch._C._get_cudnn_deterministic(),
+        "mkldnn": torch._C._get_mkldnn_enabled(),
+        "nnpack": torch._C._get_nnpack_enabled(),
         # `get_float32_matmul_precision` raises once the newer switches have been used.
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
-        torch._C._get_fp32_precision_getter("mkldnn", "conv"),
-    )
+        "cuda_matmul_precision": torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        "mkldnn_matmul_precision": torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
+        "mkldnn_conv_precision": torch._C._get_fp32_precision_getter("mkldnn", "conv"),
+    }
 
 
 def cpu_float32_is_exact() -> bool:
@@ -84,6 +83,9 @@ def flushes_denormals() -> bool:
 
 def guard_flushed_denormals() -> None:
     """Code compiled while denormals are flushed has lost its tiny constants. Dynamo misses that."""
+    # Dynamo imports Triton, which looking up a stored kernel's key must not.
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
 
     def DENORMALS_FLUSHED(builder: GuardBuilder, guard: Guard) -> None:
         builder.add_python_lambda_leaf_guard_to_root(

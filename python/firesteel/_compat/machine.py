@@ -19,18 +19,20 @@ def instruction_set() -> str:
     return "neon" if machine in ("aarch64", "arm64") else machine
 
 
-def fingerprint(device_types: Collection[str]) -> str:
-    parts = [instruction_set()]
+def fingerprint(device_types: Collection[str]) -> dict[str, str]:
+    """The processors and code generators that serve these devices, by name."""
+    parts = {"instruction_set": instruction_set()}
     if "cpu" in device_types:
         import llvmlite  # The package alone, which does not load LLVM.
 
-        parts.append(f"llvmlite {llvmlite.__version__}")
+        parts["llvmlite"] = llvmlite.__version__
     if "cuda" in device_types:
-        parts.append(_triton_build())
+        parts["triton"] = _triton_build()
         for index in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(index)
-            parts.append(f"{gpu.name} sm_{gpu.major}{gpu.minor} {gpu.multi_processor_count}")
-    return "\n".join(parts)
+            model = f"{gpu.name} sm_{gpu.major}{gpu.minor}"
+            parts[f"gpu{index}"] = f"{model} {gpu.multi_processor_count}"
+    return parts
 
 
 @functools.cache

@@ -14,6 +14,8 @@ from .._compat.aot_autograd import Record, flatten_graph_inputs
 from .._compat.examples import plain_tensors, storage_of
 from .._compat.global_state import any_autocast_is_on
 from .._compat.shape_guards import tracing_context
+from ..cache.key import DiskKey
+from ..cache.misses import log_miss
 from ..options import Options
 from ..runtime import Program
 from ..session import Session
@@ -81,22 +83,23 @@ def _find_or_compile(
     with recorder.phase("cache"), ExitStack() as held:
         # A hit would show an observer nothing, and checked kernels hold IR, which is not stored.
         is_watched = session.observer is not None or options.check_kernels
-        disk_key = None if is_watched else entries.disk_key(gm, example_inputs, key, options)
+        disk_key = None if is_watched else entries.block_key(gm, example_inputs, key, options)
         block = shared = None
         if disk_key is not None:
             block = _find(disk_key, gm, example_inputs, session)
             if block is None and is_sharded(gm, example_inputs):
-                salt = entries.disk_key(gm, example_inputs, b"program", options)
-                shared = None if salt is None else SharedPrograms(salt, held)
+                shared = SharedPrograms(disk_key, held)
             elif block is None:
-                held.enter_context(cache.open_store().turn(disk_key))
+                held.enter_context(cache.open_store().turn(disk_key.name))
                 block = _find(disk_key, gm, example_inputs, session)
         if block is not None:
-            log.debug("block %s is in the disk cache", disk_key and disk_key.hex())
+            log.debug("block %s is in the disk cache", disk_key)
             recorder.add(cache_hits=1)
             return block
+        if disk_key is not None:
+            log_miss("block", disk_key)
         block, record = _compile(gm, example_inputs, options, session, weights, shared)
-        log.debug("compiled block %s", disk_key.hex() if disk_key else "without the disk cache")
+        log.debug("compiled block %s", disk_key or "without the disk cache")
         was_compiled = shared is None or shared.compiled_any
         recorder.add(cache_hits=int(not was_compiled), cache_misses=int(was_compiled))
         if disk_key is not None and isinstance(block.guards, Guards):
@@ -105,7 +108,7 @@ def _find_or_compile(
 
 
 def _find(
-    disk_key: bytes, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], session: Session
+    disk_key: DiskKey, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], session: Session
 ) -> CompiledBlock | None:
     for guards, record in entries.matching(disk_key, example_inputs):
         try:
@@ -113,7 +116,7 @@ def _find(
             call = record.wrap(gm)
         except Exception:
             # Compiling afresh either works or fails with a better message.
-            log.debug("cannot load cache entry %s", disk_key.hex(), exc_info=True)
+            log.debug("cannot load cache entry %s", disk_key, exc_info=True)
             continue
         guards.install(example_inputs)
         return _assemble(call, record, guards, example_inputs)

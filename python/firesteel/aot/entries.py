@@ -13,46 +13,52 @@ import torch
 from .. import cache
 from .._compat.aot_autograd import Record
 from .._compat.examples import belongs_to_a_trace
-from ..cache.key import entry_key
+from .._compat.global_state import ranks_compile_in_step
+from ..cache.key import DiskKey, Keyed, disk_key
 from ..options import Options
-from .ambient import portable_ambient_key
 from .guards import Guards
 
 log = logging.getLogger(__name__)
 
 
-def disk_key(
+def block_key(
     gm: torch.fx.GraphModule, example_inputs: Sequence[Any], key: bytes | None, options: Options
-) -> bytes | None:
-    """None for a block that is neither looked up nor stored."""
+) -> DiskKey | None:
+    """Make a block's key on disk. None for a block that is neither looked up nor stored."""
+    if key is None:
+        log.debug("no disk cache: the block depends on what no other process can name")
+        return None
     # A hit would run no stage, and so dump nothing.
-    if key is None or os.environ.get("FIRESTEEL_DUMP_DIR"):
+    if os.environ.get("FIRESTEEL_DUMP_DIR"):
+        log.debug("no disk cache: FIRESTEEL_DUMP_DIR is set")
+        return None
+    if ranks_compile_in_step():
+        log.debug("no disk cache: the ranks compile in step")
         return None
     # A graph may make tensors on a device that none of its inputs is on.
     examples = [*example_inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
     device_types = {x.device.type for x in examples if isinstance(x, torch.Tensor)}
     if options.target == "triton":
         device_types.add("cuda")  # Triton's version counts even where it only interprets.
-    ambient = portable_ambient_key(options, device_types)
-    return None if ambient is None else entry_key(key, ambient, device_types)
+    return disk_key(Keyed.BLOCK_ON_DISK, key, device_types, options)
 
 
-def matching(key: bytes, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards, Record]]:
+def matching(key: DiskKey, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards, Record]]:
     """The stored blocks whose guards hold for these inputs."""
-    for payload in cache.open_store().read(key):
+    for payload in cache.open_store().read(key.name):
         stream = io.BytesIO(payload)
         try:
             guards = pickle.load(stream)
             record = pickle.load(stream) if guards.hold_for(example_inputs) else None
         except Exception:
             # It may name a class or an operator that this process lacks.
-            log.debug("passing over cache entry %s", key.hex(), exc_info=True)
+            log.debug("passing over cache entry %s", key, exc_info=True)
             continue
         if record is not None:
             yield guards, record
 
 
-def store(key: bytes, *parts: object) -> None:
+def store(key: DiskKey, *parts: object) -> None:
     """Each part is a pickle of its own, so that guards are checked without reading the programs."""
     stream = io.BytesIO()
     try:
@@ -60,9 +66,9 @@ def store(key: bytes, *parts: object) -> None:
             _Pickler(stream).dump(part)
     except Exception:
         # Users' objects refuse to be pickled with exceptions of every type.
-        log.info("block %s cannot be stored", key.hex(), exc_info=True)
+        log.info("block %s cannot be stored", key, exc_info=True)
         return
-    cache.open_store().write(key, stream.getvalue())
+    cache.open_store().write(key.name, stream.getvalue(), key.label)
 
 
 class _Pickler(pickle.Pickler):

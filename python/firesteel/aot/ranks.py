@@ -4,7 +4,6 @@ Tracing a DTensor builds in the rank's coordinate wherever an op asks for it, so
 for itself. What comes out is a plain ATen graph, and ranks with equal graphs share its program.
 """
 
-import hashlib
 import logging
 import operator
 import pickle
@@ -19,6 +18,7 @@ from .. import cache
 from .._compat.examples import storage_of
 from .._compat.operators import operator_path
 from .._compat.sharded import is_dtensor, is_group_or_mesh
+from ..cache.key import DiskKey
 from ..job import SITE, Job
 from ..runtime import Program
 from . import entries
@@ -36,11 +36,11 @@ def is_sharded(gm: GraphModule, example_inputs: Sequence[Any]) -> bool:
 
 
 class SharedPrograms:
-    """For one block. `salt` stands for all that decides a program beside its graph and its job."""
+    """Finds or compiles the programs of one block. Their keys have the parts of the block's."""
 
-    def __init__(self, salt: bytes, held: ExitStack) -> None:
+    def __init__(self, block_key: DiskKey, held: ExitStack) -> None:
         self.compiled_any = False
-        self._salt, self._held = salt, held
+        self._parts, self._held = block_key.parts, held
         self._had_turn = False
 
     def program(
@@ -50,7 +50,7 @@ class SharedPrograms:
         if key is not None and not self._had_turn:
             # One turn covers forward and backward. A second lock might be the very same file.
             self._had_turn = True
-            self._held.enter_context(cache.open_store().turn(key))
+            self._held.enter_context(cache.open_store().turn(key.name))
         program = None if key is None else _stored(key)
         if program is None:
             self.compiled_any = True
@@ -59,22 +59,22 @@ class SharedPrograms:
                 entries.store(key, program)
         return program
 
-    def _key(self, graph: GraphModule, job: Job) -> bytes | None:
+    def _key(self, graph: GraphModule, job: Job) -> DiskKey | None:
         try:
             text = f"{job.role} {sorted(job.donated)} {sorted(job.weights)}\n{graph_text(graph)}"
         except Indescribable as reason:
             log.debug("ranks cannot share a graph that has %s", reason)
             return None
-        return hashlib.sha256(self._salt + text.encode(errors="surrogatepass")).digest()
+        return DiskKey(text.encode(errors="surrogatepass"), self._parts)
 
 
-def _stored(key: bytes) -> Program | None:
-    for payload in cache.open_store().read(key):
+def _stored(key: DiskKey) -> Program | None:
+    for payload in cache.open_store().read(key.name):
         try:
             program: Program = pickle.loads(payload)
             program.load()
         except Exception:
-            log.debug("passing over cache entry %s", key.hex(), exc_info=True)
+            log.debug("passing over cache entry %s", key, exc_info=True)
             continue
         return program
     return None

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -19,7 +20,7 @@ from .trust import Trust, Untrusted
 
 log = logging.getLogger(__name__)
 
-_MAGIC = b"firesteel cache 1\n"
+_MAGIC = b"firesteel cache 2\n"
 _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 # A key has one entry for each set of guards on its sizes that it was compiled under.
 _SLOTS = range(8)
@@ -33,6 +34,13 @@ _ABANDONED_AFTER_SECONDS = 3600
 class Usage:
     entries: int
     bytes: int
+
+
+class _Entry(NamedTuple):
+    used_at: int
+    name: str
+    label: bytes
+    payload: bytes
 
 
 @dataclass(slots=True)
@@ -53,19 +61,30 @@ class Store:
         found = []
         with self._missing_on_error(), self._open("blocks") as blocks:
             found = [x for name in _slots(key) if (x := self._read_file(blocks, name, key))]
-        for _, name, payload in sorted(found, reverse=True):
+        for _, name, _, payload in sorted(found, reverse=True):
             with suppress(OSError), self._open("blocks") as blocks:
                 os.utime(name, dir_fd=blocks, follow_symlinks=False)
             yield payload
 
-    def write(self, key: bytes, payload: bytes) -> None:
-        """Add an entry under `key`. Readers see all of it or none of it."""
-        if _HEADER_BYTES + len(payload) > self.max_bytes:
+    def labels(self, ending: bytes) -> list[bytes]:
+        """The labels of the intact entries whose keys end so. This does not count as a use."""
+        found = []
+        with self._missing_on_error(), self._open("blocks") as blocks:
+            pattern = re.compile(rf"([0-9a-f]{{2}})*{ending.hex()}\.\d\.entry")
+            for name, _ in _list(blocks, pattern):
+                if entry := self._read_file(blocks, name, bytes.fromhex(name.partition(".")[0])):
+                    found.append(entry)
+        return [entry.label for entry in sorted(found, reverse=True)]
+
+    def write(self, key: bytes, payload: bytes, label: bytes = b"") -> None:
+        """Add an entry under `key`, with a label of one line. Readers see all of it or none."""
+        body = label + b"\n" + payload
+        if _HEADER_BYTES + len(body) > self.max_bytes:
             return
         try:
             with self._open("blocks", create=True) as blocks:
                 name = self._slot_to_fill(blocks, key)
-                self._write_file(blocks, name, _header(key, payload) + payload)
+                self._write_file(blocks, name, _header(key, body) + body)
                 self._evict(blocks)
         except OSError as error:
             self._warn(error)
@@ -130,18 +149,18 @@ class Store:
             entry = self._read_file(blocks, name, key)
             if entry is None:
                 return name
-            taken.append(entry[:2])
-        return min(taken)[1]
+            taken.append(entry)
+        return min(taken).name
 
-    def _read_file(self, blocks: int, name: str, key: bytes) -> tuple[int, str, bytes] | None:
+    def _read_file(self, blocks: int, name: str, key: bytes) -> _Entry | None:
         path = self.located() / "blocks" / name
         with self._missing_on_error(), self.trust.file(path, blocks) as descriptor:
             status = os.fstat(descriptor)
             if status.st_size <= self.max_bytes:
                 with open(descriptor, "rb", closefd=False) as file:
-                    header, payload = file.read(_HEADER_BYTES), file.read()
-                if header == _header(key, payload):
-                    return status.st_mtime_ns, name, payload
+                    header, label, payload = file.read(_HEADER_BYTES), file.readline(), file.read()
+                if header == _header(key, label, payload):
+                    return _Entry(status.st_mtime_ns, name, label[:-1], payload)
         return None
 
     def _write_file(self, blocks: int, name: str, content: bytes) -> None:
@@ -216,8 +235,9 @@ def _remove(folder: int, name: str) -> None:
         os.unlink(name, dir_fd=folder)
 
 
-def _header(key: bytes, payload: bytes) -> bytes:
+def _header(key: bytes, *body: bytes) -> bytes:
     """The checksum covers the key, so an entry under another's name fails it."""
     checksum = hashlib.sha256(key)
-    checksum.update(payload)
+    for part in body:
+        checksum.update(part)
     return _MAGIC + checksum.digest()

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import aot, blocks, extensions
+from .. import blocks
 from .._compat.dispatch import pristine_state
 from ..backend import backend
+from ..cache.key import Keyed, memory_key
 from ..options import Options
 from .graph import build_graph
 from .layout import Layout
@@ -90,7 +91,7 @@ def _input(trace: Trace, row: int) -> torch.Tensor:
 def _compiled(trace: Trace, rows: list[int], results: list[int], digest: int) -> Callable[..., Any]:
     session = backend.session
     # Kept among the blocks, so that whatever drops those drops it too.
-    key = ("lazy", digest, aot.settings_key(_OPTIONS, ()), extensions.serials())
+    key = ("lazy", digest, memory_key(Keyed.LAZY_TRACE, (), _OPTIONS))
     counts.executions += 1
     if key in session.blocks:
         counts.cache_hits += 1

@@ -8,7 +8,7 @@ import torch
 
 from .._compat.dynamo_fakes import Size, canonical, hint_of, known_contents, make_fake
 from .._compat.examples import storage_of
-from .._compat.global_state import autocast_state, kernel_choices
+from ..cache.key import Keyed, memory_key
 
 Example = torch.Tensor | torch.SymInt
 
@@ -78,6 +78,4 @@ def sharing_of(examples: Sequence[Any]) -> tuple[int, ...]:
 def current_modes() -> Hashable:
     """The global switches that traced code can flip."""
     accelerator = torch.accelerator.current_accelerator()
-    autocast = autocast_state(["cpu", accelerator.type] if accelerator else ["cpu"])
-    is_deterministic = torch.are_deterministic_algorithms_enabled()
-    return repr((torch.is_grad_enabled(), is_deterministic, autocast, kernel_choices()))
+    return memory_key(Keyed.LAYER, [accelerator.type] if accelerator else [])

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from .. import cache
 from .._compat.triton_compiler import Binary, Source, compile_source
-from ..cache.key import entry_key
+from ..cache.key import Keyed, disk_key
+from ..cache.misses import log_miss
 from ..errors import CompileError
 from . import cuda_driver
 from .program import CompiledKernel
@@ -73,15 +72,15 @@ class CudaKernel(TritonKernel):
 
 def _late_binary(source: Source, capability: int) -> Binary:
     """Compiles a variant that a launch turns out to need, unless an earlier process has."""
-    config = torch.compiler.config
-    key = entry_key(repr((source, capability)).encode(), config.cache_key_tag.encode(), ["cuda"])
-    if key is None or config.force_disable_caches:
+    key = disk_key(Keyed.GPU_BINARY, repr((source, capability)).encode(), ["cuda"])
+    if key is None:
         return compile_source(source, capability)
     store = cache.open_store()
-    for payload in store.read(key):
+    for payload in store.read(key.name):
         return pickle.loads(payload)
+    log_miss("kernel", key)
     binary = compile_source(source, capability)
-    store.write(key, pickle.dumps(binary))
+    store.write(key.name, pickle.dumps(binary), key.label)
     return binary
 
 
