@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from firesteel.runtime.tensors import require_memory
+from tests.runtime.fake_graphs import FakeGraphs
 from tests.support import compiled
 
 FREED = pytest.raises(RuntimeError, match="has been freed")
@@ -54,6 +55,18 @@ def test_a_freed_weight_raises(freeze):
         model[2][0].weight.untyped_storage().resize_(0)
         with FREED:
             ours(x)
+
+
+@pytest.mark.parametrize("freed", [0, 1])
+def test_a_replay_does_not_read_a_freed_tensor(freed, monkeypatch):
+    FakeGraphs(monkeypatch)
+    ours = torch.compile(torch.mul, backend="firesteel", mode="reduce-overhead")
+    args = torch.ones(8), nn.Parameter(torch.ones(8), requires_grad=False)
+    for _ in range(3):
+        ours(*args)
+    args[freed].untyped_storage().resize_(0)
+    with FREED:
+        ours(*args)
 
 
 def test_a_tensor_freed_before_backward_raises():

@@ -20,6 +20,7 @@ from .._compat import cuda_graphs
 from .._compat.runtime import is_unallocated_zeros
 from .lanes import Lane, Pool, Recorded, Shelf, lane_of
 from .recording import ALIGNMENT, Recording, staging_for, storage_address
+from .tensors import require_memory
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,9 @@ class BaseReplayer(ABC, Generic[Recorded]):
         with cuda_graphs.LOCK:
             if (lane := self._lanes.get(stream)) is None:
                 lane = self._lanes[stream] = lane_of(self._device, stream)
-            kind = self._kind_of(args, lane, stream)
+            if kind := self._kind_of(args, lane, stream):
+                # Any other input has moved if it was freed, so that the call runs normally.
+                require_memory(*[args[at] for at in kind.copied])
             if kind and (results := self._replay(args, kind, lane)) is not None:
                 args.clear()
                 return results
