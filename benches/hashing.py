@@ -58,7 +58,7 @@ def columns(nodes):
 
 def in_rust(leaves, labels, offsets, operands, kinds=KINDS):
     table = Table(leaves, labels, offsets, operands, [])
-    found = table.find_repeats(kinds, [0] * leaves, [], [], [], [])
+    found = table.find_repeats(kinds, [0] * leaves, [], [])
     return found, len({table.piece(start, end)[3] for start, end in found})
 
 

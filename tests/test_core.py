@@ -65,7 +65,7 @@ def tables(trials):
         trials.attempt_damaged(table.piece, *span)
         kinds = [trials.randrange(5) for _ in range(4)]
         together = [(at, at + 1) for at in trials.some(len(rows))]
-        limits = trials.some(values), together, trials.some(values), trials.some(values)
+        limits = trials.some(values), together
         found = trials.attempt_damaged(table.find_repeats, kinds, [0] * leaves, *limits)
         ends = [*itertools.chain(*found or ())]
         assert ends == sorted(ends)

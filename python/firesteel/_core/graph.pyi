@@ -42,8 +42,6 @@ class Table:
         tints: Sequence[int],
         pinned: Sequence[int],
         together: Sequence[tuple[int, int]],
-        differentiable: Sequence[int],
-        updates: Sequence[int],
     ) -> list[tuple[int, int]]:
         """The start and end of each stretch of rows that hashes like another and can be cut out.
 
@@ -51,10 +49,8 @@ class Table:
         library call (3) or a call of a subgraph (4). Leaves with different `tints` hash
         differently.
 
-        No cut parts a `pinned`
-        value from a row that reads it, or the two rows of a pair in `together`. Nor does one
-        pass on a `differentiable` value that no gradient would come back to, from the results or
-        from the `updates`.
+        No cut parts a `pinned` value from a row that reads it, or the two rows of a pair in
+        `together`.
         """
 
     def piece(self, start: int, end: int) -> tuple[list[int], list[int], list[int], bytes]:

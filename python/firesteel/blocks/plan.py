@@ -36,12 +36,7 @@ def cut(gm: GraphModule, flat: FlatGraph, limits: Limits, boundaries: Boundaries
     if not limits.may_cut or not _returns_flat_tuple(gm):
         return []
     repeats = flat.table.find_repeats(
-        [call.kind for call in flat.calls],
-        boundaries.tints(),
-        limits.pinned,
-        limits.together,
-        [],
-        [],
+        [call.kind for call in flat.calls], boundaries.tints(), limits.pinned, limits.together
     )
     repeats = [rows for rows in repeats if not _convolves_on_a_gpu(flat, *rows)]
     if not repeats:

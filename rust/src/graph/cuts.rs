@@ -44,10 +44,6 @@ pub struct Limits {
     pub pinned: Vec<u32>,
     /// Pairs of rows that stay together, with all between them.
     pub together: Vec<(usize, usize)>,
-    /// Values that require a gradient.
-    pub differentiable: Vec<u32>,
-    /// Values that a gradient reaches though no row reads them: updates in place.
-    pub updates: Vec<u32>,
 }
 
 /// The cost of each cut from 0 to the number of rows, or `None` where it is forbidden.
@@ -58,8 +54,6 @@ pub fn cut_costs(
 ) -> Result<Vec<Option<u64>>, String> {
     let (leaves, rows) = (table.leaves(), table.rows());
     let pinned = table.mask(&limits.pinned)?;
-    let differentiable = table.mask(&limits.differentiable)?;
-    let gradient_until = gradient_until(table, &differentiable, &table.mask(&limits.updates)?);
     let mut forbidden = Sums::new(rows);
     let mut costs = Sums::new(rows);
     for &(first, last) in &limits.together {
@@ -71,10 +65,6 @@ pub fn cut_costs(
         let until = table.read_until()[value] as usize;
         if pinned[value] {
             forbidden.add(row + 1, until, 1);
-        } else if differentiable[value] && !table.is_result(value) {
-            // Past its last differentiable use, autograd would hand the piece that made the
-            // value zeros for a gradient, where the whole graph has none.
-            forbidden.add((row + 1).max(gradient_until[value] as usize), until, 1);
         }
         let cost = match kind {
             Kind::View => 3,
@@ -88,21 +78,6 @@ pub fn cut_costs(
     Ok(totals
         .map(|(forbidden, cost)| (forbidden == 0).then_some(cost))
         .collect())
-}
-
-/// For each value, one past the last row through which a gradient reaches it, or 0.
-fn gradient_until(table: &Table, differentiable: &[bool], updates: &[bool]) -> Vec<u32> {
-    let mut until = vec![0; differentiable.len()];
-    for row in (0..table.rows()).rev() {
-        let value = table.leaves() + row;
-        if differentiable[value] && (until[value] > 0 || updates[value] || table.is_result(value)) {
-            for &operand in table.operands(row) {
-                let until = &mut until[operand as usize];
-                *until = (*until).max(row as u32 + 1);
-            }
-        }
-    }
-    until
 }
 
 /// Amounts added over ranges of cuts, kept as differences.

@@ -3,7 +3,7 @@ use std::ops::Range;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::cuts::{Kind, Limits, cut_costs};
+use super::cuts::{Kind, Limits};
 use super::hash::Prefixes;
 use super::pieces::piece;
 use super::repeats::find_repeats;
@@ -101,7 +101,6 @@ proptest! {
         let limits = Limits {
             pinned: pinned.iter().map(|row| (1 + row % count) as u32).collect(),
             together: together.iter().map(pair).collect(),
-            ..Limits::default()
         };
         let (found, table) = (repeats(&rows, &limits), table(&rows));
         prop_assert!(found.windows(2).all(|pair| pair[0].end <= pair[1].start));
@@ -159,21 +158,6 @@ fn a_layer_wins_over_a_light_loop_inside_it() {
     let layer = || (0..20).chain(std::iter::repeat_n(20..24, 8).flatten());
     let found = repeats(&chain((0..10).flat_map(|_| layer())), &Limits::default());
     assert_eq!(found.len(), 10);
-}
-
-#[test]
-fn a_value_that_no_gradient_comes_back_to_does_not_cross() {
-    let limits = |updates| Limits {
-        differentiable: vec![1, 2],
-        updates,
-        ..Limits::default()
-    };
-    let allowed = |limits| -> Vec<bool> {
-        let costs = cut_costs(&table(&chain(0..3)), &[Kind::Library; 3], &limits).unwrap();
-        costs.iter().map(Option::is_some).collect()
-    };
-    assert_eq!(allowed(limits(vec![])), [true, false, false, true]);
-    assert_eq!(allowed(limits(vec![2])), [true, true, false, true]);
 }
 
 #[test]

@@ -43,19 +43,12 @@ impl PyTable {
         tints: Vec<u32>,
         pinned: Vec<u32>,
         together: Vec<(usize, usize)>,
-        differentiable: Vec<u32>,
-        updates: Vec<u32>,
     ) -> PyResult<Vec<(usize, usize)>> {
         let kinds: Vec<Kind> = (kinds.iter())
             .map(|&kind| Kind::ALL.get(kind).copied())
             .collect::<Option<_>>()
             .ok_or_else(|| PyValueError::new_err("a kind is a number from 0 to 4"))?;
-        let limits = Limits {
-            pinned,
-            together,
-            differentiable,
-            updates,
-        };
+        let limits = Limits { pinned, together };
         let found =
             find_repeats(&self.0, &kinds, &tints, &limits).map_err(PyValueError::new_err)?;
         Ok(found.iter().map(|rows| (rows.start, rows.end)).collect())
