@@ -38,6 +38,13 @@ _CONFIG = {
     "unlift_effect_tokens": True,
     "donated_buffer": True,
 }
+_IN_NEW_MEMORY = (
+    OutputType.non_alias,
+    OutputType.unsafe_view_alias,
+    OutputType.alias_of_intermediate,
+    OutputType.alias_of_intermediate_save_as_output,
+    OutputType.alias_of_intermediate_base_is_user_output,
+)
 _OUR_KEY = "firesteel"
 _Boxed = Callable[[list[Any]], Sequence[Any]]
 # Tells Dynamo to take these dims as dynamic in the next graph that gets the tensor.
@@ -187,13 +194,19 @@ def take_donated_inputs() -> list[int]:
 
 
 def fresh_outputs() -> dict[int, int]:
-    """While forward compiles: where the user's outputs that alias nothing are among the graph's."""
+    """While forward compiles: where the user's outputs in new memory are among the graph's."""
     facts = _traced_facts()
     return {
         position: facts.num_mutated_inp_runtime_indices + position
         for position, info in enumerate(facts.output_info)
-        if info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias)
+        if info.output_type in _IN_NEW_MEMORY
     }
+
+
+def visible_output_count() -> int:
+    """While forward compiles: how many of the graph's outputs come before the saved tensors."""
+    facts = _traced_facts()
+    return facts.num_mutated_inp_runtime_indices + facts.num_outputs + facts.num_intermediate_bases
 
 
 def _traced_facts() -> Any:

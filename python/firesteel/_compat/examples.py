@@ -46,6 +46,16 @@ def plain_storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def may_overlap(tensors: list[torch.Tensor]) -> bool:
+    """Whether AOTAutograd takes some of these real views of one storage to overlap."""
+    return len(torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False)) > 1
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, as far as autograd keeps track, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """How often it, or a view of it, was written to. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version

@@ -38,7 +38,8 @@ def trace_and_compile(
             donated = layouts.overwritable(graph, aot_autograd.take_donated_inputs())
         elif promised:
             places = aot_autograd.fresh_outputs().items()
-            layouts.keep_promised_strides(graph, {at: promised[index] for index, at in places})
+            wanted = {at: promised[index] for index, at in places}
+            layouts.keep_promised_strides(graph, wanted, aot_autograd.visible_output_count())
         job = Job(options, role, donated, session.recorder, session.kernels, session.observer)
         if weights and role == "inference":
             job = replace(job, weights=traced_positions(graph.graph, weights))
