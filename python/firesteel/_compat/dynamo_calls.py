@@ -7,7 +7,6 @@ Dynamo compiles one frame at a time, whichever thread asks.
 
 import functools
 import logging
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from ..collector import collection_postponed
 from . import fake_results
+from .dynamo_guards import Interrupts
 
 # A Dynamo VariableTracker: what stands for a Python value during a trace.
 Variable = Any
@@ -51,15 +51,8 @@ class CallHandler(OwnBackend):
     recompiles: int | None = None
 
     def __init__(self) -> None:
-        self._interrupts: dict[int, BaseException] = {}
-
-    def keep_interrupt(self, interrupt: BaseException) -> None:
-        """Keep what struck during a guard, which then fails, for `raise_interrupt`."""
-        self._interrupts[threading.get_ident()] = interrupt
-
-    def raise_interrupt(self) -> None:
-        if self._interrupts and threading.get_ident() in self._interrupts:
-            raise self._interrupts.pop(threading.get_ident())
+        # What struck during a guard, which then failed.
+        self.interrupts = Interrupts()
 
     def handle(self, tx: Any, call: ModuleCall) -> Variable:
         raise NotImplementedError
@@ -80,7 +73,7 @@ def serve_call_handlers() -> None:
             if isinstance(backend, OwnBackend):
                 stack.enter_context(fake_results.as_in_eager())
             if isinstance(backend, CallHandler):
-                backend.raise_interrupt()
+                backend.interrupts.raise_pending()
                 stack.enter_context(_serving(backend))
             return compile_frame(*args, **kwargs)
 

@@ -1,22 +1,58 @@
 """Guards of our own."""
 
+import threading
 from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
+import torch
+from torch import fx
 from torch._dynamo import guards
-
-from .dynamo_calls import Variable
+from torch._guards import GuardSource, Source
 
 # What a check raises when an object is no longer built as it was.
 _MISMATCHES = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# The frame computes what these name, after its guards have passed.
+_MADE_IN_FRAME = (
+    GuardSource.BACKWARD_STATE,
+    GuardSource.CONSTANT,
+    GuardSource.EPHEMERAL,
+    GuardSource.RANDOM_VALUE,
+    GuardSource.SYNTHETIC_LOCAL,
+    GuardSource.TEMP_LOCAL,
+)
+
+
+def guardable_input(node: fx.Node) -> tuple[Source, torch.Tensor] | None:
+    """Where a guard finds a tensor input of Dynamo's own graph, and what it is in this call."""
+    argument = node.meta.get("grapharg")
+    if argument is None or argument.pass_arg_as_tensor or argument.source is None:
+        return None
+    if argument.source.guard_source in _MADE_IN_FRAME:
+        return None
+    is_plain = type(argument.example) in (torch.Tensor, torch.nn.Parameter)
+    return (argument.source, argument.example) if is_plain else None
+
+
+class Interrupts:
+    """Dynamo drops whatever a guard raises. This keeps a Ctrl-C for the thread that it struck."""
+
+    def __init__(self) -> None:
+        self._pending: dict[int, BaseException] = {}
+
+    def keep(self, interrupt: BaseException) -> None:
+        self._pending[threading.get_ident()] = interrupt
+
+    def raise_pending(self) -> None:
+        if self._pending and threading.get_ident() in self._pending:
+            raise self._pending.pop(threading.get_ident())
 
 
 class Checks:
     """Predicates on objects of the frame, all of which must hold for its code to run."""
 
-    def __init__(self, on_interrupt: Callable[[BaseException], None]) -> None:
-        """Dynamo drops whatever a guard raises, so a Ctrl-C goes to `on_interrupt`."""
-        self._on_interrupt = on_interrupt
+    def __init__(self, interrupts: Interrupts, verdict_if_interrupted: bool = False) -> None:
+        self._interrupts = interrupts
+        self._verdict_if_interrupted = verdict_if_interrupted
         self._functions: dict[str, Callable[..., object]] = {}
         self._lines: list[str] = []
         self._values: dict[Hashable, str] = {}
@@ -31,11 +67,11 @@ class Checks:
         return self._values[key]
 
     def add(
-        self, about: Variable, check: Callable[..., bool], arguments: Sequence[str], meaning: str
+        self, about: Source, check: Callable[..., bool], arguments: Sequence[str], meaning: str
     ) -> None:
         """An argument is the name of a source, or of a `value`."""
         if not self._meanings:
-            guards.install_guard(about.source.make_guard(self._builder()))
+            guards.install_guard(about.make_guard(self._builder()))
         self._lines.append(f"if not {self._call(check, arguments)}: return False")
         self._meanings.add(meaning)
 
@@ -45,10 +81,10 @@ class Checks:
         return f"{name}({', '.join(arguments)})"
 
     def _builder(self) -> Callable[..., None]:
-        def LAYERS_MATCH(builder: Any, guard: Any) -> None:
+        def CHECKS_HOLD(builder: Any, guard: Any) -> None:
             scope = {**guards._get_closure_vars(), **self._functions, "G": builder.scope["G"]}
             exec("\n    ".join(["def check(L):", *self._lines, "return True"]), scope)
-            verdicts = _verdicts(scope["check"], self._on_interrupt)
+            verdicts = _verdicts(scope["check"], self._interrupts, self._verdict_if_interrupted)
             next(verdicts)
             # At the root, because Dynamo skips a subtree of guards whose dicts have not changed.
             # The root holds a lock while it checks, so one thread at a time enters the generator.
@@ -56,21 +92,22 @@ class Checks:
             meaning = ", and ".join(sorted(self._meanings))  # Of several, each would be evaluated.
             root.add_epilogue_lambda_guard(verdicts.send, [meaning], None)
 
-        return LAYERS_MATCH
+        return CHECKS_HOLD
 
 
 def _verdicts(
-    check: Callable[[object], bool], on_interrupt: Callable[[BaseException], None]
+    check: Callable[[object], bool], interrupts: Interrupts, if_interrupted: bool
 ) -> Generator[bool, object, None]:
     """A pending signal strikes as a frame is entered, when only a generator is inside a `try`."""
+    verdict = False
     while True:
-        verdict = False
         try:
             while True:
                 verdict = check((yield verdict))
         except GeneratorExit:
             return
         except _MISMATCHES:
-            pass
+            verdict = False
         except BaseException as interrupt:
-            on_interrupt(interrupt)
+            interrupts.keep(interrupt)
+            verdict = if_interrupted

@@ -22,6 +22,7 @@ from .instances import Instance, record_operations
 from .known import KnownNumbers
 from .link import link, link_whole
 from .order import arrange
+from .overlaps import guarding_overlaps, written_storages
 from .places import Places, numbered, sites_of
 from .plan import Piece, cut, whole
 from .safety import find_limits
@@ -98,6 +99,7 @@ def _compile(
             run = link_whole(blocks[0], watcher(pieces[0]), always)
         if options.uses_cuda_graphs and not always:
             run = replayed_whole(run, flat, pieces, blocks)
+        run = guarding_overlaps(run, flat, written_storages(flat))
     session.recorder.add(blocks=len(blocks))
     return _Compiled(run, flat, pieces, blocks)
 

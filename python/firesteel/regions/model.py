@@ -54,7 +54,7 @@ class _Compiled:
                 with without_ddp_split() if layers else nullcontext():
                     return call(model, *args, **kwargs)
             finally:
-                backend.raise_interrupt()
+                backend.interrupts.raise_pending()
 
         self.forward: Callable[..., Any] = forward
 

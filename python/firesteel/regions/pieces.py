@@ -12,9 +12,10 @@ from .._compat import dynamo_floats, symbols
 from .._compat.dynamo_fakes import backend_input, canonical
 from .._compat.dynamo_modes import MODE_SWITCHES, Switchboard
 from .._compat.examples import example_of
-from ..blocks.flat import flatten_as_it_is
+from ..blocks.flat import flatten_as_it_is, storages_of
 from ..blocks.gradients import Gradients, Link
 from ..blocks.link import with_strides
+from ..blocks.overlaps import guarding_overlaps, written_storages
 from ..blocks.scope import call_for_layer
 from .cuts import Cuts, cut, inputs_of
 from .template import Template, add_input
@@ -34,23 +35,29 @@ def compile_in_pieces(gm: fx.GraphModule, examples: list[Any], compiler: Compile
         cuts = cut(gm, calls)
     except CannotShare as reason:
         frame.give_up(set(frame.plan.groups), reason)
+    flat = flatten_as_it_is(gm.graph, cuts.attributes.__getitem__)
+    remaining = gm.graph.find_nodes(op="call_function", target=call_layer)
+    links = {call: _link_of(call) for call in remaining}
     with Switchboard() as switchboard:
-        driver = _Linker(gm.graph, cuts, compiler).link(switchboard)
+        driver = _Linker(gm.graph, cuts, Gradients(flat, links), compiler).link(switchboard)
 
     def run(*args: Any) -> Sequence[Any]:
         with Switchboard() as switchboard:
             return driver(switchboard, *args)
 
-    return run
+    by_layers = storages_of(example_of(x) for link in links.values() for x in link.written)
+    return guarding_overlaps(run, flat, written_storages(flat) | by_layers)
 
 
 class _Linker:
-    def __init__(self, graph: fx.Graph, cuts: Cuts, compiler: Compiler) -> None:
+    def __init__(
+        self, graph: fx.Graph, cuts: Cuts, gradients: Gradients, compiler: Compiler
+    ) -> None:
         self._graph = graph
         self._cuts = cuts
         self._compiler = compiler
         self._floats = _floats_in(graph)
-        self._gradients = _gradients_of(graph, cuts)
+        self._misses = gradients.misses
         # By template, and by which of its results are detached.
         self._layers: dict[tuple[Template, frozenset[int]], Compiled] = {}
         self._driver = fx.Graph()
@@ -131,9 +138,6 @@ class _Linker:
         arguments = tuple(map(self._argument, given))
         return self._driver.call_function(self._layers[template, missed], arguments)
 
-    def _misses(self, example: Any, last: fx.Node) -> bool:
-        return self._gradients is not None and self._gradients.misses(example, last)
-
     def _compile(
         self, graph: fx.Graph, attributes: dict[str, object], inputs: list[fx.Node]
     ) -> Compiled:
@@ -169,15 +173,6 @@ class _Linker:
             check = self._stride_checks[strides]
             self._checked[node] = self._driver.call_function(check, tuple(map(self._value, args)))
         return self._checked[node]
-
-
-def _gradients_of(graph: fx.Graph, cuts: Cuts) -> Gradients | None:
-    """None in inference."""
-    if not any(getattr(example_of(node), "requires_grad", False) for node in graph.nodes):
-        return None
-    calls = graph.find_nodes(op="call_function", target=call_layer)
-    flat = flatten_as_it_is(graph, cuts.attributes.__getitem__)
-    return Gradients(flat, {call: _link_of(call) for call in calls})
 
 
 def _link_of(call: fx.Node) -> Link:

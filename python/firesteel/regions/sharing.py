@@ -37,7 +37,7 @@ class SharingBackend(CallHandler):
         if id(trace.frame_self()) in frame.plan.group_of:
             self._announce_break(trace.frame_self())
         try:
-            tracer = trace.kept_for_attempt(lambda: Tracer(frame, Checks(self.keep_interrupt)))
+            tracer = trace.kept_for_attempt(lambda: Tracer(frame, Checks(self.interrupts)))
             return tracer.handle(trace, call)
         except GraphBreak:
             if trace.may_break and id(call.module.value) in frame.plan.group_of:

@@ -158,7 +158,7 @@ class Tracer:
             sources = [other.source.name for other in others if other.source is not None]
             inputs.append(self._checks.value(addresses_within, sources))
         self._checks.add(
-            call.module, holds, inputs, f"each {type(layer).__name__} is as it was traced"
+            call.module.source, holds, inputs, f"each {type(layer).__name__} is as it was traced"
         )
 
     def _stamp(self, trace: Trace, call: ModuleCall, template: Template, given: Values) -> Variable:

@@ -1,0 +1,91 @@
+"""A guard on how the inputs that a graph updates share memory with its other inputs.
+
+The code is right only for the overlaps, and the offsets, that it was traced with. Dynamo guards
+neither.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from .._compat import dynamo_nodes as nodes
+from .._compat.dynamo_guards import Checks, Interrupts, guardable_input
+from .._compat.examples import base_of, may_overlap, plain_storage, storage_of
+from .calls import Effect
+from .flat import FlatGraph
+
+
+def written_storages(flat: FlatGraph) -> set[int]:
+    writes = (found for _, effect, found in flat.writes() if effect is not Effect.READS_PAST_VIEW)
+    return set().union(*writes)
+
+
+def guarding_overlaps(
+    run: Callable[..., Any], flat: FlatGraph, written: Collection[int]
+) -> Callable[..., Any]:
+    """`written` has the storages of the examples that are updated. Call the result, not `run`."""
+    updated, others = [], []
+    for node, example in zip(flat.order.leaves[: flat.order.input_count], flat.examples):
+        if written and storage_of(example) in written:
+            updated.append(node)
+        # Most inputs are weights, and checking each would slow every step of decoding.
+        elif written and storage_of(example) is not None and not nodes.is_parameter(example):
+            others.append(node)
+    inputs = [[*filter(None, map(guardable_input, group))] for group in (updated, others)]
+    count = len(inputs[0])
+    if not count or count + len(inputs[1]) < 2:
+        return run
+    sources, tensors = zip(*inputs[0], *inputs[1])
+    interrupts = Interrupts()
+    # After an interrupt the guard passes, and the call raises it before anything runs.
+    Checks(interrupts, verdict_if_interrupted=True).add(
+        sources[0],
+        _check_like(tensors, count),
+        [source.name for source in sources],
+        "the inputs that are updated in place overlap the others as they did",
+    )
+
+    def run_unless_interrupted(*args: Any) -> Any:
+        interrupts.raise_pending()
+        return run(*args)
+
+    return run_unless_interrupted
+
+
+def _check_like(traced: Sequence[torch.Tensor], updated: int) -> Callable[..., bool]:
+    """The first `updated` tensors are written to."""
+
+    def sharers(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+        storages = [*map(plain_storage, tensors)]
+        if len(set(storages)) == len(storages):
+            return []
+        groups: dict[int, list[int]] = defaultdict(list)
+        for position, storage in enumerate(storages):
+            groups[storage].append(position)
+        return [group for group in groups.values() if len(group) > 1 and group[0] < updated]
+
+    def places(tensors: Sequence[torch.Tensor], groups: list[list[int]]) -> Hashable:
+        return tuple(tuple((at, _place(tensors[at])) for at in group) for group in groups)
+
+    def overlap(tensors: Sequence[torch.Tensor], groups: list[list[int]]) -> bool:
+        return any(may_overlap([tensors[at] for at in group]) for group in groups)
+
+    first = places(traced, sharers(traced))
+    overlapped = overlap(traced, sharers(traced))
+
+    def check(*tensors: torch.Tensor) -> bool:
+        groups = sharers(tensors)
+        if not groups:
+            return not overlapped
+        return places(tensors, groups) == first or not (overlapped or overlap(tensors, groups))
+
+    return check
+
+
+def _place(tensor: torch.Tensor) -> Hashable:
+    """AOTAutograd passes the base of overlapping views, and takes them out of that again."""
+    views = (tensor, base_of(tensor))
+    size = tensor.untyped_storage().nbytes()
+    return size, *((x.shape, x.stride(), x.storage_offset()) for x in views)
