@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firesteel._compat import cuda_graphs
 from firesteel._compat.runtime import reinterpret
-from firesteel.runtime import program
+from firesteel.runtime import loading
 from firesteel.runtime.cpu import CpuKernel
 from firesteel.runtime.tensors import LAUNCHER_NAMES
 from firesteel.targets import sequences
@@ -66,7 +66,7 @@ class FakeGraphs:
         def load_kernel(kernel):
             return lambda *args, launch=load(kernel): self.launch(launch, args)  # noqa: B008
 
-        monkeypatch.setattr(program, "LAUNCHER_NAMES", {**LAUNCHER_NAMES, "empty_cpu": allocate})
+        monkeypatch.setattr(loading, "LAUNCHER_NAMES", {**LAUNCHER_NAMES, "empty_cpu": allocate})
         monkeypatch.setattr(CpuKernel, "load", load_kernel)
         monkeypatch.setattr(sequences, "MOST_LAUNCHES", 1)
         monkeypatch.setattr(cuda_graphs, "DEVICE_TYPE", "cpu")

@@ -20,7 +20,7 @@ from .._compat.operators import operator_path
 from .._compat.sharded import is_dtensor, is_group_or_mesh
 from ..cache.key import DiskKey
 from ..job import SITE, Job
-from ..runtime import Program
+from ..runtime import Program, load
 from . import entries
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def _stored(key: DiskKey) -> Program | None:
     for payload in cache.open_store().read(key.name):
         try:
             program: Program = pickle.loads(payload)
-            program.load()
+            load(program)
         except Exception:
             log.debug("passing over cache entry %s", key, exc_info=True)
             continue

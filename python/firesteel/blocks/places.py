@@ -18,7 +18,8 @@ from torch.fx import GraphModule, Node
 from .._compat.runtime import is_profiling, profiler_range
 from ..job import SITE
 from ..runtime import Program
-from ..runtime.watching import KernelMismatch, Step, Stepper
+from ..runtime.program import Step
+from ..runtime.watching import KernelMismatch, Stepper
 from .flat import FlatGraph
 from .plan import Piece
 from .scope import Scope, Scopes

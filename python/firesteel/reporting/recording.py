@@ -17,7 +17,8 @@ from ..blocks import Instance
 from ..blocks.places import Place
 from ..ir.plan import Plan
 from ..runtime import Program
-from ..runtime.watching import Step, Stepper, Watcher
+from ..runtime.program import Step
+from ..runtime.watching import Stepper, Watcher
 from .costs import ProgramCosts, StepCosts, costs_of
 
 

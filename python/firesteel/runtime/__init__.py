@@ -1,5 +1,6 @@
 """Compiled programs and their loader. Nothing here imports a stage of the compiler."""
 
-from .program import Program, load, load_replayed
+from .loading import load, load_replayed
+from .program import Program
 
 __all__ = ["Program", "load", "load_replayed"]

@@ -7,26 +7,14 @@ found at each call: from the block's caller, or in backward from the autograd no
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from .._compat.autograd_nodes import next_node_number, nodes_since, running_node
-
-if TYPE_CHECKING:
-    from .program import Program
-
-
-class Step(NamedTuple):
-    """A launch of a kernel, or a call of an op's own kernel."""
-
-    name: str
-    line: int  # Of the launcher, counted from 0. The kernels of a sequence share one.
-    position: int  # Among the steps of the plan.
-    nodes: tuple[str, ...]  # The ATen nodes that it computes.
-
+from .program import Program, Step
 
 # Runs the launcher on its arguments, with each step inside the context that is made for it.
 Stepper = Callable[[list[Any], Callable[[Step], AbstractContextManager[Any]]], Sequence[Any]]
-Watcher = Callable[["Program", Stepper, list[Any]], Sequence[Any]]
+Watcher = Callable[[Program, Stepper, list[Any]], Sequence[Any]]
 FindWatcher = Callable[[], Watcher]
 
 

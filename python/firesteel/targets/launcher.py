@@ -15,9 +15,8 @@ from ..ir.layout import is_dense
 from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, View, leaves
 from ..ir.target import Launch
 from ..runtime.cpu import CpuKernel
-from ..runtime.program import CompiledKernel, KernelSequence, OperatorName, Program
+from ..runtime.program import CompiledKernel, KernelSequence, OperatorName, Program, Step
 from ..runtime.tensors import HUGE_PAGE
-from ..runtime.watching import Step
 from .layouts import Shape, shape_of, tensor_shapes
 from .memory_checks import memory_checks
 from .sequences import find_sequences, pack
