@@ -1,7 +1,8 @@
 """The weight's gradient of a depthwise convolution, as a loop with channels across the lanes."""
 
 from ..ir.plan import View
-from .images import CHANNELS_LAST, fresh, laid
+from .image_memory import fresh, laid
+from .images import CHANNELS_LAST
 from .loop import both
 from .op import Op
 from .patches import Geometry

@@ -1,7 +1,7 @@
 """Batches of images in memory: their dims are batch, channel, height and width."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 
@@ -9,9 +9,6 @@ from .._compat.examples import example_size
 from .._core.index import maximum
 from ..ir.kernel import Index
 from ..ir.plan import View
-
-if TYPE_CHECKING:
-    from .op import Op
 
 # The dims, from the largest stride to the smallest.
 Order = tuple[int, ...]
@@ -54,17 +51,3 @@ def order_of(example: Any) -> Order | None:
 
 def lies_in(x: View, order: Order) -> bool:
     return _same_strides(x.sizes, x.strides, strides_in(order, x.sizes))
-
-
-def fresh(
-    op: "Op", order: Order, sizes: Sequence[Index], dtype: torch.dtype = torch.float32
-) -> View:
-    """Memory for an image."""
-    return op.draft.temporary(dtype, op.device, tuple(sizes), strides_in(order, sizes))
-
-
-def laid(op: "Op", x: View, order: Order) -> View:
-    """It, or a copy of it, with just the strides of that order."""
-    if lies_in(x, order):
-        return x.restrided(x.sizes, strides_in(order, x.sizes))
-    return op.copy(fresh(op, order, x.sizes, x.dtype), x)

@@ -1,9 +1,10 @@
 """What a lowering writes a kernel with."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
+from torch.fx import Node
 
 from .._core.index import Expr, bounds, proves_le, var
 from ..ir.body import Body, pruned
@@ -14,10 +15,20 @@ from ..ir.plan import View, product
 from ..ir.value import Operand, Value, lift, where
 from .draft import Decline, Scalar
 
-if TYPE_CHECKING:
-    from .op import Op
-
 Coordinates = Sequence[Index]
+
+
+class LoweredOp(Protocol):
+    """What a loop needs of the op whose kernel it writes."""
+
+    node: Node
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def output(self, position: int | None = None) -> View: ...
+
+    def item(self, tensor: View) -> Index | Scalar: ...
 
 
 class Loop:
@@ -26,7 +37,7 @@ class Loop:
     Values come out of memory in their compute type, and are rounded to the tensor's going back.
     """
 
-    def __init__(self, op: "Op", sizes: Sequence[Index], inner: Collection[int]) -> None:
+    def __init__(self, op: LoweredOp, sizes: Sequence[Index], inner: Collection[int]) -> None:
         self.sizes = tuple(sizes)
         self.inner_dims = sorted({dim % len(sizes) for dim in inner}) if sizes else []
         self.outer_dims = [dim for dim in range(len(sizes)) if dim not in self.inner_dims]

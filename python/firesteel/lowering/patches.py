@@ -9,7 +9,8 @@ import torch
 from .._core.index import dot
 from ..ir.kernel import Index
 from ..ir.plan import Call, View, product
-from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, fresh, laid, lies_in
+from .image_memory import fresh, laid
+from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, lies_in
 from .loop import Loop, both
 from .op import Op
 from .shapes import typical

@@ -18,13 +18,13 @@ from ..._compat.global_state import cpu_float32_is_exact
 from ...ir.plan import Ref, View, leaves, product
 from .. import depthwise, patches
 from ..draft import Layouts
+from ..image_memory import laid
 from ..images import (
     CHANNELS_LAST,
     CONTIGUOUS,
     Order,
     is_for_cudnn,
     is_image,
-    laid,
     lies_in,
     order_of,
     strides_in,
