@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.reporting.report import Block, Cost, ModuleCost, Moment, Report
+from firesteel.reporting.findings import Block, Cost, ModuleCost, Moment
+from firesteel.reporting.report import Report
 from tests.reporting.models import Layer, Stack, line_of
 
 

@@ -9,8 +9,9 @@ from ..blocks import Instance, difference
 from ..blocks.calls import call_name
 from ..blocks.places import main_module
 from ..graph.provenance import module_path
+from .findings import Block, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Work
 from .recording import Event, Recording
-from .report import Block, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Report, Work
+from .report import Report
 
 # A block is compared with this many of those that are used most.
 _USUAL_BLOCKS = 8

@@ -3,12 +3,12 @@
 import jinja2
 
 from . import wording
-from .report import Report
+from .findings import Findings
 
 _PLOT_BARS = 500
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.sharded import is_dtensor
-from .report import Sharding
+from .findings import Sharding
 
 
 def shardings(candidates: Iterable[Any]) -> list[Sharding]:

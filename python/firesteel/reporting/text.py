@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from . import wording as say
-from .report import Cost, Report, Work
+from .findings import Cost, Findings, Work
 
 _WIDTH = 120
 _ROWS = 12
@@ -18,7 +18,7 @@ _MODULE_ROWS = 30
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     out = io.StringIO()
     console = Console(file=out, width=_WIDTH, color_system=None, force_jupyter=False)
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .report import Block, Collective, Line, ModuleCost, Moment, Sharding
+from .findings import Block, Collective, Line, ModuleCost, Moment, Sharding
 
 WHOLE = "(all)"
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^)]*')
