@@ -34,6 +34,7 @@ def test_a_storage_must_reach_the_last_element(kind):
         lambda x: x.double() @ x.double(),
         lambda x: x[1:].sort().values,
         lambda x: x.zero_(),
+        lambda x: torch.poisson(x) * 0,
     ],
 )
 def test_a_freed_input_raises_and_works_once_it_is_back(function):
@@ -67,6 +68,14 @@ def test_a_replay_does_not_read_a_freed_tensor(freed, monkeypatch):
     args[freed].untyped_storage().resize_(0)
     with FREED:
         ours(*args)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn])
+def test_a_freed_input_that_no_kernel_can_address_raises(dtype):
+    x = torch.ones(8).to(dtype)
+    x.untyped_storage().resize_(0)
+    with FREED:
+        compiled(torch.clone)(x)
 
 
 def test_a_tensor_freed_before_backward_raises():

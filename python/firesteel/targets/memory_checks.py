@@ -1,8 +1,10 @@
 """Where a launcher checks that its inputs still have their memory, which FSDP for one frees."""
 
+import torch
+
 from .._compat.operators import is_operator
 from ..ir.kernel import Kernel
-from ..ir.plan import Allocate, Call, Plan, Step, View, leaves
+from ..ir.plan import Allocate, Call, Plan, Ref, Step, View, leaves
 
 
 def memory_checks(plan: Plan) -> dict[int, list[str]]:
@@ -13,16 +15,21 @@ def memory_checks(plan: Plan) -> dict[int, list[str]]:
     checks: dict[int, dict[str, None]] = {}
     start = 0
     for position, step in enumerate(plan.steps):
-        if isinstance(step, Call) and step.kind == "fallback" and not step.pure:
+        if isinstance(step, Call) and _may_resize(step):
             start = position + 1
             continue
-        for name in sorted(_touched(step)):
+        for name in sorted(_touched(plan, step)):
             if plan.buffers[name].source in ("input", "constant"):
                 checks.setdefault(start, {})[name] = None
     return {position: list(names) for position, names in checks.items()}
 
 
-def _touched(step: Step) -> set[str]:
+def _may_resize(call: Call) -> bool:
+    only_draws = is_operator(call.target) and torch.Tag.nondeterministic_seeded in call.target.tags
+    return call.kind == "fallback" and not (call.pure or only_draws)
+
+
+def _touched(plan: Plan, step: Step) -> set[str]:
     """The buffers whose elements it reads or writes."""
     if isinstance(step, Allocate):
         return {step.reuses} if step.reuses else set()
@@ -33,4 +40,12 @@ def _touched(step: Step) -> set[str]:
     name = step.target.__name__.partition(".")[0] if is_operator(step.target) else ""
     if name.startswith(("sym_", "new_")) or name.endswith("_like"):
         return set()
-    return {x.buffer for x in leaves((step.args, step.kwargs)) if isinstance(x, View)}
+    arguments = [*leaves((step.args, step.kwargs))]
+    # A ref may also be a sparse or a quantized tensor, whose sizes do not give its storage's.
+    refs = [plan.buffers.get(x.name) for x in arguments if isinstance(x, Ref)]
+    return {x.buffer for x in arguments if isinstance(x, View)} | {
+        buffer.name
+        for buffer in filter(None, refs)
+        if buffer.dtype.is_complex
+        or (buffer.dtype.is_floating_point and buffer.dtype.itemsize == 1)
+    }
