@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ._compat.registrations import is_shipped
+from ._compat.registrations import is_from_torch_ops, is_shipped
 
 # Past this many objects, a function refers to too much to be told apart quickly.
 MAX_OBJECTS = 20_000
@@ -116,7 +116,7 @@ def _object_parts(item: Any) -> Iterable[Any]:
         return (item.__wrapped__,)
     if isinstance(item, torch.Tensor):
         return _tensor_parts(item)
-    if type(item).__module__ == "torch._ops" or hasattr(type(item), "py_impl"):
+    if is_from_torch_ops(item) or hasattr(type(item), "py_impl"):
         return (_operator_name(item),)
     try:
         reducer = copyreg.dispatch_table.get(type(item))
@@ -222,7 +222,7 @@ def _library_member(value: object, names: list[str]) -> object:
     if isinstance(value, types.FunctionType):
         return None if is_users or _library(value.__globals__.get("__name__", "")) else value
     is_data = type(value) in (*_LITERALS, tuple, list, dict, set)
-    return value if is_data or type(value).__module__ == "torch._ops" else None
+    return value if is_data or is_from_torch_ops(value) else None
 
 
 def _refuse_file_readers(names: list[str]) -> None:

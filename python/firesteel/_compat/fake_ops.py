@@ -66,3 +66,7 @@ def bind_fresh_sizes(mode: FakeTensorMode, value: Any, former: dict[Any, Any]) -
                 break
         bindings[symbol] = path
     return bindings
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased

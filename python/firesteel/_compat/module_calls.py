@@ -6,6 +6,8 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
 MODULE_CALL = nn.Module._call_impl.__code__
+# The method by which `nn.DataParallel` copies a module for each device.
+REPLICATE = nn.Module._replicate_for_data_parallel.__name__
 
 
 def uncompiled(f: Any) -> Any:

@@ -63,3 +63,8 @@ def _is_torchs(overload: str, key: str, file: str) -> bool:
         # torch gives its collectives their derivatives in this way.
         return key in ("Autograd", "Meta") and not overload.startswith("aten::")
     return is_in_torch(file) or bool(_TORCH_SOURCES.search(file))
+
+
+def is_from_torch_ops(value: object) -> bool:
+    """Whether it is an operator, a packet of them or a namespace of `torch.ops`."""
+    return type(value).__module__ == "torch._ops"

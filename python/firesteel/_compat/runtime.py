@@ -1,4 +1,6 @@
-"""torch's cheapest ways to allocate, to view and to be profiled."""
+"""What running code needs of torch: cheap ways to allocate, to view, to be called and profiled."""
+
+import importlib
 
 import torch
 from torch.autograd import profiler
@@ -23,3 +25,13 @@ def is_profiling() -> bool:
 def backward_keeps_graph() -> bool:
     """While backward runs: whether it was asked to retain the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def mark_boxed(function: object) -> None:
+    """Tell AOTAutograd that the function takes one list of its arguments."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+
+
+def import_dynamo() -> None:
+    """Pay now for what the first `torch.compile` would import."""
+    importlib.import_module("torch._dynamo")

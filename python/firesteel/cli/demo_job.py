@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo  # Every backend needs it, so no backend is charged for it.
 import transformers
 
+from .._compat.runtime import import_dynamo
 from .timing import seconds_per_call
 
 # Charles Dickens, A Tale of Two Cities.
@@ -23,6 +23,7 @@ TEXT = (
 
 class Job:
     def __init__(self, name: str, compiler: str, device: str | None) -> None:
+        import_dynamo()  # Every backend needs it, so no backend is charged for it.
         self._compiler = compiler
         self._device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -15,6 +15,7 @@ from .._compat.fake_ops import (
     bind_fresh_sizes,
     fake_mode_of,
     faking,
+    is_erased,
 )
 from .._compat.subgraph_calls import subgraph_calls
 from .._core.graph import EditTracker
@@ -75,7 +76,7 @@ class FakeUpdater:
     def _find_edits(self) -> None:
         nodes = self.gm.graph.nodes
         edited, revalued = self._tracker.scan(nodes)
-        self._stale = {node for node in self._stale if not node._erased}
+        self._stale = {node for node in self._stale if not is_erased(node)}
         self._stale.update(edited, revalued, *(node.users for node in revalued))
         for node in edited:
             if node.meta.get("unbacked_bindings"):

@@ -7,11 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, KeysView, Mapping
 from typing import Any
 
-from .._compat.dynamo_calls import HOOK_TABLES
-
 CONTAINERS = (list, tuple, dict, OrderedDict, set)
-# The dicts in which a module keeps its parts.
-TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
 # The value of a slot or a cell that is not set.
 UNSET = object()
 

@@ -12,6 +12,7 @@ from torch import fx
 from .._compat.dynamo_calls import Variable
 from .._compat.dynamo_reads import Reads, Real, Reals, node_of
 from .._compat.examples import example_of
+from .._compat.tensor_attributes import PRIVATE_TENSOR_STATE
 from .anatomy import within
 from .plan import Plan
 from .stand_in import StandIn
@@ -19,10 +20,9 @@ from .values import CannotShare, Values
 
 # Dynamo answers these from a fake tensor, and neither a layer's check nor a call's key has them.
 _UNCOMPARED = frozenset(
-    {"_base", "_is_view", "_version", "grad_fn", "is_inference", "is_leaf", "output_nr"}
-    | {"_grad", "_is_zerotensor", "grad", "grad_dtype", "retains_grad"}
-    | {"_cdata", "const_data_ptr", "data_ptr", "storage", "storage_offset", "untyped_storage"}
-    | {"_is_alias_of", "is_pinned", "is_set_to", "is_shared"}
+    {"grad_fn", "is_inference", "is_leaf", "output_nr", "grad", "grad_dtype", "retains_grad"}
+    | {"const_data_ptr", "data_ptr", "storage", "storage_offset", "untyped_storage"}
+    | {"is_pinned", "is_set_to", "is_shared", *PRIVATE_TENSOR_STATE}
     | {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 )
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from .._compat.examples import plain_storage
-from .anatomy import CONTAINERS, TABLES, attributes_of, contents, fields_of, read
+from .._compat.module_tables import TABLES
+from .anatomy import CONTAINERS, attributes_of, contents, fields_of, read
 from .footprint import Footprint
 from .kv_cache import OwnIndex
 from .stand_in import StandIn

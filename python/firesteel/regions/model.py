@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from .._compat.dynamo_calls import lookup_backend, serve_call_handlers, without_ddp_split
+from .._compat.module_calls import REPLICATE
 from .plan import find_layers
 from .sharing import SharingBackend
 
@@ -98,7 +99,7 @@ def _subclass_of(original: type[nn.Module]) -> Any:
         return compile_model(copy.deepcopy(self._compiled.model, memo), self._compiled.options)
 
     def replicate(self: Any) -> nn.Module:
-        return self._compiled.model._replicate_for_data_parallel()
+        return getattr(self._compiled.model, REPLICATE)()
 
     # Hugging Face's `generate` would compile the model again, with Inductor.
     def get_compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +123,7 @@ def _subclass_of(original: type[nn.Module]) -> Any:
         "__new__": new,
         "__reduce_ex__": reduce,
         "__deepcopy__": deepcopy,
-        "_replicate_for_data_parallel": replicate,
+        REPLICATE: replicate,
     }
     for method in (get_compiled_call, get_encoder):
         if hasattr(original, "generate") and hasattr(original, method.__name__):

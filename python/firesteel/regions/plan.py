@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .._compat.module_tables import child_table, parameter_table
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -52,7 +54,7 @@ def find_layers(model: nn.Module) -> Plan:
 
 def _children(module: nn.Module) -> list[nn.Module]:
     """Unlike `children()`, this lists a module that is held twice twice."""
-    return [child for child in vars(module)["_modules"].values() if child is not None]
+    return [child for child in child_table(module).values() if child is not None]
 
 
 def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
@@ -66,7 +68,7 @@ def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
         for cls in type(module).__mro__
     )
     in_stack = isinstance(parent, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
-    return in_stack and not is_builtin and bool(vars(module)["_parameters"])
+    return in_stack and not is_builtin and bool(parameter_table(module))
 
 
 class _Builds:
@@ -97,7 +99,7 @@ class _Builds:
         kinds = [self.kind[id(child)] for child in children]
         shapes = tuple(
             None if weight is None or nn.parameter.is_lazy(weight) else weight.shape
-            for weight in vars(module)["_parameters"].values()
+            for weight in parameter_table(module).values()
         )
         build = (type(module), tuple(kinds), shapes)
         self.kind[id(module)] = self._kinds.setdefault(build, len(self._kinds))

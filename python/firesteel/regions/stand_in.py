@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.tensor_attributes import without_dynamos_marks
 from .anatomy import CONTAINERS, UNSET, attributes_of, contents, fields_of, is_plain, read
 from .values import CannotShare
 
@@ -156,5 +157,5 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
             alias = nn.Parameter(alias, tensor.requires_grad)
         else:
             alias.requires_grad_(tensor.requires_grad)
-    vars(alias).update({k: v for k, v in vars(tensor).items() if not k.startswith("_dynamo")})
+    vars(alias).update(without_dynamos_marks(tensor))
     return alias

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from .._compat.runtime import is_profiling, profiler_range
+from .._compat.runtime import is_profiling, mark_boxed, profiler_range
 from .._core import launch
 from .program import Boxed, Loadable, Program
 from .replay import Replayer
@@ -40,7 +40,7 @@ def load(program: Program) -> Boxed:
         return watched(args) if is_profiling() else plain(args)
 
     call = watched if program.is_always_watched else unwatched
-    call._boxed_call = True  # type: ignore[attr-defined]
+    mark_boxed(call)
     return call
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.runtime import mark_boxed
 from .stamps import Stamp
 from .tensors import conform, require_memory
 
@@ -116,5 +117,5 @@ def with_prologue(
             args += memo.results([args[position] for position in positions])
         return run(args)
 
-    run_frozen._boxed_call = True  # type: ignore[attr-defined]
+    mark_boxed(run_frozen)
     return run_frozen

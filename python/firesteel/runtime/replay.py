@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._compat import cuda_graphs
-from .._compat.runtime import is_unallocated_zeros
+from .._compat.runtime import is_unallocated_zeros, mark_boxed
 from .lanes import Lane, Pool, Recorded, Shelf, lane_of
 from .recording import ALIGNMENT, Recording, staging_for, storage_address
 from .tensors import require_memory
@@ -59,7 +59,7 @@ class BaseReplayer(ABC, Generic[Recorded]):
 
     def __init__(self, run: Boxed, capture: Capture) -> None:
         assert capture.device is not None
-        self._boxed_call = True
+        mark_boxed(self)
         self._run, self._device, self._capture = run, capture.device, capture
         self._pinned = capture.written | capture.addressed
         # The inputs of which only the address can change, and the others. A first call tells.

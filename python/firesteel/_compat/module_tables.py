@@ -1,0 +1,15 @@
+"""The dicts in which a module keeps its parts."""
+
+from torch import nn
+
+from .dynamo_calls import HOOK_TABLES
+
+TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return vars(module)["_modules"]
+
+
+def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return vars(module)["_parameters"]
