@@ -8,10 +8,6 @@
     `weights` are the positions of the inputs to freeze, and `key` has to cover them.
     It counts kernels, fallback and library ops, and cache hits and misses.
 
-`ambient_key(options, device_types) -> str`
-    Everything beside a graph and its inputs that decides what it compiles to. Two blocks share
-    their code only if both `key` and this are equal.
-
 `CompiledBlock`
     `call(*args)` runs the block and returns a sequence.
     `admits(example_inputs)` says whether another instance of the block may run it, and if so
@@ -21,7 +17,6 @@
     `programs` holds the inference Program, or the forward and the backward.
 """
 
-from .ambient import ambient_key
 from .block import CompiledBlock, compile_block
 
-__all__ = ["CompiledBlock", "ambient_key", "compile_block"]
+__all__ = ["CompiledBlock", "compile_block"]

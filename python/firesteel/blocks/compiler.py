@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from .. import aot
+from ..cache.key import Keyed, memory_key
 from ..options import Options
 from ..runtime.watching import FindWatcher
 from ..session import Session
@@ -159,7 +160,8 @@ class _BlockTable:
         self._session = session
         # Asking each tensor for its device would take longer than all the rest.
         accelerator = torch.accelerator.current_accelerator()
-        self._ambient = aot.ambient_key(options, [accelerator.type if accelerator else "cuda"])
+        device_types = [accelerator.type if accelerator else "cuda"]
+        self._ambient = memory_key(Keyed.BLOCK_IN_MEMORY, device_types, options)
         self._of_this_graph: dict[Hashable, list[aot.CompiledBlock]] = {}
 
     def find(self, text: str, examples: Sequence[Any]) -> aot.CompiledBlock | None:
