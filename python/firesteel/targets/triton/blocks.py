@@ -117,7 +117,10 @@ def _along_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
         step = min(length, 2 * _ROW_STEP)  # Few programs: each needs more loads in flight.
     filling = _round_down(rows // (2 * gpu.multiprocessors))
     together = _clamp(filling, _WARP * tiling.vector // step, 1024 // step) or 1
-    return _with_rows(tiling, together, step, may_persist, per_thread=8)
+    # Each thread pays for each reduction's shuffles, which outweigh the work on one 16-bit vector.
+    is_full = step >= 1024 and rows >= 2 * gpu.multiprocessors
+    per_thread = max(8, 2 * tiling.vector) if is_full else 8
+    return _with_rows(tiling, together, step, may_persist, per_thread)
 
 
 def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
