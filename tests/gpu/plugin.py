@@ -58,7 +58,8 @@ def pytest_runtest_makereport(item):
 
 def pytest_runtest_teardown(item):
     """A worker whose context a test has spoilt makes way for a new one."""
-    if hasattr(item.config, "workerinput") and torch.cuda.is_initialized():
+    is_worker = hasattr(item.config, "workerinput")
+    if is_worker and item.get_closest_marker("gpu") and torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
         except RuntimeError:
