@@ -50,6 +50,17 @@ class Part(NamedTuple):
     is_local: Callable[[object], bool] = lambda value: False
 
 
+@functools.cache
+def source_digest(package: Path) -> str:
+    """Hash a package by contents rather than by dates or places, so that a copy is the same."""
+    digest = hashlib.sha256()
+    for path in sorted([*package.rglob("*.py"), *package.glob("*.so")]):
+        content = path.read_bytes()
+        digest.update(f"{path.relative_to(package)} {len(content)}\n".encode())
+        digest.update(content)
+    return digest.hexdigest()
+
+
 def _unique_if_unnamed(digest: str | None) -> str | uuid.UUID:
     """Make no two keys equal under code that cannot be told from other code."""
     return uuid.uuid4() if digest is None else digest
@@ -139,7 +150,8 @@ def disk_key(
     if torch.compiler.config.force_disable_caches:
         log.debug("no disk cache: force_disable_caches is set")
         return None
-    request, texts = Request(sorted(device_types), options), {}
+    request = Request(sorted(device_types), options)
+    texts: dict[str, str] = {}
     for part in _PARTS_OF[keyed]:
         value = part.read(request)
         if part.is_local(value):
@@ -161,14 +173,3 @@ def _shortened(text: str) -> str:
     if len(text) <= _LONGEST_TEXT_SHOWN:
         return text
     return "#" + hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-@functools.cache
-def source_digest(package: Path) -> str:
-    """Hash a package by contents rather than by dates or places, so that a copy is the same."""
-    digest = hashlib.sha256()
-    for path in sorted([*package.rglob("*.py"), *package.glob("*.so")]):
-        content = path.read_bytes()
-        digest.update(f"{path.relative_to(package)} {len(content)}\n".encode())
-        digest.update(content)
-    return digest.hexdigest()
