@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -40,6 +41,52 @@ def test_a_training_step_is_undone(cache_dir):
     assert firesteel.stats() == stats
     assert not cache_dir.exists()
     pending.backward()
+
+
+class Counter:
+    calls = 0
+
+
+def test_what_cannot_be_undone_happens_once(tmp_path):
+    log, numbers, array, op_calls = tmp_path / "log", iter(range(9)), numpy.zeros(1), iter(range(9))
+
+    @torch.library.custom_op("explained::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        return x + next(op_calls)
+
+    counted.register_fake(torch.empty_like)
+
+    @torch.compiler.disable
+    def note():
+        with log.open("a") as file:
+            file.write(f"call {next(numbers)}")
+        Counter.calls += 1
+        array[0] += numpy.random.rand()
+
+    def f(x):
+        note()
+        return counted(x.sin())
+
+    drawn = numpy.random.get_state()[1:3]
+    firesteel.explain(f, torch.ones(2))
+    assert (log.read_text(), next(numbers), next(op_calls)) == ("call 0", 1, 1)
+    assert (Counter.calls, array[0]) == (0, 0)
+    numpy.testing.assert_equal(numpy.random.get_state()[1:3], drawn)
+
+
+def test_timing_a_block_again_leaves_the_call_as_it_is():
+    seen = bytearray()
+
+    @torch.compiler.disable
+    def note(x):
+        seen.extend(x.byte().tolist())
+
+    def f(x):
+        note(x.add_(1))
+        note(x.add_(1))
+
+    firesteel.explain(f, torch.zeros(1))
+    assert list(seen) == [1, 2]
 
 
 def test_the_graph_behind_an_argument_is_left_alone():

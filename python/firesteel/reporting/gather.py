@@ -10,7 +10,7 @@ from ..blocks.calls import call_name
 from ..blocks.places import main_module
 from ..graph.provenance import module_path
 from .findings import Block, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Work
-from .recording import Event, Recording
+from .recording import Recording
 from .report import Report
 
 # A block is compared with this many of those that are used most.
@@ -34,8 +34,8 @@ def gather(
     }
     works: dict[Hashable, Work] = {}
     own: dict[str, ModuleCost] = defaultdict(ModuleCost)
-    for event, seconds in zip(recording.runs[-1], _best_times(recording.runs)):
-        program, step, costs = event.program, event.step, event.costs
+    for event in recording.events:
+        program, step, costs, seconds = event.program, event.step, event.costs, event.seconds
         is_backward = program.role == "backward"
         origins = event.place.origins(program, step)
         modules = [origin.module for origin in origins.values()] or [event.place.module]
@@ -84,13 +84,6 @@ def _communicates(target: object) -> bool:
     """Whether communicating is what this call of the user's is for."""
     name = operator_name(target) if operator_path(target) else call_name(target)
     return name.startswith(("_c10d", "c10d", "_dtensor.")) or name in _REDISTRIBUTIONS
-
-
-def _best_times(runs: list[list[Event]]) -> list[float]:
-    """Of each step of the last run, over the runs that took the same steps."""
-    steps = [event.step for event in runs[-1]]
-    alike = [run for run in runs if [event.step for event in run] == steps]
-    return [min(event.seconds for event in events) for events in zip(*alike)]
 
 
 def _graph_break(message: str, stack: list[traceback.FrameSummary]) -> GraphBreak:

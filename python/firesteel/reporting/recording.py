@@ -1,5 +1,6 @@
 """The observer of a session: what it compiled, and each step that then ran."""
 
+import copy
 import dataclasses
 import functools
 import time
@@ -21,6 +22,8 @@ from ..runtime.program import Step
 from ..runtime.watching import Stepper, Watcher
 from .costs import ProgramCosts, StepCosts, costs_of
 
+_REPEATS = 3
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -35,23 +38,17 @@ class Event:
 
 class Recording:
     def __init__(self) -> None:
-        self.runs: list[list[Event]] = []
-        # Those of the first call, with blocks numbered across its graphs.
+        self.events: list[Event] = []
+        # With blocks numbered across the graphs.
         self.graphs: list[list[Instance]] = []
-        self._is_first_call = True
+        # Spent in running programs and in timing them.
+        self.seconds = 0.0
         self._blocks: dict[int, tuple[int, CompiledBlock]] = {}
         self._costs: dict[int, tuple[ProgramCosts, Program]] = {}
         self._roles: set[str] = set()
         self._storages: set[int] = set()
         self._carried = 0
         self._depth = 0
-
-    def start_run(self) -> None:
-        self.runs.append([])
-        self._roles.clear()
-
-    def finish_compiling(self) -> None:
-        self._is_first_call = False
 
     def awaits_backward(self) -> bool:
         return "forward" in self._roles and "backward" not in self._roles
@@ -62,18 +59,44 @@ class Recording:
         self._costs[id(program)] = costs_of(program, gm, plan, kernel_texts), program
 
     def cut(self, instances: list[tuple[Instance, CompiledBlock]]) -> None:
-        if self._is_first_call:
-            self.graphs.append([])
-            for instance, block in instances:
-                number, _ = self._blocks.setdefault(id(block), (len(self._blocks), block))
-                self.graphs[-1].append(dataclasses.replace(instance, block=number))
+        self.graphs.append([])
+        for instance, block in instances:
+            number, _ = self._blocks.setdefault(id(block), (len(self._blocks), block))
+            self.graphs[-1].append(dataclasses.replace(instance, block=number))
 
     def watcher(self, place: Place) -> Watcher:
         return functools.partial(self._run, place)
 
     def _run(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
-        costs, _ = self._costs[id(program)]
+        if self._depth:  # The results of a branch or a loop are buffers of the program around it.
+            return self._time(place, program, run, args)
+        start, first = time.perf_counter(), len(self.events)
         self._roles.add(program.role)
+        copies = _copied(args)
+        results = self._time(place, program, run, args)
+        events = self.events[first:]
+        del self.events[first:]
+        if all(map(_has_no_outside_effect, events)) and not any(map(_has_state, copies)):
+            for _ in range(_REPEATS):
+                events = _quicker(events, self._repeat(place, program, run, _copied(copies)))
+        self.events += events
+        for result, is_new in zip(results, self._costs[id(program)][0].allocates):
+            if is_new:
+                self._carry(result.untyped_storage())
+        self.seconds += time.perf_counter() - start
+        return results
+
+    def _repeat(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> list[Event]:
+        """A first launch is slow, so the program runs again. None of the user's code does."""
+        first, gpus = len(self.events), self._costs[id(program)][0].gpus
+        with torch.random.fork_rng(devices=gpus):
+            self._time(place, program, run, args)
+        events = self.events[first:]
+        del self.events[first:]
+        return events
+
+    def _time(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+        costs, _ = self._costs[id(program)]
 
         def now() -> float:
             for device in costs.gpus:
@@ -85,18 +108,13 @@ class Recording:
             own = costs.steps[step.position]
             memory, start = self._carried + own.bytes_held, now()
             yield
-            self.runs[-1].append(Event(place, program, step, own, now() - start, memory))
+            self.events.append(Event(place, program, step, own, now() - start, memory))
 
         self._depth += 1
         try:
-            results = run(args, around)
+            return run(args, around)
         finally:
             self._depth -= 1
-        # The results of a branch or a loop are buffers of the program around it.
-        for result, is_new in zip(results, costs.allocates if self._depth == 0 else ()):
-            if is_new:
-                self._carry(result.untyped_storage())
-        return results
 
     def _carry(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._storages:
@@ -107,3 +125,28 @@ class Recording:
     def _drop(self, identity: int, size: int) -> None:
         self._storages.discard(identity)
         self._carried -= size
+
+
+def _copied(args: list[Any]) -> list[Any]:
+    """With the same strides and offsets, and sharing memory as they do."""
+    memo: dict[int, Any] = {}
+    detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+    return [copy.deepcopy(x, memo) if isinstance(x, torch.Tensor) else x for x in detached]
+
+
+def _has_state(argument: object) -> bool:
+    return not isinstance(argument, torch.Tensor | int | float | None)
+
+
+def _has_no_outside_effect(event: Event) -> bool:
+    if event.costs.kind != "fallback":
+        return event.costs.kind in ("kernel", "library")
+    name = event.step.name
+    return name.startswith(("aten.", "prims.")) and not name.startswith("aten._print")
+
+
+def _quicker(events: list[Event], again: list[Event]) -> list[Event]:
+    if [event.step for event in events] != [event.step for event in again]:
+        return events
+    pairs = zip(events, again)
+    return [dataclasses.replace(a, seconds=min(a.seconds, b.seconds)) for a, b in pairs]

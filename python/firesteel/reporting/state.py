@@ -18,10 +18,10 @@ _LIBRARIES = sys.stdlib_module_names | {"firesteel"}
 
 
 class Snapshot:
-    """Follows containers, attributes, closures, and the globals that the user's functions name.
+    """Follows containers, attributes, closures, the user's classes and the globals that they name.
 
-    It holds a copy of each tensor that it finds. Objects of the standard library, such as loggers
-    and queues, are left out.
+    It holds a copy of each tensor and array that it finds. Objects of the standard library, such
+    as loggers and queues, are left out.
     """
 
     def __init__(self, *roots: object) -> None:
@@ -29,6 +29,8 @@ class Snapshot:
         self._undo: list[Callable[[], object]] = [
             functools.partial(random.setstate, random.getstate())
         ]
+        if (drawn := sys.modules.get("numpy.random")) is not None:
+            self._undo.append(functools.partial(drawn.set_state, drawn.get_state()))
         self.add([torch.default_generator, *torch.cuda.default_generators, *roots])
 
     def add(self, roots: Iterable[object]) -> None:
@@ -53,6 +55,10 @@ class Snapshot:
             self._undo.append(functools.partial(_restore_storage, value, value.clone()))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))
+        elif type(value) is random.Random:
+            self._undo.append(functools.partial(value.setstate, value.getstate()))
+        elif str(type(value).__module__).partition(".")[0] == "numpy":
+            self._keep_numpy(value)
         elif isinstance(value, FunctionType):
             return self._keep_function(value)
         elif isinstance(value, MethodType):
@@ -61,9 +67,21 @@ class Snapshot:
             return value.func, value.args, value.keywords
         elif isinstance(value, CellType):
             return self._keep_attributes(value, ["cell_contents"])
-        elif not isinstance(value, type | ModuleType):
+        elif isinstance(value, type):
+            return self._keep_class(value)
+        elif not isinstance(value, ModuleType):
             return [*self._keep_items(value), *self._keep_object(value)]
         return ()
+
+    def _keep_numpy(self, value: Any) -> None:
+        numpy = sys.modules["numpy"]
+        if type(value) is numpy.ndarray and value.flags.writeable:
+            self._undo.append(functools.partial(numpy.copyto, value, value.copy()))
+        elif isinstance(value, numpy.random.RandomState):
+            self._undo.append(functools.partial(value.set_state, value.get_state()))
+        elif isinstance(value, numpy.random.Generator):
+            bits = value.bit_generator
+            self._undo.append(functools.partial(setattr, bits, "state", bits.state))
 
     def _keep_items(self, value: Any) -> list[object]:
         if isinstance(value, dict):
@@ -85,7 +103,30 @@ class Snapshot:
             if type(member).__name__ == "member_descriptor"
         ]
         forward = kind.forward if isinstance(value, torch.nn.Module) else None
-        return [getattr(value, "__dict__", None), forward, *self._keep_attributes(value, slots)]
+        return [
+            getattr(value, "__dict__", None),
+            kind,
+            forward,
+            *self._keep_attributes(value, slots),
+        ]
+
+    def _keep_class(self, cls: type) -> list[object]:
+        if not _is_users(sys.modules.get(cls.__module__)):
+            return []
+        saved = {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+
+        def undo() -> None:
+            for name in {name for name in vars(cls) if not name.startswith("__")} - saved.keys():
+                delattr(cls, name)
+            for name, old in saved.items():
+                if vars(cls).get(name, _ABSENT) is not old:
+                    setattr(cls, name, old)
+
+        self._undo.append(undo)
+        members = (
+            x.__func__ if type(x) in (classmethod, staticmethod) else x for x in vars(cls).values()
+        )
+        return [*members, *cls.__bases__]
 
     def _keep_attributes(self, owner: object, names: Iterable[str]) -> list[object]:
         saved = {name: _attribute(owner, name) for name in names}
@@ -99,13 +140,17 @@ class Snapshot:
         return list(saved.values())
 
     def _keep_function(self, function: FunctionType) -> list[object]:
-        scope, file = function.__globals__, function.__code__.co_filename
-        is_installed = "site-packages" in file or "dist-packages" in file
-        is_users = not (is_installed or _is_library(scope.get("__name__")))
-        names = _names_in(function.__code__) if is_users else set()
-        saved = {name: scope[name] for name in names if name in scope}
-        self._undo.append(functools.partial(scope.update, saved))
-        return [*saved.values(), function.__closure__, function.__defaults__]
+        found: list[object] = [function.__closure__, function.__defaults__]
+        scope = function.__globals__
+        if _is_installed(scope.get("__name__"), function.__code__.co_filename):
+            return found
+        names = _names_in(function.__code__)
+        modules = [vars(scope[name]) for name in names if _is_users(scope.get(name))]
+        for namespace in (scope, *modules):
+            saved = {name: namespace[name] for name in names if name in namespace}
+            self._undo.append(functools.partial(namespace.update, saved))
+            found += saved.values()
+        return [*found, vars(function)]
 
     def _keep_tensor(self, tensor: torch.Tensor) -> list[object]:
         if torch.nn.parameter.is_lazy(tensor):
@@ -140,6 +185,17 @@ class Snapshot:
 
 def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_installed(module: object, file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file or _is_library(module)
+
+
+def _is_users(module: object) -> bool:
+    """Whether it is a module of the user's own."""
+    if not isinstance(module, ModuleType):
+        return False
+    return not _is_installed(module.__name__, vars(module).get("__file__") or "")
 
 
 def _attribute(owner: object, name: str) -> object:

@@ -22,11 +22,9 @@ from .report import Report
 from .shards import shardings
 from .state import Snapshot
 
-_TIMED_RUNS = 3
-
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Compile `f` afresh, run it on these arguments, and undo what it changed.
+    """Compile `f` afresh, call it once on these arguments, and undo what it changed.
 
     If it returns tensors that require a gradient, their backward is run too.
     """
@@ -37,30 +35,21 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     backend = _Backend(recording, snapshot)
     entry, leading = _entry(f)
 
-    def run() -> None:
-        recording.start_run()
-        try:
-            given = [*map(_expendable, args)]
-            named = {name: _expendable(value) for name, value in kwargs.items()}
-            first = next_node_number()
-            results = compiled(*leading, *given, **named)
-            if recording.awaits_backward():
-                _run_backward(results, first)
-        finally:
-            snapshot.restore()
-
     try:
-        with dynamo_visit.visiting():
+        given = [*map(_expendable, args)]
+        named = {name: _expendable(value) for name, value in kwargs.items()}
+        with dynamo_visit.visiting(), dynamo_visit.graph_breaks() as breaks:
             compiled = dynamo_visit.compile_apart(entry, backend)
-            with dynamo_visit.graph_breaks() as breaks:
-                start = time.perf_counter()
-                run()
-                first_call = time.perf_counter() - start
-            seconds = backend.session.recorder.snapshot().seconds
-            rest = first_call - sum(seconds.values()) - sum(e.seconds for e in recording.runs[0])
-            recording.finish_compiling()
-            for _ in range(_TIMED_RUNS):
-                run()
+            start, first = time.perf_counter(), next_node_number()
+            try:
+                results = compiled(*leading, *given, **named)
+                if recording.awaits_backward():
+                    _run_backward(results, first)
+                elapsed = time.perf_counter() - start
+            finally:
+                snapshot.restore()
+        seconds = backend.session.recorder.snapshot().seconds
+        rest = elapsed - sum(seconds.values()) - recording.seconds
         name = getattr(f, "__qualname__", type(f).__name__)
         report = gather(name, recording, {"dynamo": max(rest, 0), **seconds}, breaks)
         report.shardings = shardings([*leading, *args, *kwargs.values()])
