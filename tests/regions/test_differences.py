@@ -144,6 +144,25 @@ def test_an_argument_that_one_call_finds_elsewhere_too(wrap):
     check(stack(body, loop, depth=3), rows(), fullgraph=False)
 
 
+@pytest.mark.parametrize("is_own", [False, True], ids=["argument", "attribute"])
+@pytest.mark.parametrize(
+    "use", [lambda x, n: x * (2 if n.item() > 1 else 1), lambda x, n: x + x[n]], ids=["if", "index"]
+)
+def test_a_tensor_that_is_used_as_a_number(use, is_own):
+    def loop(model, x, numbers):
+        for layer, number in zip(model.layers, numbers):
+            x = layer(x, None if is_own else number)
+        return x
+
+    def body(block, x, number):
+        return use(block.linear(x), block.number if is_own else number)
+
+    model, numbers = stack(body, loop, depth=3), [*map(torch.tensor, range(3))]
+    for layer, number in zip(model.layers, numbers):
+        layer.number = number.clone()
+    check(model, rows(), numbers)
+
+
 def test_an_outside_name_comes_to_mean_a_part_of_a_layer():
     chosen = types.SimpleNamespace(child=nn.Linear(WIDTH, WIDTH))
     model = stack(lambda block, x: block.linear(x) + (1 if block.linear is chosen.child else 0))

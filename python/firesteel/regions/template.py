@@ -7,16 +7,19 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
+from .._compat import symbols
 from .._compat.dynamo_calls import ModuleCall
 from .._compat.dynamo_effects import pending_effects
 from .._compat.dynamo_fakes import known_contents
 from .._compat.dynamo_reads import Reads, Real, Reals
 from .._compat.dynamo_trace import RESTARTS, Trace
 from .._compat.examples import example_of, storage_of, version_of
+from .._compat.shape_guards import guards_on_contents
 from .._compat.weights import WEIGHT, is_weight
 from ..blocks.flat import flatten_as_it_is
 from ..blocks.gradients import inputs_behind
 from ..blocks.scope import TRACED_LAYER
+from ..pytree import tree_leaves
 from . import kv_cache
 from .footprint import Footprint, footprint_of, of_types
 from .layout import Layout, current_modes, sharing_of
@@ -122,6 +125,7 @@ class _Recording:
         if not reads.drop_tensor_guards([*filter(self._is_own, trace.inputs())]):
             raise CannotShare("it reads an attribute of one of its tensors")
         _check_graph(trace, body, state, captured, results, sources)
+        _check_contents_unused([*filter(self._is_own, trace.inputs()), *arguments], body)
         if not all(layout.is_current() for layout in inputs):
             raise CannotShare("it changes the shape or the requires_grad of an argument")
         if updated:
@@ -232,6 +236,25 @@ def _check_graph(
             if example.is_conj() or example.is_neg():
                 raise CannotShare("a result is a conjugated or negated view")
             taken.add(storage_of(example))
+
+
+def _check_contents_unused(inputs: list[fx.Node], body: list[fx.Node]) -> None:
+    """Dynamo knows the number in a 0-d input, and traces on with that of this one layer."""
+    scalars = (symbols.contents_of(example_of(node)) for node in inputs)
+    known = {
+        symbol
+        for scalar in scalars
+        if isinstance(scalar, symbols.Symbolic)
+        for symbol in symbols.original_expression(scalar).free_symbols
+    }
+    if not known:
+        return
+    values = (x for node in body for x in tree_leaves(example_of(node)))
+    used = {
+        s for x in values if isinstance(x, torch.Tensor | symbols.Symbolic) for s in free_symbols(x)
+    }
+    if known & used.union(*(about for _, about in guards_on_contents(since=0))):
+        raise CannotShare("it uses a tensor's contents as a number")
 
 
 def check_mutable(inputs: list[fx.Node]) -> None:
