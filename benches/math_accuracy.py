@@ -12,9 +12,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from firesteel.context.options import Options
 from firesteel.ir.target import Request
 from firesteel.ir.text import parse_kernel
-from firesteel.options import Options
 from firesteel.targets.llvm import compile_kernels
 from firesteel.targets.llvm.functions import FLOAT32
 

@@ -9,7 +9,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 import firesteel
 from firesteel._compat.versions import check_torch_version
 from firesteel.backend import backend
-from firesteel.counters import Stats
+from firesteel.context.counters import Stats
 
 
 def model(x):

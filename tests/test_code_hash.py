@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from firesteel.code_hash import code_hash
+from firesteel.user_code.code_hash import code_hash
 
 PRELUDE = """
 import dataclasses, enum, functools, logging, re, torch
@@ -102,7 +102,8 @@ def test_a_value_read_from_a_library_counts(monkeypatch):
 
 def test_the_hash_is_the_same_in_another_process():
     source = "S = {'a', 'b', 'c', aten.sin, aten.cos}\ndef f(x): return x in S or x in {'d', 'e'}"
-    script = f"from firesteel.code_hash import code_hash\n{PRELUDE}{source}\nprint(code_hash(f))"
+    imports = "from firesteel.user_code.code_hash import code_hash"
+    script = f"{imports}\n{PRELUDE}{source}\nprint(code_hash(f))"
     env = os.environ | {"PYTHONHASHSEED": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
     assert output.strip() == code_hash(define(source))

@@ -23,7 +23,7 @@ def test_an_example_runs(code, monkeypatch, tmp_path):
     """One that starts with an import is a whole program. Any other may take a model as given."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr("firesteel.extensions._additions", {})
+    monkeypatch.setattr("firesteel.user_code.extensions._additions", {})
     given = {"torch": torch, "firesteel": firesteel, "model": torch.nn.Linear(4, 4)}
     exec(code, {"__name__": "__main__", **({} if code.startswith(("import", "from")) else given)})
 

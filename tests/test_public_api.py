@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import firesteel
-from firesteel.options import Options
+from firesteel.context.options import Options
 
 PINNED = Path(__file__).with_name("public_api.txt")
 

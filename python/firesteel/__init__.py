@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import distributed, lazy, pytree
     from .backend import reset, stats
-    from .extensions import register_lowering, register_pass
     from .regions import compile
     from .reporting import explain
+    from .user_code.extensions import register_lowering, register_pass
 
 __all__ = [
     "compile",
@@ -27,8 +27,8 @@ _SUBMODULES = {"distributed", "lazy", "pytree"}
 _HOMES = {
     "compile": "regions",
     "explain": "reporting",
-    "register_lowering": "extensions",
-    "register_pass": "extensions",
+    "register_lowering": "user_code.extensions",
+    "register_pass": "user_code.extensions",
     "reset": "backend",
     "stats": "backend",
 }

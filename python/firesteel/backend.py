@@ -10,10 +10,10 @@ from ._compat.dynamo_calls import OwnBackend, serve_call_handlers
 from ._compat.global_state import guard_flushed_denormals
 from ._compat.runtime import is_unallocated_zeros
 from ._compat.switches import switches_kept
-from .collector import collection_postponed
-from .counters import Stats
-from .options import Options
-from .session import Session
+from .context.collector import collection_postponed
+from .context.counters import Stats
+from .context.options import Options
+from .context.session import Session
 
 
 class Backend(OwnBackend):

@@ -6,9 +6,9 @@ from functools import partial
 from torch.fx import GraphModule
 
 from ._compat.operators import operator_name
-from .dump import Dump
+from .context.job import SITE, Job
 from .graph.passes import run_passes
-from .job import SITE, Job
+from .ir.dump import Dump
 from .lowering.called import is_called, packable_convolutions
 from .lowering.decompositions import decompositions
 from .lowering.driver import lower

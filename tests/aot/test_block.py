@@ -7,9 +7,9 @@ import torch
 from torch._functorch._aot_autograd import descriptors
 
 from firesteel import aot, cache, pipeline, runtime
-from firesteel.options import Options
+from firesteel.context.options import Options
+from firesteel.context.session import Session
 from firesteel.runtime.program import Loadable
-from firesteel.session import Session
 from tests.aot.scenario import gradients, inputs, stack
 
 aten = torch.ops.aten

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from firesteel import aot, blocks
-from firesteel.options import Options
-from firesteel.session import Session
+from firesteel.context.options import Options
+from firesteel.context.session import Session
 from tests.blocks.layers import inputs, layer, stack
 
 

@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import firesteel
 from firesteel import aot, blocks
 from firesteel.blocks.describe import LOCAL, Describer
-from firesteel.options import Options
-from firesteel.session import Session
+from firesteel.context.options import Options
+from firesteel.context.session import Session
 from tests.blocks.layers import counts, inputs, layer, stack
 
 

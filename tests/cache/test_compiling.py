@@ -15,7 +15,7 @@ import firesteel
 from firesteel import cache, pipeline
 from firesteel._compat import machine
 from firesteel.cache.key import Keyed, memory_key, source_digest
-from firesteel.options import Options
+from firesteel.context.options import Options
 from tests.aot.scenario import inputs, stack
 
 HIT, MISS = (1, 0), (0, 1)

@@ -7,12 +7,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import firesteel
+from firesteel.context.options import Options
 from firesteel.graph.analysis import Analysis
 from firesteel.ir.plan import View, leaves, writes
 from firesteel.lowering.called import is_called
 from firesteel.lowering.draft import Draft
 from firesteel.lowering.driver import lower
-from firesteel.options import Options
 from firesteel.schedule import schedule
 from firesteel.targets.choice import targets_for
 

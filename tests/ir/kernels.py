@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from firesteel._core.index import bounds, substitute
+from firesteel.context.options import Options
 from firesteel.ir.dtypes import STORABLE
 from firesteel.ir.interpret import UndefinedBehaviour, run_kernel
 from firesteel.ir.kernel import Kernel, signature
@@ -19,7 +20,6 @@ from firesteel.ir.printer import TYPE_NAMES
 from firesteel.ir.target import Request
 from firesteel.ir.text import format_kernel, parse_kernel
 from firesteel.ir.verify import verify_kernel
-from firesteel.options import Options
 
 GUARD = 64  # Bytes on each side of a buffer that a kernel must leave alone.
 TOLERANCES = {

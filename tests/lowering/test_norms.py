@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from firesteel import pipeline, runtime
-from firesteel.job import Job
+from firesteel.context.job import Job
 from tests.lowering.elements import trainable
 from tests.support import assert_matches_eager, compiled
 

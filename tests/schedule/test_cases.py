@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from firesteel import schedule
+from firesteel.context.options import Options
 from firesteel.ir.text import format_plan, parse_plan
 from firesteel.ir.verify import verify_plan
-from firesteel.options import Options
 from firesteel.targets.choice import targets_for
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.txt"))

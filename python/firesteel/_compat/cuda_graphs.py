@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from ..collector import collection_postponed
+from ..context.collector import collection_postponed
 from .runtime import reinterpret
 
 _Result = TypeVar("_Result")

@@ -20,7 +20,7 @@ from torch._dynamo.backends.registry import lookup_backend as lookup_backend
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
-from ..collector import collection_postponed
+from ..context.collector import collection_postponed
 from . import fake_results
 from .dynamo_guards import Interrupts
 

@@ -16,9 +16,9 @@ from .._compat.global_state import any_autocast_is_on
 from .._compat.shape_guards import tracing_context
 from ..cache.key import DiskKey
 from ..cache.misses import log_miss
-from ..options import Options
+from ..context.options import Options
+from ..context.session import Session
 from ..runtime import Program
-from ..session import Session
 from . import entries
 from .guards import Guards, GuardWatch, SameSymbols
 from .ranks import SharedPrograms, is_sharded

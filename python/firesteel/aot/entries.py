@@ -15,7 +15,7 @@ from .._compat.aot_autograd import Record
 from .._compat.examples import belongs_to_a_trace
 from .._compat.global_state import ranks_compile_in_step
 from ..cache.key import DiskKey, Keyed, disk_key
-from ..options import Options
+from ..context.options import Options
 from .guards import Guards
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from .._compat.examples import storage_of
 from .._compat.operators import operator_path
 from .._compat.sharded import is_dtensor, is_group_or_mesh
 from ..cache.key import DiskKey
-from ..job import SITE, Job
+from ..context.job import SITE, Job
 from ..runtime import Program, load
 from . import entries
 

@@ -12,10 +12,10 @@ from .. import pipeline
 from .._compat import aot_autograd
 from .._compat.backward_origins import matching_with
 from .._compat.weights import traced_positions
+from ..context.job import Job
+from ..context.options import Options
+from ..context.session import Session
 from ..graph.provenance import attribute_backward
-from ..job import Job
-from ..options import Options
-from ..session import Session
 from . import layouts
 from .graphs import ProgramGraph
 from .partition import partition

@@ -10,9 +10,9 @@ from torch.fx import GraphModule
 
 from .. import aot
 from ..cache.key import Keyed, memory_key
-from ..options import Options
+from ..context.options import Options
+from ..context.session import Session
 from ..runtime.watching import FindWatcher
-from ..session import Session
 from . import dtensors
 from .boundary import Boundaries
 from .describe import LOCAL

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from torch.fx import GraphModule, Node
 
 from .._compat.runtime import is_profiling, profiler_range
-from ..job import SITE
+from ..context.job import SITE
 from ..runtime import Program
 from ..runtime.program import Step
 from ..runtime.watching import KernelMismatch, Stepper

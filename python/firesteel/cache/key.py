@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from .. import extensions
 from .._compat import global_state, machine
-from ..options import Options
+from ..context.options import Options
+from ..user_code import extensions
 from .patches import patches_digest
 
 log = logging.getLogger(__name__)

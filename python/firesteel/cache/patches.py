@@ -13,7 +13,7 @@ import torch
 
 from .._compat.global_state import operator_function_names, operator_namespaces
 from .._compat.registrations import is_in_torch, replaced_kernels
-from ..code_hash import code_hash
+from ..user_code.code_hash import code_hash
 
 
 def patches_digest() -> str | None:

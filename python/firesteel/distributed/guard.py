@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 from .._compat.redistribution import Redistribution, listening
-from ..frames import is_users_file
+from ..user_code.frames import is_users_file
 
 
 def explicit_redistribution(

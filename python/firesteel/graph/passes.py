@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .. import extensions
+from ..context.job import Job
 from ..ir.target import Targets
-from ..job import Job
 from ..runtime.prologue import Recipe
+from ..user_code import extensions
 from .attention import recognise_attention
 from .cse import merge_equal_nodes
 from .gpu_losses import recompute_log_probabilities

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from .._compat.partition import PLACEMENT_KEYS
 from .._core.graph import copy_forward_origins
-from ..frames import is_users_file
+from ..user_code.frames import is_users_file
 
 # A file's name may span lines.
 _FRAME = re.compile(r'^ {0,2}File "((?s:.*?))", line (\d+), in (.*)(?:\n {4}(.*))?', re.MULTILINE)

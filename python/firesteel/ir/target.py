@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..options import Options
+from ..context.options import Options
 from ..runtime.program import CompiledKernel
 from .kernel import Index, Kernel
 from .plan import Plan

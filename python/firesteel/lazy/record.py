@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._compat.dispatch import OpOverload
-from ..frames import is_users_file
+from ..user_code.frames import is_users_file
 from . import scalars
 from .errors import Rejected, Unrecordable
 from .layout import Layout, scalar_layout

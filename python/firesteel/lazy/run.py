@@ -12,7 +12,7 @@ from .. import blocks
 from .._compat.dispatch import pristine_state
 from ..backend import backend
 from ..cache.key import Keyed, memory_key
-from ..options import Options
+from ..context.options import Options
 from .graph import build_graph
 from .layout import Layout
 from .nodes import Scalar

@@ -11,11 +11,11 @@ from torch.fx import GraphModule, Node
 
 from .._compat.runtime import is_unallocated_zeros
 from .._compat.symbols import Symbolic, is_ragged
+from ..context.options import Options
 from ..ir.dtypes import STORABLE
 from ..ir.kernel import Index
 from ..ir.plan import Buffer, Plan, Ref, Step, View
 from ..ir.target import Targets
-from ..options import Options
 from ..runtime import Program
 from .sizes import Sizes
 

@@ -11,11 +11,11 @@ from torch.fx.node import map_arg
 
 from .._compat.examples import storage_of
 from .._compat.operators import TorchDynamoException, operator_name, operator_path
+from ..context.options import Options
 from ..errors import CompileError
 from ..graph.provenance import origin_of
 from ..ir.plan import Plan, Ref, View, leaves
 from ..ir.target import Targets
-from ..options import Options
 from ..runtime import Program
 from . import user
 from .channels_last import choose_layouts

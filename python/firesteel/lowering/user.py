@@ -7,10 +7,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .. import extensions
 from .._compat.operators import operator_path
 from .._compat.retracing import retrace
 from ..ir.plan import View, leaves
+from ..user_code import extensions
 from .op import Op
 
 

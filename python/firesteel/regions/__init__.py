@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from ..collector import collection_postponed
+from ..context.collector import collection_postponed
 
 __all__ = ["compile"]
 

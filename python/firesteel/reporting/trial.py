@@ -13,9 +13,9 @@ from .._compat import dynamo_visit
 from .._compat.autograd_nodes import next_node_number, nodes_since
 from .._compat.module_calls import uncompiled
 from ..backend import Backend
+from ..context.session import Session
 from ..pytree import tree_leaves
 from ..regions.model import original_of
-from ..session import Session
 from .gather import gather
 from .recording import Recording
 from .report import Report

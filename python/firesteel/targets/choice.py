@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from ..context.options import Options
 from ..errors import CompileError
 from ..ir.kernel import Kernel
 from ..ir.plan import Plan
 from ..ir.target import Appetite, Generated, KernelTable, Request, Target, Targets
-from ..options import Options
 
 
 class Llvm(Target):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..context.options import Options
 from ..ir.kernel import Index, Kernel, signature
 from ..ir.plan import Call, Plan
 from ..ir.target import KernelTable, Launch, Request, Target, Targets
-from ..options import Options
 from .sharing import shared
 
 _OPS_IN_A_NAME = 4

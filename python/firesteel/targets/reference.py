@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..context.options import Options
 from ..ir.interpret import run_kernel
 from ..ir.kernel import Kernel
 from ..ir.target import Generated, Request
 from ..ir.text import format_kernel
 from ..ir.verify import verify_kernel
-from ..options import Options
 from ..runtime.program import CompiledKernel
 
 

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from firesteel._compat.native import address_of
-from firesteel.options import Options
+from firesteel.context.options import Options
 from firesteel.targets.llvm import compile_kernels, library
 from firesteel.targets.llvm.assemble import Assembler
 from firesteel.targets.llvm.function import write_function

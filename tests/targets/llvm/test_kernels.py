@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from firesteel.options import Options
+from firesteel.context.options import Options
 from firesteel.targets.llvm import compile_kernels, library, strategy
 from firesteel.targets.llvm.isa import CPUS, host
 from tests.ir.kernels import BY_NAME, CASES, OP_CASES, assert_matches_interpreter, each_of

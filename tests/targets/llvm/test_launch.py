@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from firesteel.options import Options
+from firesteel.context.options import Options
 from firesteel.runtime import cpu
 from firesteel.targets.llvm import compile_kernels
 from tests.ir.kernels import BY_NAME, SOFTMAX, case, sizes

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from firesteel.options import Options
+from firesteel.context.options import Options
 from firesteel.targets.llvm import compile_kernels
 from firesteel.targets.llvm.functions import FLOAT32
 from firesteel.targets.llvm.isa import CPUS, host

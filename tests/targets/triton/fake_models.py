@@ -16,11 +16,11 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from firesteel import pipeline
 from firesteel.aot.partition import partition
+from firesteel.context.job import Job
+from firesteel.context.options import Options
 from firesteel.ir.interpret import run_kernel
 from firesteel.ir.kernel import signature
-from firesteel.job import Job
 from firesteel.lowering.driver import lower
-from firesteel.options import Options
 from firesteel.runtime.gpu import CudaKernel
 from firesteel.targets.triton import device
 

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from firesteel._compat.triton_compiler import compile_with_ptx
-from firesteel.options import Options
+from firesteel.context.options import Options
 
 triton = pytest.importorskip("triton")
 

@@ -16,8 +16,8 @@ from torch._subclasses import FakeTensorMode
 
 from firesteel._compat import machine
 from firesteel._compat.triton_compiler import compile_source
+from firesteel.context.options import Options
 from firesteel.errors import CompileError
-from firesteel.options import Options
 from firesteel.runtime import cuda_driver, gpu
 from firesteel.runtime.tensors import LAUNCHER_NAMES
 from firesteel.targets import triton as target

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from firesteel.options import Options
+from firesteel.context.options import Options
 from firesteel.targets.triton import autotune, device, matmul, matmul_choice
 from tests.support import assert_matches_eager
 from tests.targets.triton.fake_models import programs_for

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from firesteel.options import Options
+from firesteel.context.options import Options
 from tests.ir.kernels import BY_NAME, CASES, OP_CASES, assert_matches_interpreter, each_of
 from tests.targets.triton.support import compile_kernels
 

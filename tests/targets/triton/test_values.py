@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import given
 
+from firesteel.context.options import Options
 from firesteel.errors import CompileError
-from firesteel.options import Options
 from firesteel.targets.triton import blocks, variants
 from tests.ir.kernels import (
     BY_NAME,

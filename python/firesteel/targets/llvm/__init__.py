@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ...context.options import Options
 from ...ir.kernel import signature
 from ...ir.target import Generated, Request
-from ...options import Options
 from ...runtime.cpu import CpuKernel, checksum_of
 from .assemble import Assembler
 from .function import write_function

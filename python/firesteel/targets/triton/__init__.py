@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from ...context.options import Options
 from ...ir.kernel import signature
 from ...ir.target import Generated, Request
-from ...options import Options
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
 from . import autotune, device
 from .building import IMPORTS, compile_all

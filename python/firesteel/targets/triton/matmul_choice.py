@@ -8,11 +8,11 @@ import torch
 
 from ..._compat.cuda import matmul_may_use_tf32, real_tensors
 from ..._core.index import bounds
+from ...context.options import Options
 from ...ir.kernel import Kernel, signature
 from ...ir.plan import Call, Plan, Step, View, leaves, names_in, reads, writes
 from ...ir.rename import rename_buffers
 from ...ir.target import Generated, KernelTable, Target
-from ...options import Options
 from ..kernels import compile_launches
 from . import autotune
 from .indexing import NARROW_LIMIT

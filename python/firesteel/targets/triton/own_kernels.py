@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from ..._compat.cuda import matmul_may_use_tf32
+from ...context.options import Options
 from ...ir.attention import Attention
 from ...ir.plan import Call, Plan
 from ...ir.target import KernelTable, Target
-from ...options import Options
 from .batching import batch_equal_kernels
 from .matmul_choice import choose_matmuls
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch.fx import GraphModule
 
-from .errors import CompileError
-from .ir.plan import Plan
-from .runtime import Program
+from ..errors import CompileError
+from ..runtime import Program
+from .plan import Plan
 
 
 class Dump:
@@ -35,7 +35,7 @@ class Dump:
 
     def plan(self, stage: str, plan: Plan) -> None:
         if self._folder:
-            from .ir.text import format_plan
+            from .text import format_plan
 
             _write(self._folder / f"{stage}.txt", format_plan(plan))
 

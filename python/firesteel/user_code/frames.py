@@ -7,7 +7,7 @@ import torch
 # The last is how FX names the code that it generates.
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<eval_with_key>",
 )
 

@@ -1,0 +1,1 @@
+"""What every stage of a compile is given, and what is counted while it runs."""
