@@ -31,6 +31,7 @@ def test_unique_along_a_dim(unique, op, dim):
         lambda x: x * 2 + 1,
         lambda x: x.masked_fill(x > 1, 0),
         lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: F.interpolate(x, size=(10, 12)),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -7,13 +7,15 @@ holds from the start of a frame's trace until the frame is compiled.
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map
 
@@ -24,22 +26,42 @@ aten = torch.ops.aten
 # Runs an op on fake tensors, as torch would.
 _Run = Callable[..., Any]
 
+_AUTOGRAD = torch.DispatchKey.Autograd
 _NO_REDUCTION = 0
+_UPSAMPLINGS = (
+    *("upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d"),
+    *("upsample_nearest3d", "_upsample_nearest_exact3d", "upsample_trilinear3d"),
+    "upsample_bicubic2d",
+)
 # Beside pointwise ops, those whose CPU kernels lay images out by rules of their own.
 _IMAGE_OPS = ("batch_norm", "group_norm", "layer_norm", "_pad", "masked_fill", "prelu", "roll")
 
 
 @contextmanager
 def as_in_eager() -> Iterator[None]:
-    # torch's rewrite of this op has a dim too many for one sample and, in 2.11, counts padding.
-    margin = aten.multilabel_margin_loss_forward.default
-    with (
-        patch.dict(margin.py_kernels),
-        patch.dict(margin._dispatch_cache, clear=True),
-        _correcting_dispatch(),
-    ):
-        margin.py_kernels.pop(torch.DispatchKey.Autograd, None)
+    with ExitStack() as stack:
+        stack.enter_context(_correcting_dispatch())
+        # This op's rewrite has a dim too many for one sample and, in 2.11, counts padding.
+        _rewrites_of(aten.multilabel_margin_loss_forward.default, stack).pop(_AUTOGRAD, None)
+        for name in _UPSAMPLINGS:
+            rewrites = _rewrites_of(getattr(aten, name).vec, stack)
+            for key in rewrites.keys() & {_AUTOGRAD, torch.DispatchKey.CompositeImplicitAutograd}:
+                rewrites[key] = functools.partial(_upsampled, rewrites[key])
         yield
+
+
+def _rewrites_of(op: OpOverload, stack: ExitStack) -> dict[Any, Any]:
+    """What torch traces in its place, by dispatch key. Changes last until the stack closes."""
+    stack.enter_context(patch.dict(op.py_kernels))
+    stack.enter_context(patch.dict(op._dispatch_cache, clear=True))
+    return op.py_kernels
+
+
+def _upsampled(rewrite: Callable[..., Any], x: torch.Tensor, *args: Any) -> Any:
+    result = rewrite(x, *args)
+    if not _is_turned(x) or suggest_memory_format(x) is torch.contiguous_format:
+        return result
+    return result.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
 def _correcting_dispatch() -> AbstractContextManager[Any]:
@@ -125,7 +147,9 @@ def _is_turned(x: Any) -> bool:
     Their elements lie as in the contiguous layout. Only the strides of their dims of size 1 tell
     the two apart, and the next convolution lays out its whole result by those.
     """
-    if type(x) is not FakeTensor or not 3 <= x.dim() <= 5 or x.layout is not torch.strided:
+    if type(x) not in (FakeTensor, FunctionalTensor):
+        return False
+    if not 3 <= x.dim() <= 5 or x.layout is not torch.strided:
         return False
     _, one_channel, *one_wide = [type(size) is int and size == 1 for size in x.shape]
     if one_channel == all(one_wide):
