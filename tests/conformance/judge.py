@@ -111,7 +111,10 @@ def _problems(case, calls, backend):
         except Exception:
             return {}
 
-    has_values = not getattr(case.info, "has_nondeterministic_output", False)
+    # torch 2.11 does not mark all of the ops that leave memory as they find it.
+    has_values = not (
+        getattr(case.info, "has_nondeterministic_output", False) or "empty" in case.entry.split("_")
+    )
     found = {}
     for at, (ours, theirs) in enumerate(zip(got, observe(call_each, calls), strict=True)):
         found |= differences(ours, theirs, functools.partial(exact, at) if has_values else None)

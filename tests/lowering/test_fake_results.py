@@ -54,6 +54,14 @@ def test_the_margin_loss_of_padded_labels(reduction):
     assert_matches_eager(losses, x, target, dynamic=True, fallbacks=ops)
 
 
+def test_a_dropout_that_drops_nothing_returns_its_input():
+    def function(x):
+        F.dropout(x, training=False).add_(1)
+        return F.dropout(x, 0.0)
+
+    assert_matches_eager(function, torch.ones(3))
+
+
 def test_torch_is_left_as_it_was():
     before = FakeTensorMode.dispatch
     compiled(torch.sin)(torch.ones(2))

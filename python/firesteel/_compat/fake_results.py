@@ -43,10 +43,11 @@ def as_in_eager() -> Iterator[None]:
         stack.enter_context(_correcting_dispatch())
         # This op's rewrite has a dim too many for one sample and, in 2.11, counts padding.
         _rewrites_of(aten.multilabel_margin_loss_forward.default, stack).pop(_AUTOGRAD, None)
-        for name in _UPSAMPLINGS:
-            rewrites = _rewrites_of(getattr(aten, name).vec, stack)
+        corrections = {getattr(aten, name).vec: _upsampled for name in _UPSAMPLINGS}
+        for op, correction in (*corrections.items(), (aten.dropout.default, _dropped_out)):
+            rewrites = _rewrites_of(op, stack)
             for key in rewrites.keys() & {_AUTOGRAD, torch.DispatchKey.CompositeImplicitAutograd}:
-                rewrites[key] = functools.partial(_upsampled, rewrites[key])
+                rewrites[key] = functools.partial(correction, rewrites[key])
         yield
 
 
@@ -55,6 +56,11 @@ def _rewrites_of(op: OpOverload, stack: ExitStack) -> dict[Any, Any]:
     stack.enter_context(patch.dict(op.py_kernels))
     stack.enter_context(patch.dict(op._dispatch_cache, clear=True))
     return op.py_kernels
+
+
+def _dropped_out(rewrite: Callable[..., Any], x: torch.Tensor, p: float, train: bool) -> Any:
+    """With nothing to drop, eager returns its input, and torch 2.11 traces a copy."""
+    return rewrite(x, p, train) if train and p != 0 else x
 
 
 def _upsampled(rewrite: Callable[..., Any], x: torch.Tensor, *args: Any) -> Any:
