@@ -57,6 +57,19 @@ def test_around_and_inside_layers_that_share_a_trace(inside):
     compare(firesteel.compile(model, backend="firesteel"), model, CALLS["comes to overlap"])
 
 
+@torch.no_grad()
+def test_a_layer_comes_to_be_given_a_view_of_its_own_buffer():
+    def body(block, x):
+        return block.linear(update_then_read(block.memory, x))
+
+    seen = []
+    for wrap in (firesteel.compile, lambda model: model):
+        model = stack(body, lambda m, x: [f(x) for f in m.layers], 2, memory=torch.zeros(2, WIDTH))
+        run = wrap(model)
+        seen.append([run(x) for x in (torch.ones(1, WIDTH), model.layers[1].memory[1:])])
+    torch.testing.assert_close(*seen)
+
+
 def test_views_that_stay_apart_need_no_recompile():
     compiled = torch.compile(update_then_read, backend="firesteel", fullgraph=True)
     calls = [(slice(0, 1), None), (slice(0, 1), slice(1, 4)), (slice(3, 4), slice(0, 3))]

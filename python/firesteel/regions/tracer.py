@@ -25,6 +25,7 @@ from . import kv_cache
 from .anatomy import addresses_within
 from .footprint import of_types
 from .layout import Layout, current_modes, sharing_of, unify
+from .likeness import Likeness
 from .plan import Plan
 from .template import Template, check_mutable, record
 from .values import Built, CannotShare, Values
@@ -160,6 +161,11 @@ class Tracer:
         self._checks.add(
             call.module.source, holds, inputs, f"each {type(layer).__name__} is as it was traced"
         )
+        given_sources = [x.source.name for x in arguments if x.source is not None]
+        if given_sources and any(at < template.own_count for at in template.updated):
+            is_apart = functools.partial(_shares_no_memory, likeness)
+            meaning = f"no {type(layer).__name__} is given a view of a tensor that it updates"
+            self._checks.add(call.module.source, is_apart, [inputs[0], *given_sources], meaning)
 
     def _stamp(self, trace: Trace, call: ModuleCall, template: Template, given: Values) -> Variable:
         inputs = [*map(trace.node, given.leaves), *template.captured]
@@ -188,3 +194,7 @@ class Tracer:
         for write in template.writes:
             given.apply(write)
         return given.make(template.result)
+
+
+def _shares_no_memory(likeness: Likeness, layer: nn.Module, *given: torch.Tensor) -> bool:
+    return {*map(storage_of, given)}.isdisjoint(map(storage_of, likeness.tensors_of(layer)))
