@@ -86,8 +86,6 @@ def differences(got, want, exact):
     found = {}
     for name, theirs in want.items():
         ours = got[name]
-        if name.startswith("gradient") and theirs is None and ours is not None and not ours.any():
-            continue  # AOTAutograd gives zeros to an input that only an unused result depends on.
         facts, expected = _facts(ours, got), _facts(theirs, want)
         for kind in expected:
             if facts.get(kind) != expected[kind]:
