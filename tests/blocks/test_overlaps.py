@@ -90,3 +90,12 @@ def test_an_interrupt_in_the_guard_reaches_the_caller(monkeypatch):
         compiled(updated, read)
     compiled(updated, read)
     assert (updated.tolist(), firesteel.stats().graphs) == ([2, 2], 1)
+
+
+def test_inputs_that_share_memory_but_no_storage():
+    compiled = torch.compile(lambda a, b: a.add_(1) * b, backend="firesteel")
+    array = torch.ones(5, 2).numpy()
+    left, right, lower = map(torch.from_numpy, (array[:4, 0], array[:4, 1], array[1:, 0]))
+    assert compiled(left, right).tolist() == [2] * 4
+    with pytest.raises(RuntimeError, match="share memory but no storage"):
+        compiled(left, lower)

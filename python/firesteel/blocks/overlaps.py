@@ -13,8 +13,10 @@ import torch
 from .._compat import dynamo_nodes as nodes
 from .._compat.dynamo_guards import Checks, Interrupts, guardable_input
 from .._compat.examples import base_of, may_overlap, plain_storage, storage_of
+from ..errors import CompileError
 from .calls import Effect
 from .flat import FlatGraph
+from .foreign import hidden_overlaps
 
 
 def written_storages(flat: FlatGraph) -> set[int]:
@@ -38,6 +40,12 @@ def guarding_overlaps(
     if not count or count + len(inputs[1]) < 2:
         return run
     sources, tensors = zip(*inputs[0], *inputs[1])
+    for first, second in hidden_overlaps(tensors, count):
+        raise CompileError(
+            f"firesteel cannot follow an update in place: {sources[first].name} and "
+            f"{sources[second].name} share memory but no storage, as two tensors from one NumPy "
+            "array do. Call torch.from_numpy or torch.from_dlpack once, and pass views of that."
+        )
     interrupts = Interrupts()
     # After an interrupt the guard passes, and the call raises it before anything runs.
     Checks(interrupts, verdict_if_interrupted=True).add(
@@ -76,6 +84,8 @@ def _check_like(traced: Sequence[torch.Tensor], updated: int) -> Callable[..., b
     overlapped = overlap(traced, sharers(traced))
 
     def check(*tensors: torch.Tensor) -> bool:
+        if any(hidden_overlaps(tensors, updated)):
+            return False
         groups = sharers(tensors)
         if not groups:
             return not overlapped
