@@ -137,6 +137,21 @@ def test_a_training_loop_is_two_graphs_and_updates_its_buffers(device, replays):
     assert len(replays) == 8 and len(set(replays)) == 2
 
 
+def test_a_replayed_backward_leaves_out_an_unused_output(device, replays):
+    def heads(model, x):
+        x = model[0](x)
+        return model[1](x), (model[2](x) * 0).sqrt()
+
+    model, x = stack(device), torch.randn(3, 8, device=device)
+    twin, ours = copy.deepcopy(model), compiled(heads)
+    for _ in range(3):
+        for run, owner in ((ours, model), (heads, twin)):
+            owner.zero_grad()
+            run(owner, x)[0].sum().backward()
+        torch.testing.assert_close(*([x.grad for x in m.parameters()] for m in (model, twin)))
+    assert len(set(replays)) == 2
+
+
 @pytest.fixture
 def trained(device, replays):
     """A model, its twin, its compiled form after that has been recorded, and an input."""

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -191,6 +192,18 @@ def take_donated_inputs() -> list[int]:
     # In place: with tensor subclasses, the outer and the inner metadata share this list.
     donated.clear()
     return positions
+
+
+def is_output_gradient(placeholder: torch.fx.Node) -> bool:
+    is_tensor = isinstance(placeholder.meta.get("val"), torch.Tensor)
+    return is_tensor and re.fullmatch(r"tangents_\d+", placeholder.name) is not None
+
+
+def custom_function_of(node: torch.fx.Node) -> int | None:
+    """A number for the call of an `autograd.Function` whose backward this node belongs to."""
+    callers = node.meta.get("source_fn_stack") or ()
+    is_inside = any(name == "autograd.function" for name, _ in callers)
+    return node.meta.get("seq_nr") if is_inside else None
 
 
 def fresh_outputs() -> dict[int, int]:

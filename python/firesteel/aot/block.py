@@ -13,6 +13,7 @@ from .. import cache
 from .._compat.aot_autograd import Record, flatten_graph_inputs
 from .._compat.examples import plain_tensors, storage_of
 from .._compat.global_state import any_autocast_is_on
+from .._compat.missing_gradients import leave_out_unreached
 from .._compat.shape_guards import tracing_context
 from ..cache.key import DiskKey
 from ..cache.misses import log_miss
@@ -173,6 +174,8 @@ def _assemble(
     autograd_would_record = torch.is_grad_enabled() and any(
         isinstance(x, torch.Tensor) and x.requires_grad for x in example_inputs
     )
+    if reach := record.graphs[-1].reach:
+        leave_out_unreached(reach.output_count, reach.results)
     programs = tuple(graph.program for graph in record.graphs)
     # The wrappers turn autograd off for a user's op, and check its results on the first call.
     calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)

@@ -17,6 +17,7 @@ from ..context.options import Options
 from ..context.session import Session
 from ..graph.provenance import attribute_backward
 from . import layouts
+from .gates import add_gates
 from .graphs import ProgramGraph
 from .partition import partition
 from .ranks import SharedPrograms
@@ -34,8 +35,10 @@ def trace_and_compile(
 
     def compile_graph(graph: GraphModule, role: Literal["inference", "forward", "backward"]) -> Any:
         donated: frozenset[int] = frozenset()
+        reach = None
         if role == "backward":
             donated = layouts.overwritable(graph, aot_autograd.take_donated_inputs())
+            reach = add_gates(graph)
         elif promised:
             places = aot_autograd.fresh_outputs().items()
             wanted = {at: promised[index] for index, at in places}
@@ -45,8 +48,10 @@ def trace_and_compile(
             job = replace(job, weights=traced_positions(graph.graph, weights))
         with session.recorder.phase("other"):
             if shared is not None:
-                return ProgramGraph(shared.program(graph, job, pipeline.compile_graph), donated)
-            return ProgramGraph(pipeline.compile_graph(graph, job), donated)
+                return ProgramGraph(
+                    shared.program(graph, job, pipeline.compile_graph), donated, reach
+                )
+            return ProgramGraph(pipeline.compile_graph(graph, job), donated, reach)
 
     with session.recorder.phase("import"):
         decompositions = pipeline.decompositions()

@@ -1,0 +1,117 @@
+"""Having AOTAutograd's node give `None` for an input that only unused outputs depend on.
+
+Autograd fills in zeros before it calls the node, so a hook has to note which gradients were
+missing. Compiled autograd does not call the node's `backward`, and keeps the zeros.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+
+from .autograd_nodes import running_node
+from .examples import plain_tensors
+
+
+def missing_gradients() -> int:
+    """While a compiled backward runs: a bit for each of its outputs that has no gradient."""
+    return getattr(running_node(), "firesteel_missing", 0)
+
+
+def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
+    """Change the function that AOTAutograd has just made.
+
+    Its backward graph takes `count` gradients, and `sources` has the bits of each result's.
+    """
+    function: Any = next(
+        made
+        for made in reversed(torch.autograd.Function.__subclasses__())
+        if made.__name__ == "CompiledFunction"
+    )
+    plain_forward, plain_backward = function.forward, function.backward
+    is_boxed = getattr(function, "boxed_grads_call", False)
+    if recipes := getattr(function.maybe_subclass_metadata, "grad_input_metas", None):
+        sources = [sources[_first_part(recipe)] for recipe in recipes]
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx.register_prehook(_note_undefined)
+        ctx.firesteel_hooks = [
+            hooks for x in args if (hooks := getattr(x, "_backward_hooks", None))
+        ]
+        return plain_forward(ctx, *args)
+
+    def backward(ctx: Any, *args: Any) -> Any:
+        undefined = vars(ctx).pop("firesteel_undefined", None)
+        if undefined is None:
+            ctx.firesteel_missing = 0
+            return plain_backward(ctx, *args)
+        ctx.firesteel_missing = missing = _as_bits(undefined, args[0] if is_boxed else args, count)
+        if all(undefined):
+            results = [None] * len(ctx.needs_input_grad)
+            unreached = [True] * len(results)
+        else:
+            results = plain_backward(ctx, *args)
+            unreached = [not bits & ~missing for bits in sources]
+            if not any(unreached):
+                return results
+        for hooks in (*ctx.firesteel_hooks, *_hooks_ahead(ctx, unreached)):
+            _spare_from_none(hooks)
+        return tuple(None if is_left_out else x for x, is_left_out in zip(results, unreached))
+
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+
+
+def _note_undefined(gradients: Sequence[torch.Tensor | None]) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    undefined = [gradient is None for gradient in gradients]
+    if any(undefined) and (node := running_node()) is not None:
+        vars(node)["firesteel_undefined"] = undefined
+
+
+def _as_bits(undefined: Sequence[bool], filled: Sequence[Any], count: int) -> int:
+    """An output that is not differentiable stays `None`, and the graph has no input for it."""
+    parts = [
+        is_undefined
+        for is_undefined, gradient in zip(undefined, filled)
+        if gradient is not None
+        for _ in plain_tensors(gradient)
+    ]
+    return sum(part << at for at, part in enumerate(parts)) if len(parts) == count else 0
+
+
+def _first_part(recipe: Any) -> int:
+    is_plain = hasattr(recipe, "unwrapped_idx")
+    return recipe.unwrapped_idx if is_plain else recipe.flat_tensor_start_idx
+
+
+class _UnlessNone:
+    def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
+        self.__wrapped__ = hook
+
+    def __call__(self, gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else self.__wrapped__(gradient)
+
+
+def _hooks_ahead(node: Any, unreached: Sequence[bool]) -> Iterator[dict[int, Any]]:
+    """Those of the weights behind these inputs, as far as the next compiled nodes."""
+    following = [x for x, _ in node.next_functions if x is not None]
+    waiting = [*compress(following, compress(unreached, node.needs_input_grad))]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen or hasattr(node, "firesteel_hooks"):
+            continue
+        seen.add(node)
+        waiting += [x for x, _ in node.next_functions]
+        if hooks := getattr(getattr(node, "variable", None), "_backward_hooks", None):
+            yield hooks
+
+
+def _spare_from_none(hooks: dict[int, Any]) -> None:
+    """Autograd would call them with `None`, where in eager it does not get to them."""
+    for key, hook in list(hooks.items()):
+        # torch's own expect that, and some count their calls.
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if not isinstance(hook, _UnlessNone) and not home.startswith("torch."):
+            hooks[key] = _UnlessNone(hook)
