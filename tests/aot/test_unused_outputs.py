@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import firesteel
 
@@ -120,6 +121,15 @@ def test_hooks_behind_an_unused_output_are_not_called():
     first, _ = torch.compile(lambda a, b: (a.sin(), b.sin()), backend="firesteel")(used, hidden)
     first.sum().backward()
     assert unused.grad is None and not seen
+
+
+def test_an_unused_output_beside_a_subclass():
+    pair = TwoTensor(torch.ones(3), torch.ones(3)).requires_grad_()
+    used, unused = (torch.ones(3, requires_grad=True) for _ in range(2))
+    compiled = torch.compile(lambda *xs: [x * 2 for x in xs], backend="firesteel")
+    first, _, last = compiled(pair, unused, used)
+    torch.autograd.backward([first, last], [pair.detach(), used.detach()])
+    assert unused.grad is None and pair.grad.b.tolist() == used.grad.tolist() == [2] * 3
 
 
 class Scaled(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .autograd_nodes import running_node
-from .examples import plain_tensors
+from .examples import inner_values, plain_tensors
 
 
 def missing_gradients() -> int:
@@ -76,7 +76,8 @@ def _as_bits(undefined: Sequence[bool], filled: Sequence[Any], count: int) -> in
         is_undefined
         for is_undefined, gradient in zip(undefined, filled)
         if gradient is not None
-        for _ in plain_tensors(gradient)
+        for part in plain_tensors(gradient)
+        if inner_values(part) is None
     ]
     return sum(part << at for at, part in enumerate(parts)) if len(parts) == count else 0
 
