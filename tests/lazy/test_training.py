@@ -112,3 +112,14 @@ def test_a_recurrent_module_and_its_gradients_can_be_made_lazy():
     want = 2 * model.weight_ih_l0.grad
     to_lazy(model)(x)[0].sum().backward()
     assert_close(materialize(model).weight_ih_l0.grad, want)
+
+
+def test_a_weight_keeps_its_hooks_when_it_becomes_lazy_and_plain():
+    model, seen = nn.Linear(2, 1), []
+    doubling = model.bias.register_hook(lambda gradient: gradient * 2)
+    model.bias.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.item()))
+    for convert in (to_lazy, materialize):
+        convert(model)(convert(torch.ones(2))).backward()
+    doubling.remove()
+    model(torch.ones(2)).backward()
+    assert seen == [2, 4, 5]

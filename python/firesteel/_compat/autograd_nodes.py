@@ -47,3 +47,12 @@ def edges_behind(edge: Edge) -> list[Edge]:
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def swap_keeping_hooks(kept: torch.Tensor, other: torch.Tensor) -> None:
+    """As `swap_tensors`, after which autograd would no longer call the hooks of `kept`."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    tables = {name: hooks for name in names if (hooks := getattr(kept, name)) is not None}
+    torch.utils.swap_tensors(kept, other)
+    for name, hooks in tables.items():
+        setattr(kept, name, hooks)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .._compat.autograd_nodes import swap_keeping_hooks
 from .._compat.dispatch import apply_to_tensors, mark_as_parameter
 from .._compat.examples import storage_of
 from .layout import layout_of
@@ -102,7 +103,7 @@ def _convert(module: Any, lazy_now: bool, copy: Callable[[Any], list[torch.Tenso
             mark_as_parameter(new)
         vars(new).update({name: x for name, x in vars(old).items() if name != "_alias"})
         gradient = old.grad if old.is_leaf else None
-        torch.utils.swap_tensors(old, new)
+        swap_keeping_hooks(old, new)
         if gradient is not None:
             old.grad = materialize(gradient) if lazy_now else to_lazy(gradient)
         return old
