@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 
@@ -153,3 +154,19 @@ def test_a_custom_backward_returns_none_across_a_cut(finder):
     for call in (compiled, reference):
         call(pair)[0].sum().backward()
     assert_same_gradients(model, reference)
+
+
+def test_a_reentrant_checkpoint_behind_an_unused_output_is_not_run():
+    def both(a, b):
+        return a.sin(), b.cos()
+
+    ours = torch.compile(both, backend="firesteel")
+    used, unused = nn.Linear(2, 2), nn.Linear(2, 2)
+    x = torch.ones(2, requires_grad=True)
+    hidden = checkpoint(unused, x, use_reentrant=True)
+    main, auxiliary = ours(used(x), hidden)
+    main.sum().backward(retain_graph=True)
+    assert used.weight.grad is not None and unused.weight.grad is None
+    auxiliary.sum().backward()
+    (wanted,) = torch.autograd.grad(unused(x).cos().sum(), unused.weight)
+    torch.testing.assert_close(unused.weight.grad, wanted)

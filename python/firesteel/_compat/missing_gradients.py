@@ -9,6 +9,7 @@ from itertools import compress
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from .autograd_nodes import running_node
 from .examples import inner_values, plain_tensors
@@ -55,8 +56,13 @@ def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
             unreached = [not bits & ~missing for bits in sources]
             if not any(unreached):
                 return results
-        for hooks in (*ctx.firesteel_hooks, *_hooks_ahead(ctx, unreached)):
+        for hooks in ctx.firesteel_hooks:
             _spare_from_none(hooks)
+        for node in _nodes_ahead(ctx, unreached):
+            if isinstance(node, BackwardCFunction):
+                _skip_without_gradients(node)
+            elif hooks := getattr(getattr(node, "variable", None), "_backward_hooks", None):
+                _spare_from_none(hooks)
         return tuple(None if is_left_out else x for x, is_left_out in zip(results, unreached))
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
@@ -95,8 +101,8 @@ class _UnlessNone:
         return None if gradient is None else self.__wrapped__(gradient)
 
 
-def _hooks_ahead(node: Any, unreached: Sequence[bool]) -> Iterator[dict[int, Any]]:
-    """Those of the weights behind these inputs, as far as the next compiled nodes."""
+def _nodes_ahead(node: Any, unreached: Sequence[bool]) -> Iterator[Any]:
+    """Those behind these inputs, as far as the next compiled nodes."""
     following = [x for x, _ in node.next_functions if x is not None]
     waiting = [*compress(following, compress(unreached, node.needs_input_grad))]
     seen = set()
@@ -105,8 +111,25 @@ def _hooks_ahead(node: Any, unreached: Sequence[bool]) -> Iterator[dict[int, Any
             continue
         seen.add(node)
         waiting += [x for x, _ in node.next_functions]
-        if hooks := getattr(getattr(node, "variable", None), "_backward_hooks", None):
-            yield hooks
+        yield node
+
+
+def _skip_without_gradients(node: Any) -> None:
+    """Autograd would give a user's function zeros, where in eager it does not get to it."""
+    if "firesteel_skips" not in vars(node):
+        node.firesteel_skips = True
+        node.register_prehook(_hide_backward_if_unreached)
+
+
+def _hide_backward_if_unreached(gradients: Sequence[torch.Tensor | None]) -> None:
+    node: Any = running_node()
+    nothing = (None,) * len(node.needs_input_grad)
+    # Autograd looks up one of these on the node, and an instance's own comes first.
+    for name in ("apply", "apply_boxed"):
+        if all(gradient is None for gradient in gradients):
+            vars(node)[name] = lambda *filled: nothing
+        else:
+            vars(node).pop(name, None)
 
 
 def _spare_from_none(hooks: dict[int, Any]) -> None:
