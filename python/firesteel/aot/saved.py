@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._compat.examples import storage_of
+from ..graph.editing import ALIASES
 from ..graph.fake_update import FakeUpdater
 from ..graph.strides import call_on
 
@@ -88,7 +89,7 @@ def _holds(dtype: torch.dtype, count: int | torch.SymInt) -> bool:
 def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
     """Each user, behind any aliases, and the argument that it is given."""
     for user in node.users:
-        if user.target in (aten.alias.default, aten.detach.default):
+        if user.target in ALIASES:
             yield from _uses(user)
         else:
             yield user, node

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .._compat.examples import plain_storage
+from ..runtime.tensors import span_of
 
 
 class _Bytes(NamedTuple):
@@ -33,8 +34,7 @@ def hidden_overlaps(tensors: Sequence[torch.Tensor], updated: int) -> Iterator[t
             is_hidden = min(at, before) < updated and plain_storage(x) != plain_storage(y)
             if is_hidden and _meet(_bytes(y, 0), _bytes(x, start - y.data_ptr())):
                 yield before, at
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        reaching.append((start + (last + 1) * x.element_size(), at))
+        reaching.append((start + span_of(x) * x.element_size(), at))
 
 
 def _bytes(x: torch.Tensor, start: int) -> _Bytes:

@@ -10,6 +10,9 @@ from .._compat.fake_ops import fake_mode_of, faking
 from ..pytree import tree_leaves
 from .provenance import inherited_meta
 
+# Autograd puts these around what it saves. Each gives its argument as it is.
+ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+
 
 class Inserter:
     """Puts nodes ahead of `anchor`, as if they came from the same line as it, or as `like`."""

@@ -11,13 +11,12 @@ from torch.fx import Graph, Node
 
 from .._compat.examples import example_size, storage_of
 from ..ir.target import Targets
-from .editing import Inserter, arguments, erase_unused, example
+from .editing import ALIASES, Inserter, arguments, erase_unused, example
 from .metadata import same_sizes
 
 aten = torch.ops.aten
 
 FEWEST_LOGITS = 1 << 20
-_ALIASES = (aten.alias.default, aten.detach.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -45,7 +44,7 @@ def _suits(node: Node, targets: Targets) -> bool:
 def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
     """Each user, behind any aliases and casts, and the argument that it is given."""
     for user in node.users:
-        if user.target in (*_ALIASES, aten._to_copy.default):
+        if user.target in (*ALIASES, aten._to_copy.default):
             yield from _readers(user)
         else:
             yield user, node

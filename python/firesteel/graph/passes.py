@@ -11,6 +11,7 @@ from ..runtime.prologue import Recipe
 from ..user_code import extensions
 from .attention import recognise_attention
 from .cse import merge_equal_nodes
+from .editing import ALIASES
 from .gpu_losses import recompute_log_probabilities
 from .gpu_matmuls import pad_matmuls
 
@@ -50,7 +51,7 @@ def run_joint_passes(graph: Graph, targets: Targets) -> None:
     # Autocast converts an input once for each op that reads it, and each copy would be saved.
     merge_equal_nodes(graph, only=torch.ops.aten._to_copy.default)
     # Autograd's aliases of what it saves would pin the layout of an image.
-    for target in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
+    for target in ALIASES:
         for node in graph.find_nodes(op="call_function", target=target):
             node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
     _rewrite_for_targets(graph, targets)

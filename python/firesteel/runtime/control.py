@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .program import Boxed
+from .replay import Boxed
 
 Values = Sequence[Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from .._compat.runtime import is_profiling, mark_boxed, profiler_range
 from .._core import launch
-from .program import Boxed, Loadable, Program
-from .replay import Replayer
+from .program import Loadable, Program
+from .replay import Boxed, Replayer
 from .tensors import LAUNCHER_NAMES
 from .watching import Stepper, current_watcher
 

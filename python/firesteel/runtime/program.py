@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,8 +10,6 @@ import torch
 
 from .prologue import Recipe
 from .replay import Capture
-
-Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
 class Loadable(ABC):

@@ -13,14 +13,10 @@ from torch import Tensor
 
 from .._compat import cuda_graphs
 from .._compat.runtime import reinterpret
+from .tensors import span_of
 
 # Kernels are chosen by how their pointers lie modulo this: ours by 16 bytes, and cuDNN's by 32.
 ALIGNMENT = 32
-
-
-def span_of(tensor: Tensor) -> int:
-    """How many elements lie from its first to its last."""
-    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
 
 
 def staging_for(tensor: Tensor) -> Tensor:

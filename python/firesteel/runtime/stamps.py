@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat.examples import version_of
 from .._core.checksum import checksum
 from . import pages
+from .tensors import span_of
 
 # Up to here, a checksum is quicker than a system call.
 WATCHED_FROM_BYTES = 32 << 10
@@ -27,8 +28,7 @@ class Stamp:
         self._identity = id(weight)
         self._version = version_of(weight)
         self._address = start = weight.data_ptr()
-        last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride()))
-        end = start + (last + 1) * weight.itemsize
+        end = start + span_of(weight) * weight.itemsize
         self._watch = watch = _watch_whole_pages(weight, start, end)
         spans = [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
         self._unwatched = [_memory(*span) for span in spans if span[0] < span[1]]

@@ -50,12 +50,16 @@ def conform(
     return copy
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+
+
 def _examine(*tensors: torch.Tensor) -> None:
     for x in tensors:
         if storage_of(x) is None or is_unallocated_zeros(x) or not x.numel():
             continue
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        needed, held = (x.storage_offset() + last + 1) * x.itemsize, x.untyped_storage().nbytes()
+        needed, held = (x.storage_offset() + span_of(x)) * x.itemsize, x.untyped_storage().nbytes()
         if held < needed:
             raise RuntimeError(
                 f"A {x.dtype}{list(x.shape)} tensor needs a storage of {needed} bytes, "
