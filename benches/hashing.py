@@ -178,7 +178,7 @@ def fx_module(leaves, labels, offsets, operands):
     import torch.nn.functional as F
     from torch._subclasses import FakeTensor, FakeTensorMode
 
-    from firesteel._compat.dynamo_nodes import module_without_code
+    from firesteel._compat.dynamo.nodes import module_without_code
 
     calls = {
         "add": (operator.add,),

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ._compat import redistribution
-from ._compat.dynamo_calls import OwnBackend, serve_call_handlers
+from ._compat.distributed import redistribution
+from ._compat.dynamo.calls import OwnBackend, serve_call_handlers
+from ._compat.dynamo.switches import switches_kept
 from ._compat.global_state import guard_flushed_denormals
 from ._compat.runtime import is_unallocated_zeros
-from ._compat.switches import switches_kept
 from .context.collector import collection_postponed
 from .context.counters import Stats
 from .context.options import Options

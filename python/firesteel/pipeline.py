@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.fx import GraphModule
 
-from ._compat.operators import operator_name
+from ._compat.ops.operators import operator_name
 from .context.job import SITE, Job
 from .graph.passes import run_passes
 from .ir.dump import Dump

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from firesteel._compat.examples import storage_of
+from firesteel._compat.tensors.examples import storage_of
 from tests.conformance.cases import Call
 
 # A result further from eager's than `assert_close` allows may be this many times as far from the

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from firesteel._compat import cuda_graphs
+from firesteel._compat.gpu import cuda_graphs
 from firesteel._compat.runtime import reinterpret
 from firesteel.runtime import loading
 from firesteel.runtime.cpu import CpuKernel

@@ -10,7 +10,7 @@ from torch import nn
 
 import firesteel
 from firesteel import pipeline
-from firesteel._compat import cuda_graphs
+from firesteel._compat.gpu import cuda_graphs
 from firesteel.runtime import replay
 from tests.runtime.fake_graphs import FakeGraphs
 from tests.support import assert_same

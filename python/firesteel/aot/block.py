@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from .. import cache
-from .._compat.aot_autograd import Record, flatten_graph_inputs
-from .._compat.examples import plain_tensors, storage_of
+from .._compat.aot.aot_autograd import Record, flatten_graph_inputs
+from .._compat.aot.missing_gradients import leave_out_unreached
+from .._compat.dynamo.shape_guards import tracing_context
 from .._compat.global_state import any_autocast_is_on
-from .._compat.missing_gradients import leave_out_unreached
-from .._compat.shape_guards import tracing_context
+from .._compat.tensors.examples import plain_tensors, storage_of
 from ..cache.key import DiskKey
 from ..cache.misses import log_miss
 from ..context.options import Options

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from .. import cache
-from .._compat.aot_autograd import Record
-from .._compat.examples import belongs_to_a_trace
+from .._compat.aot.aot_autograd import Record
 from .._compat.global_state import ranks_compile_in_step
+from .._compat.tensors.examples import belongs_to_a_trace
 from ..cache.key import DiskKey, Keyed, disk_key
 from ..context.options import Options
 from .guards import Guards

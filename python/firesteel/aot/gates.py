@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat.aot_autograd import custom_function_of, is_output_gradient
+from .._compat.aot.aot_autograd import custom_function_of, is_output_gradient
 from .reach import ALWAYS, Reach
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .. import runtime
-from .._compat.aot_autograd import CompiledGraph
-from .._compat.missing_gradients import missing_gradients
+from .._compat.aot.aot_autograd import CompiledGraph
+from .._compat.aot.missing_gradients import missing_gradients
 from ..runtime.prologue import with_prologue
 from ..runtime.training import saved_tensors_are_needed_again
 from .reach import Reach

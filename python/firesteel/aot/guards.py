@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._compat import shape_guards
+from .._compat.dynamo import shape_guards
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
-from .._compat.examples import base_of, plain_tensors, storage_of
+from .._compat.tensors.examples import base_of, plain_tensors, storage_of
 from ..graph.fake_update import FakeUpdater
 from ..graph.metadata import shares_storage
 from ..graph.provenance import inherited_meta

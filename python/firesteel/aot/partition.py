@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat.examples import storage_of
-from .._compat.partition import inputs_written_afterwards, min_cut, runs_in_eagers_backward
+from .._compat.aot.partition import inputs_written_afterwards, min_cut, runs_in_eagers_backward
+from .._compat.tensors.examples import storage_of
 from ..graph.fake_update import FakeUpdater
 from ..graph.metadata import storages_of
 from ..graph.passes import run_joint_passes

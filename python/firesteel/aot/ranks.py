@@ -15,9 +15,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import cache
-from .._compat.examples import storage_of
-from .._compat.operators import operator_path
-from .._compat.sharded import is_dtensor, is_group_or_mesh
+from .._compat.distributed.sharded import is_dtensor, is_group_or_mesh
+from .._compat.ops.operators import operator_path
+from .._compat.tensors.examples import storage_of
 from ..cache.key import DiskKey
 from ..context.job import SITE, Job
 from ..runtime import Program, load

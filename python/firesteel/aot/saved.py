@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._compat.examples import storage_of
+from .._compat.tensors.examples import storage_of
 from ..graph.editing import ALIASES
 from ..graph.fake_update import FakeUpdater
 from ..graph.strides import call_on

@@ -9,9 +9,9 @@ import torch
 from torch.fx import GraphModule
 
 from .. import pipeline
-from .._compat import aot_autograd
-from .._compat.backward_origins import matching_with
-from .._compat.weights import traced_positions
+from .._compat.aot import aot_autograd
+from .._compat.aot.backward_origins import matching_with
+from .._compat.dynamo.weights import traced_positions
 from ..context.job import Job
 from ..context.options import Options
 from ..context.session import Session

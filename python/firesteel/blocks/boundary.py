@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .._compat import dynamo_nodes as nodes
-from .._compat import symbols
-from .._compat.weights import is_weight
+from .._compat.dynamo import nodes
+from .._compat.dynamo.weights import is_weight
+from .._compat.tensors import symbols
 from .describe import Describer, local
 from .flat import FlatGraph, storages_in
 from .safety import Limits

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from .._compat import dynamo_nodes as nodes
+from .._compat.dynamo import nodes
 from .describe import Describer, is_torch_function
 
 

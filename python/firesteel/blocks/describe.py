@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._compat import dynamo_nodes as nodes
-from .._compat import symbols
-from .._compat.examples import plain_tensors
-from .._compat.registrations import is_shipped
+from .._compat.dynamo import nodes
+from .._compat.ops.registrations import is_shipped
+from .._compat.tensors import symbols
+from .._compat.tensors.examples import plain_tensors
 
 # Marks what is known only by its address. `repr` escapes it, so no user's string holds it.
 LOCAL = "\0"

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._compat import dynamo_nodes as nodes
-from .._compat.sharded import is_dtensor, local_of
+from .._compat.distributed.sharded import is_dtensor, local_of
+from .._compat.dynamo import nodes
 from ..aot import CompiledBlock
 from .flat import FlatGraph, storages_in
 from .plan import Piece

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat import dynamo_nodes as nodes
-from .._compat import symbols
+from .._compat.dynamo import nodes
+from .._compat.tensors import symbols
 from .boundary import is_size
 from .flat import FlatGraph
 from .order import Modes

@@ -10,8 +10,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._compat import dynamo_nodes as nodes
-from .._compat.examples import example_of, plain_storage, plain_tensors, storage_of, version_of
+from .._compat.dynamo import nodes
+from .._compat.tensors.examples import (
+    example_of,
+    plain_storage,
+    plain_tensors,
+    storage_of,
+    version_of,
+)
 from .._core.graph import Table, read_nodes
 from .calls import Call, Effect, study
 from .describe import Describer, constant_text

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .._compat import dynamo_floats, symbols
+from .._compat.dynamo import floats as dynamo_floats
+from .._compat.tensors import symbols
 from .flat import FlatGraph
 from .plan import Piece
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._compat.examples import plain_storage
+from .._compat.tensors.examples import plain_storage
 from ..runtime.tensors import span_of
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from .._compat import dynamo_nodes as nodes
-from .._compat.autograd_nodes import Edge, edge_of, edges_behind
-from .._compat.examples import example_of
+from .._compat.dynamo import nodes
+from .._compat.tensors.autograd_nodes import Edge, edge_of, edges_behind
+from .._compat.tensors.examples import example_of
 from .calls import Effect
 from .flat import FlatGraph, attribute_of, flatten_as_it_is, storages_of, tensors_in
 

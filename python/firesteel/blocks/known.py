@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._compat import shape_guards, symbols
-from .._compat.examples import example_of
+from .._compat.dynamo import shape_guards
+from .._compat.tensors import symbols
+from .._compat.tensors.examples import example_of
 from .describe import local
 from .flat import FlatGraph
 from .plan import Piece

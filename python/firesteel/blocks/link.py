@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .._compat import symbols
+from .._compat.distributed.sharded import is_dtensor
 from .._compat.runtime import is_profiling
-from .._compat.sharded import is_dtensor
+from .._compat.tensors import symbols
 from ..aot import CompiledBlock
 from ..runtime.watching import FindWatcher, call_watched
 from .boundary import is_size

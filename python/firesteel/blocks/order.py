@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat import dynamo_floats, symbols
-from .._compat import dynamo_nodes as nodes
-from .._compat.examples import example_of
+from .._compat.dynamo import floats as dynamo_floats
+from .._compat.dynamo import nodes
+from .._compat.tensors import symbols
+from .._compat.tensors.examples import example_of
 from .calls import call_name
 from .describe import is_torch_function
 

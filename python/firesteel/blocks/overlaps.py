@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._compat import dynamo_nodes as nodes
-from .._compat.dynamo_guards import Checks, Interrupts, guardable_input
-from .._compat.examples import base_of, may_overlap, plain_storage, storage_of
+from .._compat.dynamo import nodes
+from .._compat.dynamo.guards import Checks, Interrupts, guardable_input
+from .._compat.tensors.examples import base_of, may_overlap, plain_storage, storage_of
 from ..errors import CompileError
 from .calls import Effect
 from .flat import FlatGraph

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import GraphModule, Node
 
-from .._compat import dynamo_nodes as nodes
+from .._compat.dynamo import nodes
 from .boundary import Boundaries, Boundary
 from .flat import FlatGraph
 from .safety import Limits

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .._compat import dynamo_nodes as nodes
+from .._compat.dynamo import nodes
 from .calls import Effect
 from .flat import FlatGraph, storages_in
 from .gradients import Gradients

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._compat.module_calls import MODULE_CALL, uncompiled
+from .._compat.modules.calls import MODULE_CALL, uncompiled
 
 # The global under which `firesteel.compile` traces one layer for all like it.
 TRACED_LAYER = "__firesteel_layer"

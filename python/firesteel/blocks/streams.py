@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat.dynamo_streams import stream_numbered, stream_op, take_stream_of
-from .._compat.examples import example_of
+from .._compat.dynamo.streams import stream_numbered, stream_op, take_stream_of
+from .._compat.tensors.examples import example_of
 from ..errors import CompileError
 
 Compiled = Callable[..., Sequence[Any]]

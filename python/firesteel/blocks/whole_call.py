@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._compat.examples import storage_of
+from .._compat.tensors.examples import storage_of
 from ..aot import CompiledBlock
 from ..runtime.replay import Capture, Replayer
 from ..runtime.training import TrainingReplayer

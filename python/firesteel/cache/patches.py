@@ -12,7 +12,7 @@ from types import BuiltinFunctionType, FunctionType
 import torch
 
 from .._compat.global_state import operator_function_names, operator_namespaces
-from .._compat.registrations import is_in_torch, replaced_kernels
+from .._compat.ops.registrations import is_in_torch, replaced_kernels
 from ..user_code.code_hash import code_hash
 
 

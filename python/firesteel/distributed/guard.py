@@ -6,7 +6,7 @@ import warnings
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from .._compat.redistribution import Redistribution, listening
+from .._compat.distributed.redistribution import Redistribution, listening
 from ..user_code.frames import is_users_file
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from .._compat.placements import DTensorSpec
+from .._compat.distributed.placements import DTensorSpec
 from .splits import as_size, splits_of
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from .._compat.placements import StridedShard
+from .._compat.distributed.placements import StridedShard
 
 
 def as_size(*size: Any) -> torch.Size:

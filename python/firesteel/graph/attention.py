@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._compat.examples import example_size, storage_of
+from .._compat.tensors.examples import example_size, storage_of
 from ..runtime.attention import hides_later_keys, redo_doubtful_rows
 from .editing import Inserter, arguments, erase_unused, example, only_user
 from .metadata import same_sizes

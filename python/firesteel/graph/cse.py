@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .._compat.operators import is_operator, schema_of
-from .._compat.partition import PLACEMENT_KEYS
+from .._compat.aot.partition import PLACEMENT_KEYS
+from .._compat.ops.operators import is_operator, schema_of
 from .metadata import storages_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from .._compat.fake_ops import fake_mode_of, faking
+from .._compat.tensors.fake_ops import fake_mode_of, faking
 from ..pytree import tree_leaves
 from .provenance import inherited_meta
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from .._compat.fake_ops import (
+from .._compat.aot.subgraph_calls import subgraph_calls
+from .._compat.tensors.fake_ops import (
     FakeTensorMode,
     RestartAnalysis,
     bind_fresh_sizes,
@@ -17,7 +18,6 @@ from .._compat.fake_ops import (
     faking,
     is_erased,
 )
-from .._compat.subgraph_calls import subgraph_calls
 from .._core.graph import EditTracker
 from ..errors import CompileError
 from ..pytree import tree_leaves

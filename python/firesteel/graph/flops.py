@@ -18,8 +18,8 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils.flop_counter import flop_registry
 
-from .._compat.fake_ops import TorchDispatchMode, fake_mode_of, faking
-from .._compat.subgraph_calls import higher_order_name
+from .._compat.aot.subgraph_calls import higher_order_name
+from .._compat.tensors.fake_ops import TorchDispatchMode, fake_mode_of, faking
 from ..pytree import tree_leaves
 
 Count = int | torch.SymInt

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from .._compat.examples import example_size, storage_of
+from .._compat.tensors.examples import example_size, storage_of
 from ..ir.target import Targets
 from .editing import ALIASES, Inserter, arguments, erase_unused, example
 from .metadata import same_sizes

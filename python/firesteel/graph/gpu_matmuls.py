@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Graph, Node
 
-from .._compat.cuda import matmul_may_use_tf32
-from .._compat.examples import example_size, storage_of
+from .._compat.gpu.cuda import matmul_may_use_tf32
+from .._compat.tensors.examples import example_size, storage_of
 from ..ir.target import Targets
 from .editing import Inserter, arguments, erase_unused, example
 

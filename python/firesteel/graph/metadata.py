@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._compat.examples import storage_of
+from .._compat.tensors.examples import storage_of
 from ..pytree import tree_leaves
 
 _KINDS = (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat)

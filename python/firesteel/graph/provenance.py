@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from .._compat.partition import PLACEMENT_KEYS
+from .._compat.aot.partition import PLACEMENT_KEYS
 from .._core.graph import copy_forward_origins
 from ..user_code.frames import is_users_file
 

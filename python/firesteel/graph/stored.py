@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._compat.operators import is_operator
+from .._compat.ops.operators import is_operator
 
 _WHOLE_VIEWS = frozenset(
     {"alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"}

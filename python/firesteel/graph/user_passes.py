@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from .._compat.examples import storage_of
-from .._compat.fake_ops import RestartAnalysis
+from .._compat.tensors.examples import storage_of
+from .._compat.tensors.fake_ops import RestartAnalysis
 from ..errors import CompileError
 from ..pytree import tree_leaves
 from .analysis import Analysis

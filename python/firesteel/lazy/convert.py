@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._compat.autograd_nodes import swap_keeping_hooks
-from .._compat.dispatch import apply_to_tensors, mark_as_parameter
-from .._compat.examples import storage_of
+from .._compat.tensors.autograd_nodes import swap_keeping_hooks
+from .._compat.tensors.dispatch import apply_to_tensors, mark_as_parameter
+from .._compat.tensors.examples import storage_of
 from .layout import layout_of
 from .memory import Alias, copied, data_of, owning, real
 from .run import hold

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from .._compat import dispatch
-from .._compat.examples import storage_of
-from .._compat.operators import operator_name, schema_of
+from .._compat.ops.operators import operator_name, schema_of
+from .._compat.tensors import dispatch
+from .._compat.tensors.examples import storage_of
 from ..pytree import tree_leaves, tree_map
 from .layout import layout_of
 from .memory import Alias, copied, data_of, owning, real

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._compat import dispatch
+from .._compat.tensors import dispatch
 from . import nodes, scalars
 from .layout import Layout
 from .shapes import Results, infer, on_meta

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat.dispatch import set_conj, set_neg
+from .._compat.tensors.dispatch import set_conj, set_neg
 
 
 class Layout:

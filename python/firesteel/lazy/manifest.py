@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import yaml
 
-from .._compat.dispatch import OpOverload, has_shape_rule
-from .._compat.operators import operator_name, schema_of
+from .._compat.ops.operators import operator_name, schema_of
+from .._compat.tensors.dispatch import OpOverload, has_shape_rule
 from .errors import ManifestError
 from .nodes import PRIMITIVES, holds_tensors
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._compat.dispatch import pristine_state
+from .._compat.tensors.dispatch import pristine_state
 from .layout import Layout, layout_of
 from .nodes import Cast, Update, Window, primitive
 from .run import run

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from .._compat.dispatch import OpOverload
-from .._compat.operators import operator_name, schema_of
+from .._compat.ops.operators import operator_name, schema_of
+from .._compat.tensors.dispatch import OpOverload
 from .layout import Layout
 from .shapes import Results, infer
 

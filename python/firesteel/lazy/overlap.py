@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .._compat.dispatch import pristine_state
+from .._compat.tensors.dispatch import pristine_state
 from .errors import Unrecordable
 from .layout import Layout
 from .memory import Alias

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat.dispatch import OpOverload
+from .._compat.tensors.dispatch import OpOverload
 from ..user_code.frames import is_users_file
 from . import scalars
 from .errors import Rejected, Unrecordable

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._compat.dispatch import OpOverload
-from .._compat.operators import schema_of
+from .._compat.ops.operators import schema_of
+from .._compat.tensors.dispatch import OpOverload
 from .errors import Rejected, Unrecordable
 from .memory import Alias, owning, read, real, write
 from .nodes import node_type

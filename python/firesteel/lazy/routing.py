@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .._compat import dispatch
-from .._compat.dispatch import OpOverload
-from .._compat.operators import operator_name, schema_of
+from .._compat.ops.operators import operator_name, schema_of
+from .._compat.tensors import dispatch
+from .._compat.tensors.dispatch import OpOverload
 from .errors import Rejected, Unrecordable
 from .fallback import fall_back, rehearse
 from .manifest import Entry, read_manifest

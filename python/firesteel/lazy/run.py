@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from .. import blocks
-from .._compat.dispatch import pristine_state
+from .._compat.tensors.dispatch import pristine_state
 from ..backend import backend
 from ..cache.key import Keyed, memory_key
 from ..context.options import Options

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._compat.dispatch import OpOverload
+from .._compat.tensors.dispatch import OpOverload
 
 aten = torch.ops.aten
 Emit = Callable[..., Any]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._compat import dispatch
-from .._compat.examples import storage_of
+from .._compat.tensors import dispatch
+from .._compat.tensors.examples import storage_of
 from ..pytree import tree_leaves, tree_map
 from .errors import Rejected, Unrecordable
 from .layout import Layout, layout_of

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._compat.dispatch import compile_lock
+from .._compat.tensors.dispatch import compile_lock
 
 # Held while a trace grows or runs. A thread that reads another's tensor runs that thread's trace.
 # It is Dynamo's, because compiling patches torch, and two locks could be taken in either order.

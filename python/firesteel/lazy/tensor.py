@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat import dispatch
+from .._compat.tensors import dispatch
 from .lending import lend, lend_address
 from .memory import Alias, copied, frozen_data_of, real
 from .trace import Cell

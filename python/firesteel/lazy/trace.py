@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat.dispatch import pristine_state, tensors_in
+from .._compat.tensors.dispatch import pristine_state, tensors_in
 from .._core.graph import Wiring
 from .layout import Layout
 from .nodes import Data, Node, primitive

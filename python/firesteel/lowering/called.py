@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from .._compat.operators import is_operator
+from .._compat.ops.operators import is_operator
 from . import user
 from .channels_last import choose_layouts
 from .ops.attention import cpu_attention

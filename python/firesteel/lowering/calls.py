@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._compat.examples import storage_of
-from .._compat.operators import is_operator, operator_name, schema_of
+from .._compat.ops.operators import is_operator, operator_name, schema_of
+from .._compat.tensors.examples import storage_of
 from ..ir.plan import Call, CallKind, Ref, Results, View, leaves
 from .draft import Draft
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .._compat.examples import example_size
-from .._compat.operators import is_operator, schema_of
+from .._compat.ops.operators import is_operator, schema_of
+from .._compat.tensors.examples import example_size
 from . import user
 from .draft import Layouts, is_plain
 from .images import CONTIGUOUS, is_for_cudnn, order_of

@@ -7,7 +7,7 @@ lowering of its own instead.
 from collections.abc import Callable
 from typing import Any
 
-from .._compat.operators import OpOverload, torch_decompositions
+from .._compat.ops.operators import OpOverload, torch_decompositions
 
 _TORCHS_REWRITES = frozenset(
     {

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat.runtime import is_unallocated_zeros
-from .._compat.symbols import Symbolic, is_ragged
+from .._compat.tensors.symbols import Symbolic, is_ragged
 from ..context.options import Options
 from ..ir.dtypes import STORABLE
 from ..ir.kernel import Index

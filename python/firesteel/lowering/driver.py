@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._compat.examples import storage_of
-from .._compat.operators import TorchDynamoException, operator_name, operator_path
+from .._compat.ops.operators import TorchDynamoException, operator_name, operator_path
+from .._compat.tensors.examples import storage_of
 from ..context.options import Options
 from ..errors import CompileError
 from ..graph.provenance import origin_of

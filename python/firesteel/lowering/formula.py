@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._compat.retracing import retrace
+from .._compat.aot.retracing import retrace
 from ..ir.attention import RESULT
 from ..ir.body import Body, pruned
 from ..ir.kernel import Access, Instr, Kernel

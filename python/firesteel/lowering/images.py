@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from .._compat.examples import example_size
+from .._compat.tensors.examples import example_size
 from .._core.index import maximum
 from ..ir.kernel import Index
 from ..ir.plan import View

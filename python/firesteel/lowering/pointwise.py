@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.fx.node import map_arg
 
-from .._compat.operators import common_dtype, schema_of
+from .._compat.ops.operators import common_dtype, schema_of
 from ..ir.plan import View
 from ..ir.value import Value
 from .numbers import read_factor, require_fit

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Node
 
-from .._compat.operators import is_operator
+from .._compat.ops.operators import is_operator
 
 _UNTAGGED_LOOPS = frozenset(
     {"_to_copy", "convert_element_type", "cat", "sum", "mean", "_softmax", "_log_softmax"}

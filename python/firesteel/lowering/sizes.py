@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._compat import symbols as compat
+from .._compat.tensors import symbols as compat
 from .._core.index import maximum, minimum, symbol
 from ..ir.kernel import Index
 from ..ir.plan import Let, product

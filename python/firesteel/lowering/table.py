@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Node
 
-from .._compat.operators import is_operator, operator_path, schema_of
-from .._compat.registrations import has_replaced_kernel
+from .._compat.ops.operators import is_operator, operator_path, schema_of
+from .._compat.ops.registrations import has_replaced_kernel
 from ..ir.plan import leaves
 from .draft import is_plain
 from .op import Lowering

@@ -7,8 +7,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._compat.operators import operator_path
-from .._compat.retracing import retrace
+from .._compat.aot.retracing import retrace
+from .._compat.ops.operators import operator_path
 from ..ir.plan import View, leaves
 from ..user_code import extensions
 from .op import Op

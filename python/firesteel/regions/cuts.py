@@ -10,10 +10,10 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._compat.dynamo_fakes import hint_of
-from .._compat.dynamo_modes import CHECKS, MODE_SWITCHES
-from .._compat.dynamo_trace import Trace
-from .._compat.examples import example_of, storage_of, version_of
+from .._compat.dynamo.fakes import hint_of
+from .._compat.dynamo.modes import CHECKS, MODE_SWITCHES
+from .._compat.dynamo.trace import Trace
+from .._compat.tensors.examples import example_of, storage_of, version_of
 from .layout import Layout, current_modes
 from .template import Template
 from .tracer import Stamp, call_layer

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from .._compat.dynamo_calls import Variable
-from .._compat.dynamo_reads import Reads, Real, Reals, node_of
-from .._compat.examples import example_of
-from .._compat.tensor_attributes import PRIVATE_TENSOR_STATE
+from .._compat.dynamo.calls import Variable
+from .._compat.dynamo.reads import Reads, Real, Reals, node_of
+from .._compat.tensors.attributes import PRIVATE_TENSOR_STATE
+from .._compat.tensors.examples import example_of
 from .anatomy import within
 from .plan import Plan
 from .stand_in import StandIn

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat.dynamo_trace import break_graph
+from .._compat.dynamo.trace import break_graph
 
 INDEX_NAME = "layer_idx"
 # The attributes of a cache that hold an entry for each layer.

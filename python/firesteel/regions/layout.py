@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo_fakes import Size, canonical, hint_of, known_contents, make_fake
-from .._compat.examples import storage_of
+from .._compat.dynamo.fakes import Size, canonical, hint_of, known_contents, make_fake
+from .._compat.tensors.examples import storage_of
 from ..cache.key import Keyed, memory_key
 
 Example = torch.Tensor | torch.SymInt

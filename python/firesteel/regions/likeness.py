@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat.examples import plain_storage
-from .._compat.module_tables import TABLES
+from .._compat.modules.tables import TABLES
+from .._compat.tensors.examples import plain_storage
 from .anatomy import CONTAINERS, attributes_of, contents, fields_of, read
 from .footprint import Footprint
 from .kv_cache import OwnIndex

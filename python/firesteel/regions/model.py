@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat.dynamo_calls import lookup_backend, serve_call_handlers, without_ddp_split
-from .._compat.module_calls import REPLICATE
+from .._compat.dynamo.calls import lookup_backend, serve_call_handlers, without_ddp_split
+from .._compat.modules.calls import REPLICATE
 from .plan import find_layers
 from .sharing import SharingBackend
 

@@ -8,10 +8,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .._compat import dynamo_floats, symbols
-from .._compat.dynamo_fakes import backend_input, canonical
-from .._compat.dynamo_modes import MODE_SWITCHES, Switchboard
-from .._compat.examples import example_of
+from .._compat.dynamo import floats as dynamo_floats
+from .._compat.dynamo.fakes import backend_input, canonical
+from .._compat.dynamo.modes import MODE_SWITCHES, Switchboard
+from .._compat.tensors import symbols
+from .._compat.tensors.examples import example_of
 from ..blocks.flat import flatten_as_it_is, storages_of
 from ..blocks.gradients import Gradients, Link
 from ..blocks.link import with_strides

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._compat.module_tables import child_table, parameter_table
+from .._compat.modules.tables import child_table, parameter_table
 
 
 @dataclass(frozen=True, slots=True)

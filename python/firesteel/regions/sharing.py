@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from .._compat.dynamo_calls import CallHandler, ModuleCall, Variable
-from .._compat.dynamo_guards import Checks
-from .._compat.dynamo_trace import GraphBreak, Trace
+from .._compat.dynamo.calls import CallHandler, ModuleCall, Variable
+from .._compat.dynamo.guards import Checks
+from .._compat.dynamo.trace import GraphBreak, Trace
 from .pieces import compile_in_pieces
 from .plan import find_layers
 from .tracer import Frame, Tracer

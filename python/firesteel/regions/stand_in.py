@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat.tensor_attributes import without_dynamos_marks
+from .._compat.tensors.attributes import without_dynamos_marks
 from .anatomy import CONTAINERS, UNSET, attributes_of, contents, fields_of, is_plain, read
 from .values import CannotShare
 

@@ -7,15 +7,15 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from .._compat import symbols
-from .._compat.dynamo_calls import ModuleCall
-from .._compat.dynamo_effects import pending_effects
-from .._compat.dynamo_fakes import known_contents
-from .._compat.dynamo_reads import Reads, Real, Reals
-from .._compat.dynamo_trace import RESTARTS, Trace
-from .._compat.examples import example_of, storage_of, version_of
-from .._compat.shape_guards import guards_on_contents
-from .._compat.weights import WEIGHT, is_weight
+from .._compat.dynamo.calls import ModuleCall
+from .._compat.dynamo.effects import pending_effects
+from .._compat.dynamo.fakes import known_contents
+from .._compat.dynamo.reads import Reads, Real, Reals
+from .._compat.dynamo.shape_guards import guards_on_contents
+from .._compat.dynamo.trace import RESTARTS, Trace
+from .._compat.dynamo.weights import WEIGHT, is_weight
+from .._compat.tensors import symbols
+from .._compat.tensors.examples import example_of, storage_of, version_of
 from ..blocks.flat import flatten_as_it_is
 from ..blocks.gradients import inputs_behind
 from ..blocks.scope import TRACED_LAYER

@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 import torch
 from torch import fx, nn
 
-from .._compat.dynamo_calls import ModuleCall, Variable, has_global_hooks, has_hooks
-from .._compat.dynamo_effects import Effects, pending_effects
-from .._compat.dynamo_guards import Checks
-from .._compat.dynamo_reads import Reals, node_of
-from .._compat.dynamo_trace import GraphBreak, Trace, restart
-from .._compat.examples import example_of, storage_of
+from .._compat.dynamo.calls import ModuleCall, Variable, has_global_hooks, has_hooks
+from .._compat.dynamo.effects import Effects, pending_effects
+from .._compat.dynamo.guards import Checks
+from .._compat.dynamo.reads import Reals, node_of
+from .._compat.dynamo.trace import GraphBreak, Trace, restart
+from .._compat.tensors.examples import example_of, storage_of
 from . import kv_cache
 from .anatomy import addresses_within
 from .footprint import of_types

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo_calls import Variable
-from .._compat.dynamo_trace import Trace
-from .._compat.examples import example_of
+from .._compat.dynamo.calls import Variable
+from .._compat.dynamo.trace import Trace
+from .._compat.tensors.examples import example_of
 from . import kv_cache
 
 

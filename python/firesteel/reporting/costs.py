@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._compat.examples import example_size
+from .._compat.tensors.examples import example_size
 from .._core.index import symbols
 from ..graph.flops import node_flops
 from ..ir.kernel import Index, Kernel

@@ -4,7 +4,7 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-from .._compat.operators import operator_name, operator_path
+from .._compat.ops.operators import operator_name, operator_path
 from ..blocks import Instance, difference
 from ..blocks.calls import call_name
 from ..blocks.places import main_module

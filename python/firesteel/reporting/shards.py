@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat.sharded import is_dtensor
+from .._compat.distributed.sharded import is_dtensor
 from .findings import Sharding
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._compat.autograd_nodes import set_version
-from .._compat.examples import inner_values, version_of
+from .._compat.tensors.autograd_nodes import set_version
+from .._compat.tensors.examples import inner_values, version_of
 
 _ABSENT = object()
 _LIBRARIES = sys.stdlib_module_names | {"firesteel"}

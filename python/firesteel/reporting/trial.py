@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge
 
-from .._compat import dynamo_visit
-from .._compat.autograd_nodes import next_node_number, nodes_since
-from .._compat.module_calls import uncompiled
+from .._compat.dynamo import visit as dynamo_visit
+from .._compat.modules.calls import uncompiled
+from .._compat.tensors.autograd_nodes import next_node_number, nodes_since
 from ..backend import Backend
 from ..context.session import Session
 from ..pytree import tree_leaves

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
-from .._compat.cuda import stream_getter
-from .._compat.triton_compiler import Binary
+from .._compat.gpu.cuda import stream_getter
+from .._compat.gpu.triton_compiler import Binary
 from .._core.launch import GpuLaunch
 
 # The driver's functions, as cuda.h declares them. Each returns zero or an error code.

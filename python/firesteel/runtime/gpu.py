@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import cache
-from .._compat.triton_compiler import Binary, Source, compile_source
+from .._compat.gpu.triton_compiler import Binary, Source, compile_source
 from ..cache.key import Keyed, disk_key
 from ..cache.misses import log_miss
 from ..errors import CompileError
@@ -90,7 +90,7 @@ class InterpretedKernel(TritonKernel):
 
     def prepare(self, variant: Variant) -> Run:
         require_interpreter()
-        from .._compat.triton_interpreter import interpret
+        from .._compat.gpu.triton_interpreter import interpret
 
         interpreted = interpret(variant.source)
 

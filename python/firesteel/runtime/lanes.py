@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._compat import cuda_graphs
+from .._compat.gpu import cuda_graphs
 
 Recorded = TypeVar("Recorded")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import cuda_graphs
+from .._compat.gpu import cuda_graphs
 from .._compat.runtime import reinterpret
 from .tensors import span_of
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._compat import cuda_graphs
+from .._compat.gpu import cuda_graphs
 from .._compat.runtime import is_unallocated_zeros, mark_boxed
 from .lanes import Lane, Pool, Recorded, Shelf, lane_of
 from .recording import ALIGNMENT, Recording, staging_for, storage_address

@@ -10,7 +10,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from .._compat.examples import version_of
+from .._compat.tensors.examples import version_of
 from .._core.checksum import checksum
 from . import pages
 from .tensors import span_of

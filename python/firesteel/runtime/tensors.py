@@ -6,10 +6,10 @@ from types import MappingProxyType
 
 import torch
 
-from .._compat.cuda import empty_strided_cuda
-from .._compat.examples import storage_of
+from .._compat.gpu.cuda import empty_strided_cuda
 from .._compat.native import TENSOR_QUERIES, address_of, advise_huge_pages, direct_data_pointers
 from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros, reinterpret
+from .._compat.tensors.examples import storage_of
 from .._core.launch import MemoryCheck
 
 Ints = tuple[int, ...]

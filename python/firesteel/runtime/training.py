@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from .._compat import cuda_graphs
+from .._compat.gpu import cuda_graphs
 from .._compat.runtime import backward_keeps_graph
 from .lanes import Lane, Pool
 from .recording import Recording, Window, seen_through, storage_address, window_on

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .._compat.autograd_nodes import next_node_number, nodes_since, running_node
+from .._compat.tensors.autograd_nodes import next_node_number, nodes_since, running_node
 from .program import Program, Step
 
 # Runs the launcher on its arguments, with each step inside the context that is made for it.

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._compat import cuda_graphs
-from .._compat.examples import storage_of
-from .._compat.operators import is_operator, operator_name, schema_of
+from .._compat.gpu import cuda_graphs
+from .._compat.ops.operators import is_operator, operator_name, schema_of
+from .._compat.tensors.examples import storage_of
 from ..ir.plan import Call, Plan, leaves, writes
 from ..runtime import Program, control
 from ..runtime.program import CompiledKernel

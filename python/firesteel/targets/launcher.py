@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._compat.operators import operator_name, operator_path
+from .._compat.ops.operators import operator_name, operator_path
 from .._core.index import Expr, symbols
 from ..ir.kernel import Kernel
 from ..ir.layout import is_dense

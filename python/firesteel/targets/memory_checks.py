@@ -2,7 +2,7 @@
 
 import torch
 
-from .._compat.operators import is_operator
+from .._compat.ops.operators import is_operator
 from ..ir.kernel import Kernel
 from ..ir.plan import Allocate, Call, Plan, Ref, Step, View, leaves
 

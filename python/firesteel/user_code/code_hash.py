@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .._compat.registrations import is_from_torch_ops, is_shipped
+from .._compat.ops.registrations import is_from_torch_ops, is_shipped
 
 # Past this many objects, a function refers to too much to be told apart quickly.
 MAX_OBJECTS = 20_000

@@ -45,7 +45,7 @@ def register_lowering(op: Any, function: Callable[..., Any] | None = None) -> An
     The function is written with torch ops, which fuse with their neighbours. Without `function`
     this is a decorator; with it, it returns the `Registration`.
     """
-    from .._compat.operators import operator_path
+    from .._compat.ops.operators import operator_path
 
     path = operator_path(op)
     if path is None:
@@ -82,7 +82,7 @@ def serials() -> tuple[int, ...]:
 
 def _bears_on_stored(purpose: Hashable) -> bool:
     """A block that calls a custom op is never reused, so that op's lowering is in no key."""
-    from .._compat.registrations import is_shipped
+    from .._compat.ops.registrations import is_shipped
 
     match purpose:
         case ("lowering", str(namespace), str(name), *_) if namespace != "higher_order":

@@ -7,7 +7,7 @@ import ctypes
 import threading
 from typing import NamedTuple
 
-from firesteel._compat.triton_interpreter import interpret
+from firesteel._compat.gpu.triton_interpreter import interpret
 from firesteel.runtime.cuda_driver import PROTOTYPES
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, MISALIGNED = 1, 201, 400, 716

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from firesteel._compat.triton_compiler import compile_with_ptx
+from firesteel._compat.gpu.triton_compiler import compile_with_ptx
 from firesteel.context.options import Options
 
 triton = pytest.importorskip("triton")

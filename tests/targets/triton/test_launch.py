@@ -15,7 +15,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from firesteel._compat import machine
-from firesteel._compat.triton_compiler import compile_source
+from firesteel._compat.gpu.triton_compiler import compile_source
 from firesteel.context.options import Options
 from firesteel.errors import CompileError
 from firesteel.runtime import cuda_driver, gpu

@@ -5,7 +5,7 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
-from ..._compat.examples import storage_of
+from ..._compat.tensors.examples import storage_of
 from ...runtime import folds
 from ..editing import Inserter, arguments, erase_unused, example, only_user
 from ..metadata import same_layout

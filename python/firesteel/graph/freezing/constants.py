@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..._compat.dynamo_nodes import has_symbolic_sizes
-from ..._compat.examples import storage_of
-from ..._compat.operators import is_operator, schema_of
+from ..._compat.dynamo.nodes import has_symbolic_sizes
+from ..._compat.ops.operators import is_operator, schema_of
+from ..._compat.tensors.examples import storage_of
 from ...pytree import tree_leaves
 from ..metadata import storages_of
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from ..._compat.examples import example_size
-from ..._compat.onednn import PACKED, packed_weight
+from ..._compat.ops.onednn import PACKED, packed_weight
+from ..._compat.tensors.examples import example_size
 from ..editing import Inserter, arguments, example
 from .constants import Constants
 

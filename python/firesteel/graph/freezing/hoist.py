@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..._compat.onednn import PACKED
-from ..._compat.operators import operator_path
-from ..._compat.weights import outside_tracing
+from ..._compat.dynamo.weights import outside_tracing
+from ..._compat.ops.onednn import PACKED
+from ..._compat.ops.operators import operator_path
 from ...runtime.program import OperatorName
 from ...runtime.prologue import Instruction, Layout, Recipe, Slot
 from ..editing import erase_unused

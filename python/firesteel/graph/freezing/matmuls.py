@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._compat.examples import storage_of
+from ..._compat.tensors.examples import storage_of
 from ...runtime import folds
 from ..editing import Inserter, arguments, example
 from .constants import Constants

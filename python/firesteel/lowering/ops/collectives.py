@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._compat.operators import operator_name
+from ..._compat.ops.operators import operator_name
 from ...ir.plan import Call, Ref, View, reads, writes
 from ...runtime.collectives import wait
 from ..calls import buffer_name

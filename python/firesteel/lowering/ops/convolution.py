@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..._compat import onednn
-from ..._compat.examples import example_size
 from ..._compat.global_state import cpu_float32_is_exact
+from ..._compat.ops import onednn
+from ..._compat.tensors.examples import example_size
 from ...ir.plan import Ref, View, leaves, product
 from .. import depthwise, patches
 from ..draft import Layouts

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..._compat.operators import is_operator, schema_of
+from ..._compat.ops.operators import is_operator, schema_of
 from ...ir.plan import View, leaves
 from ..draft import Decline
 from ..op import Family, Op

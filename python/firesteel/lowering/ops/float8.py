@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._compat.cuda import real_tensors
+from ..._compat.gpu.cuda import real_tensors
 from ...ir.math import where
 from ...ir.plan import Ref, View
 from ...ir.value import Value

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._compat.operators import operator_name
+from ..._compat.ops.operators import operator_name
 from ...ir.plan import Call
 from ..op import Family, Op
 from .products import is_matrix_by_vector, matrix_by_vector

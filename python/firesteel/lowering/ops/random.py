@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._compat.operators import operator_name, operator_path
+from ..._compat.ops.operators import operator_name, operator_path
 from ...ir.dtypes import compute_type
 from ...ir.kernel import Failure
 from ...ir.math import apply, cos, log, sin, sqrt, where

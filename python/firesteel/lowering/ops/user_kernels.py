@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..._compat.operators import is_operator
-from ..._compat.user_kernels import kernel_and_constants, launch_through_torch
+from ..._compat.gpu.user_kernels import kernel_and_constants, launch_through_torch
+from ..._compat.ops.operators import is_operator
 from ...ir.layout import is_dense
 from ...ir.plan import Call, View
 from ...runtime.user_kernel import UserKernel

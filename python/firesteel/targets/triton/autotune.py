@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._compat.cuda import real_tensors
+from ..._compat.gpu.cuda import real_tensors
 from ..._core.index import bounds, substitute
 from ...ir.kernel import signature
 from ...ir.target import Request

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..._compat.triton_compiler import Binary, Source, compile_source
+from ..._compat.gpu.triton_compiler import Binary, Source, compile_source
 from ...errors import CompileError
 
 IMPORTS = """\

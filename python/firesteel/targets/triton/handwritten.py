@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..._compat.cuda import matmul_may_use_tf32
-from ..._compat.triton_compiler import Source
+from ..._compat.gpu.cuda import matmul_may_use_tf32
+from ..._compat.gpu.triton_compiler import Source
 from ...ir.kernel import Index, Kernel
 from ...ir.target import Generated
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._compat.cuda import matmul_may_use_tf32, real_tensors
+from ..._compat.gpu.cuda import matmul_may_use_tf32, real_tensors
 from ..._core.index import bounds
 from ...context.options import Options
 from ...ir.kernel import Kernel, signature

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..._compat.cuda import matmul_may_use_tf32
+from ..._compat.gpu.cuda import matmul_may_use_tf32
 from ...context.options import Options
 from ...ir.attention import Attention
 from ...ir.plan import Call, Plan

@@ -7,7 +7,7 @@ and the last nothing.
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..._compat.triton_compiler import Source
+from ..._compat.gpu.triton_compiler import Source
 from ..._core.index import Expr, evaluate, proves_divisible, stride, substitute, variables
 from ...ir.kernel import Index, Kernel, signature
 from ...ir.plan import product

@@ -23,8 +23,8 @@ from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
-from .global_state import backward_autocast
-from .sharded import gradients_reaching_async_inputs, placements_in
+from ..distributed.sharded import gradients_reaching_async_inputs, placements_in
+from ..global_state import backward_autocast
 
 __all__ = ["flatten_graph_inputs"]
 

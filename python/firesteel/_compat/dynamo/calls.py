@@ -20,9 +20,9 @@ from torch._dynamo.backends.registry import lookup_backend as lookup_backend
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
-from ..context.collector import collection_postponed
-from . import fake_results
-from .dynamo_guards import Interrupts
+from ...context.collector import collection_postponed
+from ..tensors import fake_results
+from .guards import Interrupts
 
 # A Dynamo VariableTracker: what stands for a Python value during a trace.
 Variable = Any

@@ -10,8 +10,8 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .examples import plain_tensors
-from .symbols import is_read_from_input
+from ..tensors.examples import plain_tensors
+from ..tensors.symbols import is_read_from_input
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 
-from .examples import example_of
+from ..tensors.examples import example_of
 
 Size = int | torch.SymInt
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from .autograd_nodes import running_node
-from .examples import inner_values, plain_tensors
+from ..tensors.autograd_nodes import running_node
+from ..tensors.examples import inner_values, plain_tensors
 
 
 def missing_gradients() -> int:

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from ..context.collector import collection_postponed
-from .runtime import reinterpret
+from ...context.collector import collection_postponed
+from ..runtime import reinterpret
 
 _Result = TypeVar("_Result")
 

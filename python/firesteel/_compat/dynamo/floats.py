@@ -8,7 +8,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from .symbols import original_expression
+from ..tensors.symbols import original_expression
 
 # Has Dynamo trace the frame again, with the floats given to `make_constant` as constants.
 RetraceForFloats = TensorifyScalarRestartAnalysis

@@ -15,9 +15,9 @@ from torch._dynamo import guards, variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import ChainedSource, Source
 
-from .dynamo_calls import Variable, wrapping
-from .dynamo_effects import variables_within
-from .examples import example_of
+from ..tensors.examples import example_of
+from .calls import Variable, wrapping
+from .effects import variables_within
 
 # The fields in which a source names an attribute or an item.
 _KEYS = ("member", "index")

@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .dynamo_calls import Variable, wrapping
+from .calls import Variable, wrapping
 
 T = TypeVar("T")
 RESTARTS = (exc.RestartAnalysis, exc.SkipFrame)

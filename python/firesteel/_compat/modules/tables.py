@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from .dynamo_calls import HOOK_TABLES
+from ..dynamo.calls import HOOK_TABLES
 
 TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
 

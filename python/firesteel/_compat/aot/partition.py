@@ -11,7 +11,7 @@ from torch._prims import rng_prims
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .examples import example_size
+from ..tensors.examples import example_size
 
 _TAG = "partitioner_tag"
 # In the `meta` of a joint graph's node: what says whether it runs in forward, backward or both.

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from .examples import example_size
+from ..tensors.examples import example_size
 
 PlainExample = FakeTensor
 Operator = torch._ops.OpOverload

@@ -7,7 +7,7 @@ from typing import Any
 from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
 
-from .dynamo_calls import Variable
+from .calls import Variable
 
 # Variables that hold no other variable worth following.
 _LEAVES = (variables.TensorVariable, variables.SymNodeVariable, variables.ConstantVariable)

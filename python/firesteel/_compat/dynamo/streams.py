@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import Node
 
-from .examples import example_of
+from ..tensors.examples import example_of
 
 _DEVICE_WAITS = (torch.cuda.synchronize, torch.accelerator.synchronize)
 # Of each op in the `streams` namespace, the arguments that are numbers of streams.

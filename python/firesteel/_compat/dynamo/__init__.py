@@ -1,0 +1,1 @@
+"""Dynamo: its traces, guards and frames, and the nodes that it writes."""

@@ -1,0 +1,1 @@
+"""Real and fake tensors, their symbolic sizes and their autograd nodes."""
