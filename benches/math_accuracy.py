@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from firesteel.context.options import Options
-from firesteel.ir.target import Request
+from firesteel.ir.target import KernelRequest
 from firesteel.ir.text import parse_kernel
 from firesteel.targets.llvm import compile_kernels
 from firesteel.targets.llvm.functions import FLOAT32
@@ -27,7 +27,7 @@ def compiled(function):
         "n0 = symbol(0, None)\nwith kernel('cpu'), outer(i0=n0):\n"
         f"    store(p1[i0], {function}(load(f32, p0[i0])))"
     )
-    (generated,) = compile_kernels([Request(function, kernel, {"n0": BATCH})], Options())
+    (generated,) = compile_kernels([KernelRequest(function, kernel, {"n0": BATCH})], Options())
     launch = generated.kernel.load()
 
     def run(x):

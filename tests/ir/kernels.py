@@ -17,7 +17,7 @@ from firesteel.ir.interpret import UndefinedBehaviour, run_kernel
 from firesteel.ir.kernel import Kernel, signature
 from firesteel.ir.ops import IDENTITIES, OPS
 from firesteel.ir.printer import TYPE_NAMES
-from firesteel.ir.target import Request
+from firesteel.ir.target import KernelRequest
 from firesteel.ir.text import format_kernel, parse_kernel
 from firesteel.ir.verify import verify_kernel
 
@@ -47,7 +47,9 @@ class Case:
 
     def request(self):
         sizes = signature(self.kernel).symbols
-        return Request(self.name, self.kernel, {s.name: self.launches[0][s.name] for s in sizes})
+        return KernelRequest(
+            self.name, self.kernel, {s.name: self.launches[0][s.name] for s in sizes}
+        )
 
     def arguments(self, launch):
         """Fresh tensors, the same each time, then the integers and the floats."""

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.reporting.findings import Block, Cost, ModuleCost, Moment
+from firesteel.reporting.findings import BlockFinding, Cost, ModuleCost, Moment
 from firesteel.reporting.report import Report
 from tests.reporting.models import Layer, Stack, line_of
 
@@ -183,7 +183,7 @@ def test_a_hundred_layers_take_as_many_lines_as_ten():
     def lines(depth):
         layers = [f"layers.{at}" for at in range(depth)]
         paths = ["", "layers", *(layer + end for layer in layers for end in ("", ".up", ".down"))]
-        report = Report("deep", 1, {"dynamo": 1.0}, [Block(0, 5, layers, None, None)], [])
+        report = Report("deep", 1, {"dynamo": 1.0}, [BlockFinding(0, 5, layers, None, None)], [])
         report.modules = {path: ModuleCost(Cost(1, 1, 1)) for path in paths}
         report.memory = [Moment(at + 1, "", False) for at in range(50 * depth)]
         return str(report).splitlines()

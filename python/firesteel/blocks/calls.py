@@ -12,7 +12,7 @@ from .._compat.dynamo import nodes
 from .describe import Describer, is_torch_function
 
 
-class Kind(enum.IntEnum):
+class CallKind(enum.IntEnum):
     """Numbered as `Table.find_repeats` expects. A wrong kind costs speed and nothing else."""
 
     POINTWISE = 0
@@ -24,7 +24,7 @@ class Kind(enum.IntEnum):
 
 class Effect(enum.Enum):
     NONE = enum.auto()
-    # To the arguments in `Call.written`.
+    # To the arguments in `DescribedCall.written`.
     WRITES = enum.auto()
     WRITES_METADATA = enum.auto()
     READS_PAST_VIEW = enum.auto()
@@ -39,10 +39,10 @@ class Effect(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class DescribedCall:
     name: str
     text: str
-    kind: Kind
+    kind: CallKind
     effect: Effect
     # Positions and keywords.
     written: tuple[int | str, ...]
@@ -92,7 +92,7 @@ def call_name(target: Any) -> str:
     return str(getattr(target, "__name__", ""))
 
 
-def study(node: Node) -> Call:
+def study(node: Node) -> DescribedCall:
     target, name = node.target, call_name(node.target)
     is_operator = isinstance(target, (nodes.Operator, nodes.OperatorPacket))
     is_higher_order = isinstance(target, nodes.HigherOrderOperator)
@@ -123,11 +123,11 @@ def study(node: Node) -> Call:
     else:
         effect = Effect.NONE if is_known or is_operator else Effect.UNKNOWN
 
-    kind = _kind(name) if is_known and not is_higher_order else Kind.LIBRARY
+    kind = _kind(name) if is_known and not is_higher_order else CallKind.LIBRARY
     if is_higher_order and any(operand.op == "get_attr" for operand in node.all_input_nodes):
-        kind = Kind.SUBGRAPH
+        kind = CallKind.SUBGRAPH
     is_plain = is_operator or is_higher_order or node.op == "call_method" or bool(written)
-    return Call(
+    return DescribedCall(
         name=name,
         text=f"{callee}({', '.join(arguments)})",
         kind=kind,
@@ -137,14 +137,14 @@ def study(node: Node) -> Call:
     )
 
 
-def _kind(name: str) -> Kind:
+def _kind(name: str) -> CallKind:
     if name in _VIEWS:
-        return Kind.VIEW
+        return CallKind.VIEW
     if name in _LIBRARY or any(part in name for part in _LIBRARY_PARTS):
-        return Kind.LIBRARY
+        return CallKind.LIBRARY
     if name in _REDUCTIONS or any(part in name for part in _REDUCTION_PARTS):
-        return Kind.REDUCTION
-    return Kind.POINTWISE
+        return CallKind.REDUCTION
+    return CallKind.POINTWISE
 
 
 def _all_arguments(node: Node) -> tuple[int | str, ...]:

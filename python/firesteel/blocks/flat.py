@@ -19,7 +19,7 @@ from .._compat.tensors.examples import (
     version_of,
 )
 from .._core.graph import Table, read_nodes
-from .calls import Call, Effect, study
+from .calls import DescribedCall, Effect, study
 from .describe import Describer, constant_text
 from .order import Order, literal_order
 
@@ -39,7 +39,7 @@ class FlatGraph:
     examples: list[Any]
     labels: list[int]
     # By label.
-    calls: list[Call]
+    calls: list[DescribedCall]
     texts: list[str]
     # The values that the graph returns, and its `output` node with blanks for them.
     results: list[int]
@@ -128,13 +128,13 @@ def _flatten(graph: Graph, order: Order, attribute: Callable[[str], Any]) -> Fla
 
 
 def _label(
-    numbers: list[int], calls: list[Call], order: Order
-) -> tuple[list[int], list[Call], list[str]]:
+    numbers: list[int], calls: list[DescribedCall], order: Order
+) -> tuple[list[int], list[DescribedCall], list[str]]:
     """Rows share a label when their calls, modes and notes read the same."""
     by_text: dict[str, int] = {}
-    label_calls: list[Call] = []
+    label_calls: list[DescribedCall] = []
 
-    def label_of(call: Call, text: str) -> int:
+    def label_of(call: DescribedCall, text: str) -> int:
         if text not in by_text:
             by_text[text] = len(label_calls)
             label_calls.append(call)

@@ -38,7 +38,7 @@ class Modes(NamedTuple):
     autocasts: tuple[tuple[Any, ...], ...] = ()
 
 
-class Source(NamedTuple):
+class SymbolSource(NamedTuple):
     """Where a symbol's value is found: in an input, or in what `accessor` reads from it."""
 
     position: int
@@ -60,7 +60,7 @@ class Order:
     modes: list[tuple[int, Modes]] = field(default_factory=list)
     # What bears on a row beside its call and its modes.
     notes: dict[int, Any] = field(default_factory=dict)
-    sources: dict[Any, Source] = field(default_factory=dict)
+    sources: dict[Any, SymbolSource] = field(default_factory=dict)
     has_data_dependent_sizes: bool = False
 
     def add_leaf(self, node: Node, example: Any) -> int:
@@ -129,16 +129,16 @@ class _Arranger:
         position = self.order.add_leaf(node, example)
         if isinstance(example, torch.SymInt):
             self._sizes.setdefault(symbols.expression_of(example), position)
-            self._add_source(Source(position, "", example))
+            self._add_source(SymbolSource(position, "", example))
         elif type(example) is nodes.PlainExample and nodes.has_symbolic_sizes(example):
             if example.layout != torch.strided:
                 return
             for dim, (size, stride) in enumerate(zip(example.shape, example.stride())):
-                self._add_source(Source(position, f".size({dim})", size))
-                self._add_source(Source(position, f".stride({dim})", stride))
-            self._add_source(Source(position, ".storage_offset()", example.storage_offset()))
+                self._add_source(SymbolSource(position, f".size({dim})", size))
+                self._add_source(SymbolSource(position, f".stride({dim})", stride))
+            self._add_source(SymbolSource(position, ".storage_offset()", example.storage_offset()))
 
-    def _add_source(self, source: Source) -> None:
+    def _add_source(self, source: SymbolSource) -> None:
         if isinstance(source.example, torch.SymInt):
             for expression_of in (symbols.original_expression, symbols.expression_of):
                 expression = expression_of(source.example)

@@ -35,7 +35,7 @@ class Keyed(Flag):
     GPU_BINARY = auto()  # A Triton kernel that a launch turned out to need.
 
 
-class Request(NamedTuple):
+class KeyInputs(NamedTuple):
     device_types: list[str]
     options: Options | None
 
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
     name: str
     keys: Keyed
-    read: Callable[[Request], object]
+    read: Callable[[KeyInputs], object]
     # Whether a value means nothing to another process.
     is_local: Callable[[object], bool] = lambda value: False
 
@@ -139,7 +139,7 @@ class DiskKey:
 
 def memory_key(keyed: Keyed, device_types: Iterable[str], options: Options | None = None) -> str:
     """Read the parts of a key that stays in this process."""
-    request = Request(sorted(device_types), options)
+    request = KeyInputs(sorted(device_types), options)
     return repr([part.read(request) for part in _PARTS_OF[keyed]])
 
 
@@ -150,7 +150,7 @@ def disk_key(
     if torch.compiler.config.force_disable_caches:
         log.debug("no disk cache: force_disable_caches is set")
         return None
-    request = Request(sorted(device_types), options)
+    request = KeyInputs(sorted(device_types), options)
     texts: dict[str, str] = {}
     for part in _PARTS_OF[keyed]:
         value = part.read(request)

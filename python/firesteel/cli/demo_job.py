@@ -21,7 +21,7 @@ TEXT = (
 )
 
 
-class Job:
+class DemoJob:
     def __init__(self, name: str, compiler: str, device: str | None) -> None:
         import_dynamo()  # Every backend needs it, so no backend is charged for it.
         self._compiler = compiler

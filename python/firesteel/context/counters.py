@@ -24,7 +24,7 @@ class Stats:
     seconds: dict[str, float] = field(default_factory=dict)
 
 
-class Recorder:
+class Counters:
     """Gathers `Stats` from any number of threads."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .counters import Recorder
+from .counters import Counters
 from .options import Options
 from .session import Observer
 
@@ -18,7 +18,7 @@ class Job:
     role: Literal["inference", "forward", "backward"] = "inference"
     # Positions of the inputs that nobody reads after the call, so it may overwrite them.
     donated: frozenset[int] = frozenset()
-    recorder: Recorder = field(default_factory=Recorder)
+    recorder: Counters = field(default_factory=Counters)
     # Kernels compiled so far. Jobs that share the table compile equal kernels once.
     kernels: dict[Hashable, Any] = field(default_factory=dict)
     observer: Observer | None = None

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .counters import Recorder
+from .counters import Counters
 
 
 class Observer(Protocol):
@@ -19,7 +19,7 @@ class Observer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    recorder: Recorder = field(default_factory=Recorder)
+    recorder: Counters = field(default_factory=Counters)
     # Compiled blocks by key. DDP and graph breaks split a model over several backend calls.
     blocks: dict[Hashable, Any] = field(default_factory=dict)
     # Compiled kernels by content, so that equal kernels compile once.

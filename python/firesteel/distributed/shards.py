@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import Placement
 
-from .splits import Piece, as_size, splits_of
+from .splits import Share, as_size, splits_of
 
 MAX_RUNS = 100_000
 
@@ -48,7 +48,7 @@ def local_runs(
     return tuple(_runs(length, pieces) for length, pieces in dims or ())
 
 
-def _runs(length: int, pieces: list[Piece]) -> tuple[range, ...]:
+def _runs(length: int, pieces: list[Share]) -> tuple[range, ...]:
     runs = [(0, length)] if length else []
     for piece in reversed(pieces):
         before: list[tuple[int, int]] = []
@@ -68,7 +68,7 @@ def _pieces_by_dim(
     mesh_shape: int | Sequence[int],
     coordinate: Sequence[int] | None,
     placements: Sequence[Placement],
-) -> list[tuple[int, list[Piece]]] | None:
+) -> list[tuple[int, list[Share]]] | None:
     """For each dim, its local length and the pieces that led there."""
     mesh = as_size(mesh_shape)
     splits = splits_of(len(shape), mesh, placements)
@@ -81,7 +81,7 @@ def _pieces_by_dim(
             "A rank outside the mesh passes None."
         )
     lengths = list(shape)
-    pieces: list[list[Piece]] = [[] for _ in shape]
+    pieces: list[list[Share]] = [[] for _ in shape]
     for split in splits:
         piece = split.piece(lengths[split.dim], ranks[split.mesh_dim])
         lengths[split.dim] = piece.length

@@ -35,10 +35,10 @@ class Split:
     ranks: int
     groups: int
 
-    def piece(self, length: int, rank: int) -> "Piece":
+    def piece(self, length: int, rank: int) -> "Share":
         group = max(1, -(-length // self.groups))
         whole_groups, rest = divmod(length, group)
-        return Piece(group, whole_groups, self._chunk(group, rank), self._chunk(rest, rank))
+        return Share(group, whole_groups, self._chunk(group, rank), self._chunk(rest, rank))
 
     def _chunk(self, length: int, rank: int) -> tuple[int, int]:
         chunk = -(-length // self.ranks)
@@ -47,7 +47,7 @@ class Split:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Share:
     """What one rank keeps: the same (start, length) of each whole group, and part of the rest."""
 
     group: int

@@ -15,7 +15,7 @@ from .dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, Number, highest, lowest
 ARITHMETIC, DIVISION, TRANSCENDENTAL = 1, 4, 12
 
 
-class Op(NamedTuple):
+class ScalarOp(NamedTuple):
     arity: int
     accepts: frozenset[torch.dtype]
     meaning: Callable[..., Tensor]
@@ -55,39 +55,42 @@ UNARY_FUNCTIONS = (
 )
 _BINARY_FUNCTIONS = ("pow", "atan2", "hypot", "nextafter", "logaddexp")
 
-OPS: dict[str, Op] = {
-    "add": Op(2, NUMBERS, torch.add),
-    "sub": Op(2, NUMBERS, torch.sub),
-    "mul": Op(2, NUMBERS, torch.mul),
-    "neg": Op(1, NUMBERS, torch.neg),
-    "abs": Op(1, NUMBERS, torch.abs),
+OPS: dict[str, ScalarOp] = {
+    "add": ScalarOp(2, NUMBERS, torch.add),
+    "sub": ScalarOp(2, NUMBERS, torch.sub),
+    "mul": ScalarOp(2, NUMBERS, torch.mul),
+    "neg": ScalarOp(1, NUMBERS, torch.neg),
+    "abs": ScalarOp(1, NUMBERS, torch.abs),
     # A NaN in either operand wins. Between zeros of different sign, either may.
-    "minimum": Op(2, NUMBERS, torch.minimum),
-    "maximum": Op(2, NUMBERS, torch.maximum),
-    "quot": Op(2, INTEGERS, _quotient, TRANSCENDENTAL),
-    "rem": Op(2, NUMBERS, _remainder, TRANSCENDENTAL),
-    "bit_and": Op(2, INTEGERS | BOOL, torch.bitwise_and),
-    "bit_or": Op(2, INTEGERS | BOOL, torch.bitwise_or),
-    "bit_xor": Op(2, INTEGERS | BOOL, torch.bitwise_xor),
-    "bit_not": Op(1, INTEGERS | BOOL, torch.bitwise_not),
-    "shl": Op(2, INTEGERS, lambda a, b: a << _count(b)),
-    "shr": Op(2, INTEGERS, lambda a, b: a >> _count(b)),
-    "mulhi": Op(2, frozenset({torch.int32}), _unsigned_high_product, DIVISION),
-    "eq": Op(2, NUMBERS | BOOL, torch.eq, compares=True),
-    "ne": Op(2, NUMBERS | BOOL, torch.ne, compares=True),
-    "lt": Op(2, NUMBERS | BOOL, torch.lt, compares=True),
-    "le": Op(2, NUMBERS | BOOL, torch.le, compares=True),
-    "div": Op(2, FLOATS, torch.div, DIVISION),
-    "fma": Op(3, FLOATS, _fused_multiply_add),
-    "sqrt": Op(1, FLOATS, torch.sqrt, DIVISION),
-    "rsqrt": Op(1, FLOATS, torch.rsqrt, 2 * DIVISION),
-    "floor": Op(1, FLOATS, torch.floor),
-    "ceil": Op(1, FLOATS, torch.ceil),
-    "trunc": Op(1, FLOATS, torch.trunc),
-    "round": Op(1, FLOATS, torch.round),
-    "copysign": Op(2, FLOATS, torch.copysign),
-    **{name: Op(1, FLOATS, getattr(torch, name), TRANSCENDENTAL) for name in UNARY_FUNCTIONS},
-    **{name: Op(2, FLOATS, getattr(torch, name), TRANSCENDENTAL) for name in _BINARY_FUNCTIONS},
+    "minimum": ScalarOp(2, NUMBERS, torch.minimum),
+    "maximum": ScalarOp(2, NUMBERS, torch.maximum),
+    "quot": ScalarOp(2, INTEGERS, _quotient, TRANSCENDENTAL),
+    "rem": ScalarOp(2, NUMBERS, _remainder, TRANSCENDENTAL),
+    "bit_and": ScalarOp(2, INTEGERS | BOOL, torch.bitwise_and),
+    "bit_or": ScalarOp(2, INTEGERS | BOOL, torch.bitwise_or),
+    "bit_xor": ScalarOp(2, INTEGERS | BOOL, torch.bitwise_xor),
+    "bit_not": ScalarOp(1, INTEGERS | BOOL, torch.bitwise_not),
+    "shl": ScalarOp(2, INTEGERS, lambda a, b: a << _count(b)),
+    "shr": ScalarOp(2, INTEGERS, lambda a, b: a >> _count(b)),
+    "mulhi": ScalarOp(2, frozenset({torch.int32}), _unsigned_high_product, DIVISION),
+    "eq": ScalarOp(2, NUMBERS | BOOL, torch.eq, compares=True),
+    "ne": ScalarOp(2, NUMBERS | BOOL, torch.ne, compares=True),
+    "lt": ScalarOp(2, NUMBERS | BOOL, torch.lt, compares=True),
+    "le": ScalarOp(2, NUMBERS | BOOL, torch.le, compares=True),
+    "div": ScalarOp(2, FLOATS, torch.div, DIVISION),
+    "fma": ScalarOp(3, FLOATS, _fused_multiply_add),
+    "sqrt": ScalarOp(1, FLOATS, torch.sqrt, DIVISION),
+    "rsqrt": ScalarOp(1, FLOATS, torch.rsqrt, 2 * DIVISION),
+    "floor": ScalarOp(1, FLOATS, torch.floor),
+    "ceil": ScalarOp(1, FLOATS, torch.ceil),
+    "trunc": ScalarOp(1, FLOATS, torch.trunc),
+    "round": ScalarOp(1, FLOATS, torch.round),
+    "copysign": ScalarOp(2, FLOATS, torch.copysign),
+    **{name: ScalarOp(1, FLOATS, getattr(torch, name), TRANSCENDENTAL) for name in UNARY_FUNCTIONS},
+    **{
+        name: ScalarOp(2, FLOATS, getattr(torch, name), TRANSCENDENTAL)
+        for name in _BINARY_FUNCTIONS
+    },
 }
 
 # The ops that a reduction or a scan may combine with, and where each starts.

@@ -12,7 +12,7 @@ from .kernel import Index, Kernel
 from .plan import Plan
 
 
-class Request(NamedTuple):
+class KernelRequest(NamedTuple):
     name: str  # An ASCII identifier.
     # Scheduled: loops are ordered and merged, and none has the constant extent 0 or 1. Names are
     # canonical: buffers p0.., symbols n0.., scalars x0.., outer loops i0.., inner loops j0...
@@ -61,7 +61,9 @@ class Target(ABC):
     recomputes_log_probabilities = False
 
     @abstractmethod
-    def compile_kernels(self, requests: Sequence[Request], options: Options) -> list[Generated]: ...
+    def compile_kernels(
+        self, requests: Sequence[KernelRequest], options: Options
+    ) -> list[Generated]: ...
 
     def with_own_kernels(self, plan: Plan, options: Options, compiled: KernelTable) -> Plan:
         """The scheduled plan, with steps replaced where this target has a better kernel."""

@@ -10,9 +10,9 @@ from torch import fx
 
 from .._compat.tensors import dispatch
 from . import nodes, scalars
-from .layout import Layout
+from .layout import LazyLayout
 from .shapes import Results, infer, on_meta
-from .trace import Trace
+from .trace import Tape
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ class _Term:
 
 
 def build_graph(
-    trace: Trace, rows: Sequence[int], results: Sequence[int]
+    trace: Tape, rows: Sequence[int], results: Sequence[int]
 ) -> tuple[fx.GraphModule, list[torch.Tensor]]:
     """The graph, which takes the input rows in order, and an example of each input."""
     builder = _Builder()
@@ -47,7 +47,7 @@ class _Builder:
         self._inferred: dict[str, Results] = {}
         self._origin = ""
 
-    def input(self, layout: Layout) -> _Term:
+    def input(self, layout: LazyLayout) -> _Term:
         return self._term(self.graph.placeholder(f"input_{len(self.graph.nodes)}"), layout)
 
     def add(self, node: nodes.Node, operands: list[_Term]) -> _Term:
@@ -73,7 +73,7 @@ class _Builder:
         dtype = node.scalar.layout.dtype if node.scalar else None
 
         def fill(value: Any) -> Any:
-            if not isinstance(value, Layout | nodes.Number):
+            if not isinstance(value, LazyLayout | nodes.Number):
                 return value
             term = next(remaining)
             if converts and term.layout.dtype is not dtype:
@@ -90,7 +90,7 @@ class _Builder:
             result if is_new and result.layout is node.layout else self._cast(result, node.layout)
         )
 
-    def _cast(self, source: _Term, layout: Layout) -> _Term:
+    def _cast(self, source: _Term, layout: LazyLayout) -> _Term:
         results = Results((layout,), None, False)
         geometry = list(layout.shape), list(layout.strides)
         options = {"dtype": layout.dtype, "device": layout.device}
@@ -114,19 +114,19 @@ class _Builder:
         base = args[0].meta if results.are_views else None
         if results.container is None:
             return self._term(node, results.values[0], base)
-        metas = [_meta(x, base) if isinstance(x, Layout) else None for x in results.values]
+        metas = [_meta(x, base) if isinstance(x, LazyLayout) else None for x in results.values]
         node.meta["val"] = results.container(
             x if meta is None else dispatch.FakeTensor(self._mode, meta, x.device)
             for x, meta in zip(results.values, metas)
         )
         return _Term(node, None, metas)
 
-    def _term(self, node: fx.Node, layout: Layout, base: torch.Tensor | None = None) -> _Term:
+    def _term(self, node: fx.Node, layout: LazyLayout, base: torch.Tensor | None = None) -> _Term:
         meta = _meta(layout, base)
         node.meta["val"] = dispatch.FakeTensor(self._mode, meta, layout.device)
         return _Term(node, layout, meta)
 
 
-def _meta(layout: Layout, base: torch.Tensor | None) -> torch.Tensor:
+def _meta(layout: LazyLayout, base: torch.Tensor | None) -> torch.Tensor:
     """Blocks are cut by what the examples show of who shares memory."""
     return on_meta(layout) if base is None else layout.over(base.untyped_storage())

@@ -10,7 +10,7 @@ import torch
 from .._compat.tensors.dispatch import set_conj, set_neg
 
 
-class Layout:
+class LazyLayout:
     """Equal layouts are one object, so they compare and hash by identity."""
 
     __slots__ = (
@@ -51,7 +51,7 @@ class Layout:
     def __repr__(self) -> str:
         return self.text
 
-    def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> "Layout":
+    def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> "LazyLayout":
         return _interned(
             tuple(shape), tuple(strides), offset, self.dtype, self.device, False, False
         )
@@ -71,17 +71,17 @@ class Layout:
         return tensor
 
 
-_LAYOUTS: weakref.WeakValueDictionary[tuple[Any, ...], Layout] = weakref.WeakValueDictionary()
+_LAYOUTS: weakref.WeakValueDictionary[tuple[Any, ...], LazyLayout] = weakref.WeakValueDictionary()
 
 
-def _interned(*facts: Any) -> Layout:
-    return _LAYOUTS.get(facts) or _LAYOUTS.setdefault(facts, Layout(*facts))
+def _interned(*facts: Any) -> LazyLayout:
+    return _LAYOUTS.get(facts) or _LAYOUTS.setdefault(facts, LazyLayout(*facts))
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
+def layout_of(tensor: torch.Tensor) -> LazyLayout:
     geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     return _interned(*geometry, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
-def scalar_layout(dtype: torch.dtype, device: torch.device) -> Layout:
+def scalar_layout(dtype: torch.dtype, device: torch.device) -> LazyLayout:
     return _interned((), (), 0, dtype, device, False, False)

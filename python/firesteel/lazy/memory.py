@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from .._compat.tensors.dispatch import pristine_state
-from .layout import Layout, layout_of
+from .layout import LazyLayout, layout_of
 from .nodes import Cast, Update, Window, primitive
 from .run import run
 from .state import lock
-from .trace import Cell, Failed, Pending, Trace
+from .trace import Cell, Failed, Pending, Tape
 
 
 class Alias:
@@ -18,7 +18,7 @@ class Alias:
 
     __slots__ = ("basis", "cell", "is_reinterpreted", "layout", "row")
 
-    def __init__(self, cell: Cell, layout: Layout, basis: Any = None, row: int = 0) -> None:
+    def __init__(self, cell: Cell, layout: LazyLayout, basis: Any = None, row: int = 0) -> None:
         self.cell, self.layout = cell, layout
         # `row` is its value for as long as the storage's is `basis`.
         self.basis, self.row = basis, row
@@ -28,7 +28,7 @@ class Alias:
         )
 
 
-def whole_of(cell: Cell, trace: Trace) -> Pending:
+def whole_of(cell: Cell, trace: Tape) -> Pending:
     contents = cell.contents
     if type(contents) is Pending and contents.trace is trace:
         return contents
@@ -36,7 +36,7 @@ def whole_of(cell: Cell, trace: Trace) -> Pending:
     return trace.enter(data, cell.layout) if cell.home is None else _snapshot(cell, trace)
 
 
-def _snapshot(cell: Cell, trace: Trace) -> Pending:
+def _snapshot(cell: Cell, trace: Tape) -> Pending:
     """Lent memory may change before the trace runs."""
     is_lent = cell.is_lent()
     if cell.snapshot is not None and cell.snapshot.trace is trace and not is_lent:
@@ -47,7 +47,7 @@ def _snapshot(cell: Cell, trace: Trace) -> Pending:
     return entered
 
 
-def read(alias: Alias, trace: Trace) -> int:
+def read(alias: Alias, trace: Tape) -> int:
     cell = alias.cell
     whole = cell.contents
     if type(whole) is not Pending or whole.trace is not trace:
@@ -55,11 +55,14 @@ def read(alias: Alias, trace: Trace) -> int:
     if alias.layout is cell.layout:
         return whole.row
     if alias.basis is not whole:
-        alias.basis, alias.row = whole, trace.push(primitive(Window, alias.layout), (whole.row,))
+        alias.basis, alias.row = (
+            whole,
+            trace.push(primitive(Window, alias.layout), (whole.row,)),
+        )
     return alias.row
 
 
-def write(alias: Alias, trace: Trace, row: int, layout: Layout, is_view: bool = False) -> None:
+def write(alias: Alias, trace: Tape, row: int, layout: LazyLayout, is_view: bool = False) -> None:
     """`row` has this `layout`, which broadcasts and converts to the target's."""
     cell, target = alias.cell, alias.layout
     if target is cell.layout:
@@ -76,7 +79,7 @@ def write(alias: Alias, trace: Trace, row: int, layout: Layout, is_view: bool = 
         trace.assign(cell, trace.push(primitive(Update, target), (whole_of(cell, trace).row, row)))
 
 
-def _contiguous(layout: Layout) -> Layout:
+def _contiguous(layout: LazyLayout) -> LazyLayout:
     strides = [math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape))]
     return layout.restrided(layout.shape, strides, 0)
 

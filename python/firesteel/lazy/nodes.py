@@ -14,12 +14,12 @@ import torch
 
 from .._compat.ops.operators import operator_name, schema_of
 from .._compat.tensors.dispatch import OpOverload
-from .layout import Layout
+from .layout import LazyLayout
 from .shapes import Results, infer
 
 
 class Node:
-    def __init__(self, text: str, layout: Layout | None) -> None:
+    def __init__(self, text: str, layout: LazyLayout | None) -> None:
         self.text = text
         # None for an op with several results, which `Item` nodes take apart.
         self.layout: Any = layout
@@ -38,7 +38,7 @@ class Node:
 class Primitive(Node):
     """A node with no ATen op."""
 
-    def __init__(self, layout: Layout, position: int = 0) -> None:
+    def __init__(self, layout: LazyLayout, position: int = 0) -> None:
         super().__init__(f"{type(self).__name__.lower()}({position or ''}) -> {layout}", layout)
         self.position = position
 
@@ -67,11 +67,12 @@ class Update(Primitive):
     """A storage after its second operand was written to a view with this layout."""
 
 
+# Users' manifests spell these names.
 PRIMITIVES = {kind.__name__.lower(): kind for kind in Primitive.__subclasses__()}
 
 
 @functools.lru_cache(maxsize=4096)
-def primitive(kind: type[Primitive], layout: Layout) -> Primitive:
+def primitive(kind: type[Primitive], layout: LazyLayout) -> Primitive:
     return kind(layout)
 
 
@@ -87,7 +88,7 @@ class Number:
 
 
 class OpNode(Node):
-    """A call of `op`. Among its arguments a `Layout` stands for each tensor."""
+    """A call of `op`. Among its arguments a `LazyLayout` stands for each tensor."""
 
     op: ClassVar[OpOverload]
     operand_names: ClassVar[tuple[str, ...]]
@@ -103,7 +104,7 @@ class OpNode(Node):
         self.results = results = results or infer(self.op, self.args, self.kwargs)
         self.gives_views = results.are_views
         self.items = [
-            Item(result, position) if isinstance(result, Layout) else None
+            Item(result, position) if isinstance(result, LazyLayout) else None
             for position, result in enumerate(results.values if results.container else ())
         ]
         self.scalar: Scalar | None = next(

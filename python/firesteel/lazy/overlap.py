@@ -7,7 +7,7 @@ import torch
 
 from .._compat.tensors.dispatch import pristine_state
 from .errors import Unrecordable
-from .layout import Layout
+from .layout import LazyLayout
 from .memory import Alias
 
 
@@ -21,7 +21,7 @@ def require_apart(target: Alias, operands: Iterable[object], elementwise: bool) 
 
 
 @functools.lru_cache(maxsize=4096)
-def _share_elements(first: Layout, second: Layout) -> bool:
+def _share_elements(first: LazyLayout, second: LazyLayout) -> bool:
     if first.end <= second.offset or second.end <= first.offset:
         return False
     start = min(first.offset, second.offset)

@@ -10,7 +10,7 @@ from .._compat.tensors.dispatch import OpOverload
 from ..user_code.frames import is_users_file
 from . import scalars
 from .errors import Rejected, Unrecordable
-from .layout import Layout, scalar_layout
+from .layout import LazyLayout, scalar_layout
 from .memory import Alias, copied, read, whole_of, write
 from .nodes import Number, OpNode, Scalar, node_type, primitive, substitute
 from .overlap import require_apart
@@ -18,7 +18,7 @@ from .run import current_trace
 from .shapes import can_be_lazy, infer
 from .state import lock
 from .tensor import LazyTensor, rebind, wrap, wrap_view
-from .trace import Cell, Trace
+from .trace import Cell, Tape
 
 # Past this many distinct calls of one op, its nodes are forgotten and inferred again.
 _MAX_KNOWN_CALLS = 4096
@@ -30,7 +30,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
-class Recorder:
+class OpRecorder:
     """Records one op. It remembers the node of each distinct call."""
 
     def __init__(self, op: OpOverload) -> None:
@@ -56,7 +56,7 @@ class Recorder:
                 for value, item in zip(results.values, node.items)
             )
 
-    def find(self, trace: Trace, args: Args, kwargs: Kwargs) -> tuple[OpNode, list[Any]]:
+    def find(self, trace: Tape, args: Args, kwargs: Kwargs) -> tuple[OpNode, list[Any]]:
         """The call's node, and the alias or number of each operand."""
         names, values, keywords = self._positional_names, args, None
         if kwargs:
@@ -154,7 +154,7 @@ class Recorder:
 
 
 def _key(
-    trace: Trace, names: Any, values: Any, number_names: Any, sources: list[Any], key: list[Any]
+    trace: Tape, names: Any, values: Any, number_names: Any, sources: list[Any], key: list[Any]
 ) -> Args:
     """`key`, and what tells this call from others of its op. `sources` gains its operands."""
     for position, value in enumerate(values):
@@ -190,7 +190,7 @@ def _all_fit(sources: list[Any], node: Any) -> bool:
     return True
 
 
-def readable(tensor: torch.Tensor, trace: Trace) -> Alias:
+def readable(tensor: torch.Tensor, trace: Tape) -> Alias:
     """A plain tensor is copied, since it may change before the trace runs."""
     if isinstance(tensor, LazyTensor):
         if tensor._alias.is_reinterpreted:
@@ -214,7 +214,7 @@ def writable(tensor: Any) -> Alias:
     return tensor._alias
 
 
-def push(trace: Trace, node: Any, sources: list[Any]) -> int:
+def push(trace: Tape, node: Any, sources: list[Any]) -> int:
     operands = []
     for source in sources:
         if type(source) is not Alias:
@@ -226,7 +226,7 @@ def push(trace: Trace, node: Any, sources: list[Any]) -> int:
     return trace.push(node, operands)
 
 
-def _result(trace: Trace, row: int, layout: Layout, base: Any) -> LazyTensor:
+def _result(trace: Tape, row: int, layout: LazyLayout, base: Any) -> LazyTensor:
     if base is None:
         cell = Cell(layout)
         trace.assign(cell, row)

@@ -16,7 +16,7 @@ from .errors import Rejected, Unrecordable
 from .fallback import fall_back, rehearse
 from .manifest import Entry, read_manifest
 from .nodes import PRIMITIVES, node_type
-from .record import Args, Kwargs, Recorder
+from .record import Args, Kwargs, OpRecorder
 from .state import counts, lock, thread
 from .tensor import LazyTensor
 
@@ -71,10 +71,10 @@ class Router:
     def _listed(self, op: OpOverload) -> Handler | None:
         entry = self.entries.get(op)
         if entry is None or entry.function is None:
-            return Recorder(op).record if entry else None
+            return OpRecorder(op).record if entry else None
         if entry.section == "handwritten":
             return functools.partial(_by_hand, functools.partial(entry.function, op))
-        record = Recorder(op).record
+        record = OpRecorder(op).record
         function = functools.partial(entry.function, lambda *args, **kw: record(args, kw), op)
         return functools.partial(_by_hand, function)
 
@@ -90,7 +90,7 @@ class Router:
         for functional in (getattr(packet, overload) for overload in packet.overloads()):
             entry = self.entries.get(functional)
             if entry and entry.section == "generated" and _inputs(functional) == _inputs(op):
-                recorder = Recorder(functional)
+                recorder = OpRecorder(functional)
                 if outs:
                     return functools.partial(recorder.into, outs)
                 return recorder.in_place_view if functional.is_view else recorder.in_place

@@ -14,10 +14,10 @@ from ..backend import backend
 from ..cache.key import Keyed, memory_key
 from ..context.options import Options
 from .graph import build_graph
-from .layout import Layout
+from .layout import LazyLayout
 from .nodes import Scalar
 from .state import counts, lock, thread
-from .trace import Failed, Trace
+from .trace import Failed, Tape
 
 # A trace is run once it has this many nodes, or holds this much in copies and random numbers.
 MAX_NODES = 50_000
@@ -26,15 +26,15 @@ MAX_HELD_BYTES = 2**31
 _OPTIONS = Options()
 
 
-def current_trace() -> Trace:
+def current_trace() -> Tape:
     """The trace for this thread's next op. The caller holds the lock."""
-    trace: Trace | None = thread.trace
+    trace: Tape | None = thread.trace
     if trace is not None and not trace.has_run:
         has_room = len(trace.nodes) < MAX_NODES and trace.held_bytes < MAX_HELD_BYTES
         if has_room and trace.default_dtype is torch.get_default_dtype():
             return trace
         run(trace)
-    thread.trace = trace = Trace()
+    thread.trace = trace = Tape()
     return trace
 
 
@@ -50,7 +50,7 @@ def sync() -> None:
         run(thread.trace)
 
 
-def run(trace: Trace) -> None:
+def run(trace: Tape) -> None:
     with lock:
         if trace.has_run:
             return
@@ -69,7 +69,7 @@ def run(trace: Trace) -> None:
         raise error
 
 
-def _compute(trace: Trace, results: list[int]) -> tuple[Sequence[Any], Exception | None]:
+def _compute(trace: Tape, results: list[int]) -> tuple[Sequence[Any], Exception | None]:
     rows, digest = trace.wiring.needed(results)
     inputs = [_input(trace, row) for row in rows if row in trace.inputs]
     error = None
@@ -81,14 +81,14 @@ def _compute(trace: Trace, results: list[int]) -> tuple[Sequence[Any], Exception
     return outputs, error
 
 
-def _input(trace: Trace, row: int) -> torch.Tensor:
+def _input(trace: Tape, row: int) -> torch.Tensor:
     node, value = trace.nodes[row], trace.inputs[row]
     if type(node) is Scalar:
         return torch.scalar_tensor(value, dtype=node.layout.dtype, device=node.layout.device)
     return value
 
 
-def _compiled(trace: Trace, rows: list[int], results: list[int], digest: int) -> Callable[..., Any]:
+def _compiled(trace: Tape, rows: list[int], results: list[int], digest: int) -> Callable[..., Any]:
     session = backend.session
     # Kept among the blocks, so that whatever drops those drops it too.
     key = ("lazy", digest, memory_key(Keyed.LAZY_TRACE, (), _OPTIONS))
@@ -104,7 +104,7 @@ def _compiled(trace: Trace, rows: list[int], results: list[int], digest: int) ->
     return compiled
 
 
-def _laid_out(output: Any, layout: Layout) -> Any:
+def _laid_out(output: Any, layout: LazyLayout) -> Any:
     """Views were worked out for these strides, whatever a kernel chose."""
     if type(output) is Failed or (
         output.stride() == layout.strides and not output.storage_offset()

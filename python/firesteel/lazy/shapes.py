@@ -9,7 +9,7 @@ from .._compat.tensors import dispatch
 from .._compat.tensors.examples import storage_of
 from ..pytree import tree_leaves, tree_map
 from .errors import Rejected, Unrecordable
-from .layout import Layout, layout_of
+from .layout import LazyLayout, layout_of
 
 
 class Results(NamedTuple):
@@ -27,7 +27,7 @@ def infer(op: dispatch.OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, A
         mode = dispatch.FakeTensorMode(allow_fallback_kernels=False)
 
         def fake(value: Any) -> Any:
-            if not isinstance(value, Layout):
+            if not isinstance(value, LazyLayout):
                 return value
             return dispatch.FakeTensor(mode, on_meta(value), value.device)
 
@@ -43,7 +43,7 @@ def infer(op: dispatch.OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, A
         return _results(returned, [storage_of(operand) for operand in operands])
 
 
-def on_meta(layout: Layout) -> torch.Tensor:
+def on_meta(layout: LazyLayout) -> torch.Tensor:
     if layout.is_dense:
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
     return layout.over(torch.UntypedStorage(layout.end * layout.dtype.itemsize, device="meta"))

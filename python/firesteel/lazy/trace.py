@@ -8,13 +8,13 @@ import torch
 
 from .._compat.tensors.dispatch import pristine_state, tensors_in
 from .._core.graph import Wiring
-from .layout import Layout
+from .layout import LazyLayout
 from .nodes import Data, Node, primitive
 
 
 @dataclass(slots=True, eq=False)
 class Pending:
-    trace: "Trace"
+    trace: "Tape"
     row: int
 
 
@@ -33,7 +33,7 @@ class Cell:
     # The copy of its home that a trace reads.
     snapshot: Pending | None
 
-    def __init__(self, layout: Layout, contents: torch.Tensor | None = None) -> None:
+    def __init__(self, layout: LazyLayout, contents: torch.Tensor | None = None) -> None:
         # Always dense.
         self.layout = layout
         # A tensor, `Pending` or `Failed`.
@@ -59,7 +59,7 @@ class Cell:
         self.contents = value
 
 
-class Trace:
+class Tape:
     def __init__(self) -> None:
         self.wiring = Wiring()
         self.nodes: list[Node] = []
@@ -82,7 +82,7 @@ class Trace:
         self.inputs[row] = value
         return row
 
-    def enter(self, data: torch.Tensor, layout: Layout) -> Pending:
+    def enter(self, data: torch.Tensor, layout: LazyLayout) -> Pending:
         entered = self._entered.get(id(data))
         if entered is None:
             row = self.push_input(primitive(Data, layout), data)

@@ -25,7 +25,7 @@ class Decline(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Scalar(Ref):
+class RuntimeScalar(Ref):
     """A float or a bool that is known at run time. Integers are indices."""
 
 
@@ -73,7 +73,7 @@ class Draft:
         self.exact: dict[Node, Ref] = {}
         self.layouts = Layouts()
         # The run-time numbers that have been checked not to overflow a type.
-        self.fitted: set[tuple[Index | Scalar, torch.dtype]] = set()
+        self.fitted: set[tuple[Index | RuntimeScalar, torch.dtype]] = set()
         self._numbers = itertools.count()
         self._updates: dict[Hashable, str] = {}
 
@@ -119,7 +119,7 @@ class Draft:
         if isinstance(example, torch.SymInt):
             return self.sizes.index(example)
         if isinstance(example, Symbolic):
-            return Scalar(name)
+            return RuntimeScalar(name)
         return example if isinstance(example, int | float) else Ref(name)
 
     def learn_symbols(self, examples: dict[str, Any]) -> None:

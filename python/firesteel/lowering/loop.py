@@ -13,7 +13,7 @@ from ..ir.kernel import Access, Failure, Index, Instr, Kernel, bound_var
 from ..ir.ops import IDENTITIES
 from ..ir.plan import View, product
 from ..ir.value import Operand, Value, lift, where
-from .draft import Decline, Scalar
+from .draft import Decline, RuntimeScalar
 
 Coordinates = Sequence[Index]
 
@@ -28,7 +28,7 @@ class LoweredOp(Protocol):
 
     def output(self, position: int | None = None) -> View: ...
 
-    def item(self, tensor: View) -> Index | Scalar: ...
+    def item(self, tensor: View) -> Index | RuntimeScalar: ...
 
 
 class Loop:
@@ -73,7 +73,7 @@ class Loop:
             return element if dtype in (None, operand.dtype) else element.rounded(dtype)
         if dtype is None:
             raise TypeError("reading a number needs a dtype")
-        if isinstance(operand, Scalar):
+        if isinstance(operand, RuntimeScalar):
             given = Value(self._body, Instr("scalar", torch.float64, (), operand.name))
             return given.to(compute_type(dtype))
         if not isinstance(operand, int | float | Expr):

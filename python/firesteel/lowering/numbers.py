@@ -11,7 +11,7 @@ from ..ir.kernel import Failure
 from ..ir.plan import Call, View
 from ..ir.value import Value
 from ..runtime.checks import require_range
-from .draft import Decline, Scalar
+from .draft import Decline, RuntimeScalar
 from .loop import Loop
 from .op import Op
 from .shapes import require_ordered
@@ -38,7 +38,7 @@ def require_fill(op: Op, number: Any, tensor: View) -> None:
 
 def require_fit(op: Op, number: Any, dtype: torch.dtype) -> None:
     """ATen raises on most fill values, factors and limits that overflow, so it gets those."""
-    if isinstance(number, Scalar) or (isinstance(number, View) and op.target in _UNWRAPPING):
+    if isinstance(number, RuntimeScalar) or (isinstance(number, View) and op.target in _UNWRAPPING):
         _check_fit(op, number, dtype)
     if dtype in INTEGERS:
         limits = torch.iinfo(dtype)
@@ -53,7 +53,7 @@ def require_fit(op: Op, number: Any, dtype: torch.dtype) -> None:
         raise Decline
 
 
-def _check_fit(op: Op, number: Scalar | View, dtype: torch.dtype) -> None:
+def _check_fit(op: Op, number: RuntimeScalar | View, dtype: torch.dtype) -> None:
     """For a number that is known only at run time."""
     given = number.dtype if isinstance(number, View) else torch.float64
     if torch.bool in (given, dtype):

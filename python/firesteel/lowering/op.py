@@ -13,12 +13,13 @@ from ..ir.layout import contiguous_strides
 from ..ir.plan import Call, CallKind, Step, View, leaves
 from ..ir.target import Target
 from .calls import call_for
-from .draft import Decline, Draft, Scalar
+from .draft import Decline, Draft, RuntimeScalar
 from .images import CHANNELS_LAST, CONTIGUOUS, order_of, strides_in
 from .loop import Loop
 
 # Called as `lowering(op, *args, **kwargs)` with the node's arguments: a View for each tensor, an
-# index for each integer, a Scalar for a float or bool known at run time. Returns the same kinds.
+# index for each integer, a RuntimeScalar for a float or bool known at run time. Returns the same
+# kinds.
 Lowering = Callable[..., Any]
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
@@ -113,7 +114,7 @@ class Op:
         self.flush()
         return call_for(self.draft, self.node, self.example, kind, target, args, kwargs)
 
-    def item(self, tensor: View) -> Index | Scalar:
+    def item(self, tensor: View) -> Index | RuntimeScalar:
         """A 0-d CPU tensor as a launch argument, ahead of the kernel that is being written."""
         if tensor.rank != 0 or tensor.device.type != "cpu":
             raise Decline
@@ -121,7 +122,7 @@ class Op:
         target = torch.ops.aten._local_scalar_dense.default
         self.draft.steps.append(Call(target, (tensor,), {}, name, "glue", str(target)))
         if tensor.dtype.is_floating_point or tensor.dtype is torch.bool:
-            return Scalar(name)
+            return RuntimeScalar(name)
         self.draft.sizes.hints[name] = 1
         return symbol(name)
 

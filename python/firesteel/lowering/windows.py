@@ -68,7 +68,7 @@ class Tap(NamedTuple):
     inside: Value
 
 
-class Window:
+class SlidingWindow:
     """A loop over `sizes`, whose last dims go with the axes."""
 
     def __init__(self, op: Op, sizes: Sequence[Index], axes: Sequence[Axis]) -> None:

@@ -14,9 +14,9 @@ from .._compat.dynamo.fakes import hint_of
 from .._compat.dynamo.modes import CHECKS, MODE_SWITCHES
 from .._compat.dynamo.trace import Trace
 from .._compat.tensors.examples import example_of, storage_of, version_of
-from .layout import Layout, current_modes
+from .layout import Metadata, current_modes
 from .template import Template
-from .tracer import Stamp, call_layer
+from .tracer import LayerCall, call_layer
 from .values import CannotShare
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -37,7 +37,7 @@ def cut(gm: fx.GraphModule, calls: Sequence[fx.Node]) -> Cuts:
         for node in graph.nodes
         if node.op in ("get_attr", "call_module")
     }
-    stamps: list[Stamp] = [call.meta["stamp"] for call in calls]
+    stamps: list[LayerCall] = [call.meta["stamp"] for call in calls]
     layouts = {node: layout for stamp in stamps for node, layout in stamp.earlier.items()}
     inputs = [
         node
@@ -72,7 +72,7 @@ def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return list(dict.fromkeys(s for s in sources if s not in inside and s.op != "get_attr"))
 
 
-def _put_back(call: fx.Node, template: Template, layouts: dict[fx.Node, Layout]) -> fx.Node:
+def _put_back(call: fx.Node, template: Template, layouts: dict[fx.Node, Metadata]) -> fx.Node:
     """A layer that shares with no other goes back into the graph, to fuse with the rest."""
     graph = call.graph
     layer, *given = call.args
@@ -139,7 +139,7 @@ def _check_inputs(inputs: list[fx.Node]) -> None:
     sharers = Counter(storage_of(example_of(node)) for node in inputs)
     for node in inputs:
         fake = example_of(node)
-        first, last = Layout.of(Trace.real_input(node)), Layout.of(fake)
+        first, last = Metadata.of(Trace.real_input(node)), Metadata.of(fake)
         sizes = tuple(map(hint_of, last.numbers))
         if first.numbers != sizes or first.requires_grad != last.requires_grad:
             raise CannotShare(f"the shape or the requires_grad of {node.name} changes in place")
@@ -147,7 +147,7 @@ def _check_inputs(inputs: list[fx.Node]) -> None:
             raise CannotShare(f"{node.name} overlaps another input, and may be updated in place")
 
 
-def _check_crossing(node: fx.Node, earlier: Layout | None) -> None:
+def _check_crossing(node: fx.Node, earlier: Metadata | None) -> None:
     if node.op == "placeholder":
         return
     example = example_of(node)

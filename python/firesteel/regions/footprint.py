@@ -14,7 +14,7 @@ from .._compat.dynamo.reads import Reads, Real, Reals, node_of
 from .._compat.tensors.attributes import PRIVATE_TENSOR_STATE
 from .._compat.tensors.examples import example_of
 from .anatomy import within
-from .plan import Plan
+from .plan import Groups
 from .stand_in import StandIn
 from .values import CannotShare, Values
 
@@ -57,7 +57,7 @@ def footprint_of(
     root: Variable,
     looked_up: Collection[str],
     added: Collection[fx.Node],
-    plan: Plan,
+    plan: Groups,
 ) -> Footprint:
     """`added` are the nodes of the trace, with those that stand for its arguments."""
     variables = [x for x in reads.variables() if node_of(x) not in added]

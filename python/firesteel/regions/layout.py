@@ -14,7 +14,7 @@ Example = torch.Tensor | torch.SymInt
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Metadata:
     """A tensor's or a symbolic integer's metadata at one moment. In-place ops can change it."""
 
     example: Example
@@ -23,7 +23,7 @@ class Layout:
     requires_grad: bool
 
     @classmethod
-    def of(cls, example: Example) -> "Layout":
+    def of(cls, example: Example) -> "Metadata":
         if isinstance(example, torch.SymInt):
             return cls(example, (example,), False)
         return cls(example, (*example.shape, *example.stride()), example.requires_grad)
@@ -39,7 +39,7 @@ class Layout:
         return hints, kind, bits, self.requires_grad, known_contents(example)
 
     def is_current(self) -> bool:
-        now = Layout.of(self.example)
+        now = Metadata.of(self.example)
         return now.requires_grad == self.requires_grad and (
             [*map(canonical, now.numbers)] == [*map(canonical, self.numbers)]
         )
@@ -52,7 +52,7 @@ class Layout:
         return make_fake(self.example, sizes, strides, self.requires_grad)
 
 
-def unify(traced: Sequence[Layout], given: Sequence[Layout]) -> bool:
+def unify(traced: Sequence[Metadata], given: Sequence[Metadata]) -> bool:
     """Guard that sizes which are equal on this call stay equal, unless that would fix one.
 
     In decoding, each layer's cache has a length symbol of its own.

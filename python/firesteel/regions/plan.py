@@ -9,7 +9,7 @@ from .._compat.modules.tables import child_table, parameter_table
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Groups:
     """Modules are named by `id`. A group is built alike, which does not yet make it equal."""
 
     group_of: dict[int, int]
@@ -18,7 +18,7 @@ class Plan:
     holders: frozenset[int]
 
 
-def find_layers(model: nn.Module) -> Plan:
+def find_layers(model: nn.Module) -> Groups:
     """Pick the outermost modules that repeat, unless the repeats inside them save more."""
     builds = _Builds(model)
     everywhere = Counter(builds.kind[id(module)] for module in builds.occurrences)
@@ -49,7 +49,7 @@ def find_layers(model: nn.Module) -> Plan:
     for address in group_of:
         while address in parent_of and (address := id(parent_of[address])) not in holders:
             holders.add(address)
-    return Plan(group_of, groups, frozenset(holders))
+    return Groups(group_of, groups, frozenset(holders))
 
 
 def _children(module: nn.Module) -> list[nn.Module]:

@@ -22,10 +22,10 @@ from ..blocks.scope import TRACED_LAYER
 from ..pytree import tree_leaves
 from . import kv_cache
 from .footprint import Footprint, footprint_of, of_types
-from .layout import Layout, current_modes, sharing_of
+from .layout import Metadata, current_modes, sharing_of
 from .likeness import Likeness, likeness_to
 from .lookups import lookups_in
-from .plan import Plan
+from .plan import Groups
 from .stand_in import StandIn
 from .values import Built, CannotShare, Form, Values, Write
 
@@ -43,10 +43,10 @@ class Template:
     # `footprint.ties` of the traced call.
     ties: tuple[int | None, ...]
     own_count: int
-    inputs: list[Layout]
+    inputs: list[Metadata]
     # Nodes of the outer graph that every layer reads, such as a global tensor.
     captured: list[fx.Node]
-    outputs: list[Layout]
+    outputs: list[Metadata]
     # For each output, the positions of the inputs that its gradient goes on to.
     gradient_sources: list[frozenset[int]]
     result: Form
@@ -65,7 +65,7 @@ def argument(value: Any) -> Any:
     return value
 
 
-def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Plan) -> Template:
+def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Groups) -> Template:
     """Trace the call on a stand-in, and move the nodes that this adds to a graph of their own."""
     layer = call.module.value
     peers = plan.groups[plan.group_of[id(layer)]]
@@ -82,7 +82,7 @@ class _Recording:
         self.stand_in = stand_in
         self.given = given
 
-    def run(self, call: ModuleCall, form: Built, plan: Plan) -> Template:
+    def run(self, call: ModuleCall, form: Built, plan: Groups) -> Template:
         trace, stand_in, given = self.trace, self.stand_in, self.given
         if given.cache_parts:
             counts = given.slot_counts
@@ -90,7 +90,7 @@ class _Recording:
             bound = min(known) if counts and known == counts else None
             kv_cache.hide_index(stand_in.module, kv_cache.OwnIndex(bound))
 
-        inputs = [Layout.of(example) for example in given.examples()]
+        inputs = [Metadata.of(example) for example in given.examples()]
         mark = trace.last_node()
         marked = [
             trace.add_value(layout.example, argument, trace.node(leaf))
@@ -148,7 +148,7 @@ class _Recording:
             own_count=len(state),
             inputs=inputs,
             captured=captured,
-            outputs=[Layout.of(example_of(node)) for node in results],
+            outputs=[Metadata.of(example_of(node)) for node in results],
             gradient_sources=_gradient_sources(graph, attributes, [*map(example_of, results)]),
             result=result,
             writes=writes,

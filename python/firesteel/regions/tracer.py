@@ -24,9 +24,9 @@ from .._compat.tensors.examples import example_of, storage_of
 from . import kv_cache
 from .anatomy import addresses_within
 from .footprint import of_types
-from .layout import Layout, current_modes, sharing_of, unify
+from .layout import Metadata, current_modes, sharing_of, unify
 from .likeness import Likeness
-from .plan import Plan
+from .plan import Groups
 from .template import Template, check_mutable, record
 from .values import Built, CannotShare, Values
 
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Frame:
     """What lasts from one attempt at a frame to the next."""
 
-    plan: Plan
+    plan: Groups
     attempts: Any
     unshared: set[int] = field(default_factory=set)
 
@@ -49,7 +49,7 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
+class LayerCall:
     """One call of a template, as `meta["stamp"]` of its node."""
 
     template: Template
@@ -58,7 +58,7 @@ class Stamp:
     # The storages of the tensors that this layer passes for itself.
     storages: frozenset[int | None]
     # This call's results and the values made since the last call, as they were at this point.
-    earlier: dict[fx.Node, Layout]
+    earlier: dict[fx.Node, Metadata]
 
 
 def call_layer(layer: nn.Module, *inputs: Any) -> NoReturn:
@@ -111,7 +111,7 @@ class Tracer:
         self._keep_alive.append((given.refs, effects))
 
         examples = given.examples()
-        layouts = [Layout.of(example) for example in examples]
+        layouts = [Metadata.of(example) for example in examples]
         key = (
             (group, call.checkpointed, form, tuple(given.states)),
             (tuple(layout.key() for layout in layouts), sharing_of(examples)),
@@ -175,21 +175,21 @@ class Tracer:
             trace.graph.nodes if self._last_stamp is None else trace.nodes_after(self._last_stamp)
         )
         earlier = {
-            node: Layout.of(example_of(node))
+            node: Metadata.of(example_of(node))
             for node in since
             if isinstance(example_of(node), torch.Tensor)
         }
         node = trace.add_node(call_layer, trace.add_module_input(call.module), *inputs)
         tensors = template.likeness.tensors_of(call.module.value)
         storages = frozenset(map(storage_of, tensors))
-        node.meta["stamp"] = Stamp(template, self.frame, current_modes(), storages, earlier)
+        node.meta["stamp"] = LayerCall(template, self.frame, current_modes(), storages, earlier)
         # The first call keeps the traced results, so that its nodes can go back in the graph.
         results = [out.fresh() if template.uses else out.example for out in template.outputs]
         node.meta["example_value"] = tuple(results)
         template.uses += 1
         for position, result in enumerate(results):
             given.leaves.append(trace.add_value(result, operator.getitem, node, position))
-            earlier[trace.node(given.leaves[-1])] = Layout.of(result)
+            earlier[trace.node(given.leaves[-1])] = Metadata.of(result)
         self._last_stamp = trace.last_node()
         for write in template.writes:
             given.apply(write)

@@ -40,13 +40,13 @@ class Built:
 
 
 @dataclass(frozen=True, slots=True)
-class Ref:
+class Identity:
     """Something with an identity, by its position among those of the call."""
 
     position: int
 
 
-Form = Leaf | Constant | Built | Ref
+Form = Leaf | Constant | Built | Identity
 
 
 def _constant(value: object) -> Constant:
@@ -117,8 +117,8 @@ class Values:
             return None
         return _built(cls, {key: self.take(item, result) for key, item in contents.items()})
 
-    def _add_ref(self, variable: Variable, state: Built | None) -> Ref:
-        ref = self._forms[id(variable)] = Ref(len(self.refs))
+    def _add_ref(self, variable: Variable, state: Built | None) -> Identity:
+        ref = self._forms[id(variable)] = Identity(len(self.refs))
         self.refs.append(variable)
         self.states.append(id(variable) if state is None else state)
         return ref
@@ -139,7 +139,7 @@ class Values:
                 contents[name] = _constant(None) if item is maker else self.take(item)
         return _built(cache.python_type(), contents)
 
-    def _slot_list(self, slots: Variable, maker: Variable | None) -> Ref:
+    def _slot_list(self, slots: Variable, maker: Variable | None) -> Identity:
         trace = self.trace
         assert self.slot is not None
         count = trace.length(slots)
@@ -157,7 +157,9 @@ class Values:
         self.slot_counts.append(None if is_new else count)
         return self._own_slot(slots, ref, True, self.slot_counts[-1])
 
-    def _own_slot(self, table: Variable, value: Form, present: bool, length: int | None) -> Ref:
+    def _own_slot(
+        self, table: Variable, value: Form, present: bool, length: int | None
+    ) -> Identity:
         contents = {"length": _constant(length), "present": _constant(present), "value": value}
         return self._add_ref(table, _built(kv_cache.OwnSlot, contents))
 
@@ -185,7 +187,7 @@ class Values:
     def make(self, form: Form) -> Variable:
         if isinstance(form, Leaf):
             return self.leaves[form.position]
-        if isinstance(form, Ref):
+        if isinstance(form, Identity):
             return self.refs[form.position]
         if isinstance(form, Constant):
             return self.trace.wrap(form.value)

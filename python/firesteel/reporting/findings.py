@@ -32,7 +32,7 @@ class ModuleCost:
         return self.forward.seconds + self.backward.seconds
 
 
-class Block(NamedTuple):
+class BlockFinding(NamedTuple):
     number: int
     operations: int
     modules: list[str]  # One for each use.
@@ -96,7 +96,7 @@ class Findings:
     name: str
     graphs: int
     compile_seconds: dict[str, float]
-    blocks: list[Block]
+    blocks: list[BlockFinding]
     graph_breaks: list[GraphBreak]
     # By path, in the order of first use. The whole call is "".
     modules: dict[str, ModuleCost] = field(default_factory=lambda: {"": ModuleCost()})

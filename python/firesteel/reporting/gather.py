@@ -9,8 +9,8 @@ from ..blocks import Instance, difference
 from ..blocks.calls import call_name
 from ..blocks.places import main_module
 from ..graph.provenance import module_path
-from .findings import Block, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Work
-from .recording import Recording
+from .findings import BlockFinding, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Work
+from .recording import Observations
 from .report import Report
 
 # A block is compared with this many of those that are used most.
@@ -20,7 +20,7 @@ _REDISTRIBUTIONS = ("full_tensor", "prim_redistribute", "redistribute")
 
 def gather(
     name: str,
-    recording: Recording,
+    recording: Observations,
     compile_seconds: dict[str, float],
     breaks: Sequence[tuple[str, list[traceback.FrameSummary]]],
 ) -> Report:
@@ -96,7 +96,7 @@ def _graph_break(message: str, stack: list[traceback.FrameSummary]) -> GraphBrea
     return GraphBreak(reason, f"{stack[-1].filename}:{stack[-1].lineno}: {stack[-1].line}")
 
 
-def _blocks(instances: list[Instance]) -> list[Block]:
+def _blocks(instances: list[Instance]) -> list[BlockFinding]:
     uses: dict[int, list[Instance]] = defaultdict(list)
     for instance in instances:
         uses[instance.block].append(instance)
@@ -114,7 +114,7 @@ def _blocks(instances: list[Instance]) -> list[Block]:
             like = None
         differs = None if like is None else difference(uses[like][0], first)
         modules = [_module_of(instance) for instance in uses[number]]
-        blocks.append(Block(number, len(first.operations), modules, like, differs))
+        blocks.append(BlockFinding(number, len(first.operations), modules, like, differs))
     return sorted(blocks, key=lambda block: block.number)
 
 

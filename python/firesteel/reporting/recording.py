@@ -36,7 +36,7 @@ class Event:
     memory: int
 
 
-class Recording:
+class Observations:
     def __init__(self) -> None:
         self.events: list[Event] = []
         # With blocks numbered across the graphs.

@@ -17,7 +17,7 @@ from ..context.session import Session
 from ..pytree import tree_leaves
 from ..regions.model import original_of
 from .gather import gather
-from .recording import Recording
+from .recording import Observations
 from .report import Report
 from .shards import shardings
 from .state import Snapshot
@@ -31,7 +31,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not callable(f):
         raise TypeError(f"firesteel.explain takes a module or a function, not {type(f).__name__}.")
     f = original_of(uncompiled(f))
-    snapshot, recording = Snapshot(f, args, kwargs), Recording()
+    snapshot, recording = Snapshot(f, args, kwargs), Observations()
     backend = _Backend(recording, snapshot)
     entry, leading = _entry(f)
 
@@ -59,7 +59,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 
 class _Backend(Backend):
-    def __init__(self, recording: Recording, snapshot: Snapshot) -> None:
+    def __init__(self, recording: Observations, snapshot: Snapshot) -> None:
         super().__init__()
         self.session = Session(observer=recording)
         self._snapshot = snapshot

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .findings import Block, Collective, Line, ModuleCost, Moment, Sharding
+from .findings import BlockFinding, Collective, Line, ModuleCost, Moment, Sharding
 
 WHOLE = "(all)"
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^)]*')
@@ -65,14 +65,14 @@ def _ranges(numbers: set[int]) -> str:
     return f"{{{text}}}" if len(numbers) > 1 else text
 
 
-def difference(block: Block) -> str:
+def difference(block: BlockFinding) -> str:
     if block.like is None:
         return ""
     text = _FRAME.sub(lambda frame: line(Line(frame[1], int(frame[2]), "")), block.difference or "")
     return f"Of blocks {block.like} and {block.number}, {text}"
 
 
-class Family(NamedTuple):
+class ModuleFamily(NamedTuple):
     """The modules whose paths differ only in their indices."""
 
     path: str
@@ -84,7 +84,7 @@ class Family(NamedTuple):
         return self.path.count(".") + bool(self.path)
 
 
-def families(modules: Mapping[str, ModuleCost]) -> list[Family]:
+def families(modules: Mapping[str, ModuleCost]) -> list[ModuleFamily]:
     """In the order of a tree. An index counts as repetition only in a list of like modules."""
     children: dict[str, list[str]] = defaultdict(list)
     for path in filter(None, modules):
@@ -93,7 +93,7 @@ def families(modules: Mapping[str, ModuleCost]) -> list[Family]:
     waiting = [("", [""])]
     while waiting:
         label, members = waiting.pop()
-        found.append(Family(label, members, total := ModuleCost()))
+        found.append(ModuleFamily(label, members, total := ModuleCost()))
         groups: dict[str, list[str]] = defaultdict(list)
         for member in members:
             total.add(modules[member])

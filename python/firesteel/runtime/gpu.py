@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import cache
-from .._compat.gpu.triton_compiler import Binary, Source, compile_source
+from .._compat.gpu.triton_compiler import Binary, TritonSource, compile_source
 from ..cache.key import Keyed, disk_key
 from ..cache.misses import log_miss
 from ..errors import CompileError
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
     condition: str
     programs: str
-    source: Source
+    source: TritonSource
     binary: Binary | None = None  # Without one, it is compiled if a launch ever needs it.
 
 
@@ -70,7 +70,7 @@ class CudaKernel(TritonKernel):
         return cuda_driver.driver().launcher(binary, variant.source.types, self.device_index)
 
 
-def _late_binary(source: Source, capability: int) -> Binary:
+def _late_binary(source: TritonSource, capability: int) -> Binary:
     """Compiles a variant that a launch turns out to need, unless an earlier process has."""
     key = disk_key(Keyed.GPU_BINARY, repr((source, capability)).encode(), ["cuda"])
     if key is None:

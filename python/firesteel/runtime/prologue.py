@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._compat.runtime import mark_boxed
-from .stamps import Stamp
+from .stamps import Fingerprint
 from .tensors import conform, require_memory
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -58,7 +58,7 @@ def _filled(argument: Any, values: list[Any]) -> Any:
 
 class _Entry(NamedTuple):
     results: list[Tensor]
-    stamps: list[Stamp]
+    stamps: list[Fingerprint]
     # Each removes the entry when a weight's memory is freed.
     watches: list["weakref.ref[torch.UntypedStorage]"]
 
@@ -76,7 +76,7 @@ class _Memo:
     def results(self, weights: list[Tensor]) -> list[Tensor]:
         key = tuple([(id(x.untyped_storage()), x.storage_offset()) for x in weights])
         entry = self._entries.get(key)
-        if entry is not None and all(map(Stamp.holds_for, entry.stamps, weights)):
+        if entry is not None and all(map(Fingerprint.holds_for, entry.stamps, weights)):
             return entry.results
         del entry
         return self._renew(key, weights)
@@ -93,7 +93,7 @@ class _Memo:
                 memo._entries.pop(key, None)
 
         # Stamped first, so that a write during the computation is seen by the next call.
-        stamps = [Stamp(weight) for weight in weights]
+        stamps = [Fingerprint(weight) for weight in weights]
         watches = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
         entry = self._entries[key] = _Entry(self._recipe.compute(weights), stamps, watches)
         return entry.results

@@ -30,7 +30,7 @@ def storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class Window(NamedTuple):
+class TensorView(NamedTuple):
     """A tensor, as a view of one of the call's: its inputs, then its fresh memory."""
 
     source: int
@@ -55,7 +55,7 @@ class Recording:
         self._launch, outputs = capturer.capture(lambda: run(list(inputs)))
         self._staging = staging
         self._produced: list[Tensor] = []
-        self._windows: list[Window] = []
+        self._windows: list[TensorView] = []
         # For each output, its place among the windows, or None and the constant that it is.
         self._outputs: list[tuple[int | None, Any]] = []
         # A result that has taken the place of a copied input is not in the caller's tensor.
@@ -90,30 +90,32 @@ class Recording:
             if id(x) not in places:
                 places[id(x)] = len(self._windows)
                 if id(x) in itself:
-                    self._windows.append(Window(itself[id(x)], x.dtype, None))
+                    self._windows.append(TensorView(itself[id(x)], x.dtype, None))
                 else:
                     self._windows.append(self._window(x, owners, len(inputs)))
             self._outputs.append((places[id(x)], None))
 
-    def _window(self, x: Tensor, owners: dict[int, tuple[int, int]], input_count: int) -> Window:
+    def _window(
+        self, x: Tensor, owners: dict[int, tuple[int, int]], input_count: int
+    ) -> TensorView:
         address = storage_address(x)
         if address not in owners or not x.numel():
             # Freed, the memory stays in the graph's pool, and is read before the next replay.
             self._produced.append(cuda_graphs.borrowed_memory(x) if x.numel() else x.new_empty(0))
             source = input_count + len(self._produced) - 1
             if not x.numel():
-                return Window(source, x.dtype, (tuple(x.shape), x.stride(), 0))
+                return TensorView(source, x.dtype, (tuple(x.shape), x.stride(), 0))
             owners[address] = source, address
         return window_on(*owners[address], x)
 
 
-def window_on(source: int, start: int, x: Tensor) -> Window:
+def window_on(source: int, start: int, x: Tensor) -> TensorView:
     """`x` as a view of the source, whose first element lies at the address `start`."""
     offset = (x.data_ptr() - start) // x.element_size()
-    return Window(source, x.dtype, (tuple(x.shape), x.stride(), offset))
+    return TensorView(source, x.dtype, (tuple(x.shape), x.stride(), offset))
 
 
-def seen_through(window: Window, tensor: Tensor) -> Tensor:
+def seen_through(window: TensorView, tensor: Tensor) -> Tensor:
     if window.layout is None:
         return tensor
     if tensor.dtype is window.dtype:

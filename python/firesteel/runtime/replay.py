@@ -46,7 +46,7 @@ class Capture:
     fixed: frozenset[int] = frozenset()
 
 
-class Kind(NamedTuple):
+class ReplayKey(NamedTuple):
     """What calls must have in common to share a recording."""
 
     form: Hashable
@@ -66,19 +66,19 @@ class BaseReplayer(ABC, Generic[Recorded]):
         self._split: tuple[list[int], list[int]] | None = None
         self._lanes: dict[int, Lane] = {}
         self._warm: set[Hashable] = set()
-        self._once_recorded: set[Kind] = set()
+        self._once_recorded: set[ReplayKey] = set()
         self._has_failed = False
         # Why a call last ran normally, other than to warm up.
         self.obstacle: str | None = None
 
     @abstractmethod
-    def _replay(self, args: list[Any], kind: Kind, lane: Lane) -> Sequence[Any] | None:
+    def _replay(self, args: list[Any], kind: ReplayKey, lane: Lane) -> Sequence[Any] | None:
         """The call's results, or None if it has to run normally."""
 
     @abstractmethod
     def _record(self, args: list[Any], pool: Pool, staging: Mapping[int, Tensor]) -> Recorded: ...
 
-    def _run_normally(self, args: list[Any], kind: Kind | None) -> Sequence[Any]:
+    def _run_normally(self, args: list[Any], kind: ReplayKey | None) -> Sequence[Any]:
         return self._run(args)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
@@ -97,7 +97,7 @@ class BaseReplayer(ABC, Generic[Recorded]):
                 return results
         return self._run_normally(args, kind)
 
-    def _kind_of(self, args: list[Any], lane: Lane, stream: int) -> Kind | None:
+    def _kind_of(self, args: list[Any], lane: Lane, stream: int) -> ReplayKey | None:
         steady, others = self._split or self._split_inputs(args)
         forms: list[Hashable] = [stream, torch.is_inference_mode_enabled()]
         addresses, copied = [args[at].data_ptr() for at in steady], []
@@ -123,7 +123,7 @@ class BaseReplayer(ABC, Generic[Recorded]):
             else:
                 copied.append(at)
                 forms.append((x.shape, x.stride(), x.dtype, x.data_ptr() % ALIGNMENT))
-        return Kind(tuple(forms), tuple(addresses), tuple(copied))
+        return ReplayKey(tuple(forms), tuple(addresses), tuple(copied))
 
     def _split_inputs(self, args: list[Any]) -> tuple[list[int], list[int]]:
         steady = {
@@ -135,7 +135,7 @@ class BaseReplayer(ABC, Generic[Recorded]):
         return self._split
 
     def _recording_for(
-        self, args: list[Any], kind: Kind, lane: Lane, pool: Pool
+        self, args: list[Any], kind: ReplayKey, lane: Lane, pool: Pool
     ) -> Recorded | None:
         if (recording := self._shelf(pool).recordings.get(kind)) is not None:
             return recording
@@ -170,7 +170,7 @@ class BaseReplayer(ABC, Generic[Recorded]):
             shelf = pool.shelves[self] = Shelf()
         return cast(Shelf[Recorded], shelf)
 
-    def _has_warmed_up(self, kind: Kind, lane: Lane) -> bool:
+    def _has_warmed_up(self, kind: ReplayKey, lane: Lane) -> bool:
         """A first call loads kernels, and makes the libraries' handles, which each thread has."""
         if (visit := (kind, threading.get_ident())) in self._warm:
             return True
@@ -198,7 +198,7 @@ class BaseReplayer(ABC, Generic[Recorded]):
 class Replayer(BaseReplayer[Recording]):
     """Replays a call that autograd does not record."""
 
-    def _replay(self, args: list[Any], kind: Kind, lane: Lane) -> Sequence[Any] | None:
+    def _replay(self, args: list[Any], kind: ReplayKey, lane: Lane) -> Sequence[Any] | None:
         recording = self._recording_for(args, kind, lane, lane.scratch)
         return None if recording is None else recording.replay(args)
 

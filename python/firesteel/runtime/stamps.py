@@ -19,7 +19,7 @@ from .tensors import span_of
 WATCHED_FROM_BYTES = 32 << 10
 
 
-class Stamp:
+class Fingerprint:
     """It does not keep the tensor alive."""
 
     __slots__ = ("_address", "_checksums", "_identity", "_unwatched", "_version", "_watch")

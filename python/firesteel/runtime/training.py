@@ -16,8 +16,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 from .._compat.gpu import cuda_graphs
 from .._compat.runtime import backward_keeps_graph
 from .lanes import Lane, Pool
-from .recording import Recording, Window, seen_through, storage_address, window_on
-from .replay import BaseReplayer, Boxed, Capture, Kind, Replayer
+from .recording import Recording, TensorView, seen_through, storage_address, window_on
+from .replay import BaseReplayer, Boxed, Capture, Replayer, ReplayKey
 
 
 class _Thread(threading.local):
@@ -45,7 +45,7 @@ class _Saved:
         # Held until the capture ends, so that nothing else takes their memory.
         self.activations: list[Tensor] = []
 
-    def pack(self, x: Tensor) -> Tensor | Window:
+    def pack(self, x: Tensor) -> Tensor | TensorView:
         if x.device != self._device or not x.numel():
             return x.detach()
         if candidates := self.starts.get(storage_address(x)):
@@ -56,7 +56,7 @@ class _Saved:
         self.activations.append(x.detach())
         return cuda_graphs.borrowed(x)
 
-    def unpack(self, packed: Tensor | Window) -> Tensor:
+    def unpack(self, packed: Tensor | TensorView) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
         return seen_through(packed, self.inputs[packed.source])
@@ -117,7 +117,7 @@ def _edges(values: Sequence[object]) -> dict[int, GradientEdge]:
 
 
 class _BackwardReplayer(Replayer):
-    def _has_warmed_up(self, kind: Kind, lane: Lane) -> bool:
+    def _has_warmed_up(self, kind: ReplayKey, lane: Lane) -> bool:
         return True  # Forward is recorded only once a backward has run normally.
 
 
@@ -176,7 +176,7 @@ class TrainingReplayer(BaseReplayer[_TapedRecording]):
         super().__init__(run, capture)
         self._went_backward: set[Hashable] = set()
 
-    def _replay(self, args: list[Any], kind: Kind, lane: Lane) -> Sequence[Any] | None:
+    def _replay(self, args: list[Any], kind: ReplayKey, lane: Lane) -> Sequence[Any] | None:
         is_ready = self._has_warmed_up(kind, lane) and kind.form in self._went_backward
         # The user's hooks, as for checkpointing or offloading, have to see the activations.
         if not is_ready or cuda_graphs.saved_tensors_are_hooked():
@@ -190,7 +190,7 @@ class TrainingReplayer(BaseReplayer[_TapedRecording]):
     ) -> _TapedRecording:
         return _TapedRecording(self._run, args, pool, staging, self._device)
 
-    def _run_normally(self, args: list[Any], kind: Kind | None) -> Sequence[Any]:
+    def _run_normally(self, args: list[Any], kind: ReplayKey | None) -> Sequence[Any]:
         results = self._run(args)
         if kind and kind.form not in (seen := self._went_backward):
             for node in {x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn}:

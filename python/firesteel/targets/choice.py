@@ -8,13 +8,15 @@ from ..context.options import Options
 from ..errors import CompileError
 from ..ir.kernel import Kernel
 from ..ir.plan import Plan
-from ..ir.target import Appetite, Generated, KernelTable, Request, Target, Targets
+from ..ir.target import Appetite, Generated, KernelRequest, KernelTable, Target, Targets
 
 
 class Llvm(Target):
     appetite = Appetite(16, 1 << 15, 512, merges_variances=False, splits_scans=False)
 
-    def compile_kernels(self, requests: Sequence[Request], options: Options) -> list[Generated]:
+    def compile_kernels(
+        self, requests: Sequence[KernelRequest], options: Options
+    ) -> list[Generated]:
         from . import llvm
 
         for device in {request.kernel.device for request in requests} - {torch.device("cpu")}:
@@ -32,7 +34,9 @@ class Triton(Target):
     scatters_with_atomics = has_flex_attention = fuses_random_bits = True
     pads_matmuls = recomputes_log_probabilities = True
 
-    def compile_kernels(self, requests: Sequence[Request], options: Options) -> list[Generated]:
+    def compile_kernels(
+        self, requests: Sequence[KernelRequest], options: Options
+    ) -> list[Generated]:
         from . import triton
 
         return triton.compile_kernels(requests, options)
@@ -49,7 +53,9 @@ class Interpreter(Target):
 
     appetite = Llvm.appetite
 
-    def compile_kernels(self, requests: Sequence[Request], options: Options) -> list[Generated]:
+    def compile_kernels(
+        self, requests: Sequence[KernelRequest], options: Options
+    ) -> list[Generated]:
         from . import reference
 
         return reference.compile_kernels(requests, options)

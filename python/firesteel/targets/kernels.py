@@ -10,26 +10,28 @@ import torch
 from ..context.options import Options
 from ..ir.kernel import Index, Kernel, signature
 from ..ir.plan import Call, Plan
-from ..ir.target import KernelTable, Launch, Request, Target, Targets
+from ..ir.target import KernelRequest, KernelTable, Launch, Target, Targets
 from .sharing import shared
 
 _OPS_IN_A_NAME = 4
 
 
-class Code(NamedTuple):
+class KernelCode(NamedTuple):
     launches: dict[int, Launch]  # Of each kernel, by its position among the plan's steps.
     texts: dict[str, str]  # All that was generated, by name.
 
 
-def compile_launches(plan: Plan, options: Options, targets: Targets, compiled: KernelTable) -> Code:
-    requests: dict[Kernel, Request] = {}
-    launched: dict[int, tuple[Request, list[str], list[Index | str]]] = {}
+def compile_launches(
+    plan: Plan, options: Options, targets: Targets, compiled: KernelTable
+) -> KernelCode:
+    requests: dict[Kernel, KernelRequest] = {}
+    launched: dict[int, tuple[KernelRequest, list[str], list[Index | str]]] = {}
     steps = {at: step for at, step in enumerate(plan.steps) if isinstance(step, Kernel)}
     for (position, step), (kernel, given) in zip(steps.items(), shared(steps.values())):
         buffers, sizes, scalars = signature(kernel)
         if kernel not in requests:
             hints = {size.name: plan.hint(given[size.name]) for size in sizes}
-            requests[kernel] = Request(_name(step, len(requests)), kernel, hints)
+            requests[kernel] = KernelRequest(_name(step, len(requests)), kernel, hints)
         numbers = [given[name] for name in (*(size.name for size in sizes), *scalars)]
         launched[position] = requests[kernel], [given[name] for name in buffers], numbers
 
@@ -37,7 +39,7 @@ def compile_launches(plan: Plan, options: Options, targets: Targets, compiled: K
         return kernel, options, torch.are_deterministic_algorithms_enabled()
 
     found = {r.name: known for k, r in requests.items() if (known := compiled.get(key(k)))}
-    missing: dict[Target, list[Request]] = defaultdict(list)
+    missing: dict[Target, list[KernelRequest]] = defaultdict(list)
     for kernel, request in requests.items():
         if request.name not in found:
             missing[targets(kernel.device)].append(request)
@@ -59,7 +61,7 @@ def compile_launches(plan: Plan, options: Options, targets: Targets, compiled: K
     for position, call in enumerate(plan.steps):
         if isinstance(call, Call) and call.code:
             texts[f"{call.op.rpartition('.')[2]}_{position}"] = call.code
-    return Code(launches, texts)
+    return KernelCode(launches, texts)
 
 
 def _name(kernel: Kernel, number: int) -> str:

@@ -37,7 +37,7 @@ def test_every_op_in_every_type():
 def test_rows_that_take_many_steps(monkeypatch):
     def short_steps(tiling, gpu, any_row=False):
         step = 1 if tiling.ordered else max(1 << tiling.sizes[-1].bit_length() >> 2, 4)
-        return blocks.Block((2, step)[-len(tiling.sizes) :], 1)
+        return blocks.BlockShape((2, step)[-len(tiling.sizes) :], 1)
 
     monkeypatch.setattr(variants, "choose_block", short_steps)
     for each in WITH_ROWS:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 _FRONT_END = threading.Lock()
 
 
-class Source(NamedTuple):
+class TritonSource(NamedTuple):
     text: str  # `@triton.jit` functions, which may use the names `tl` and `libdevice`.
     entry: str
     types: tuple[str, ...]  # Of its parameters, as Triton spells them: "*fp32", "i32".
@@ -30,7 +30,7 @@ class Binary(NamedTuple):
     hidden_pointers: int
 
 
-def define(source: Source, jit: Callable[[Any], Any], names: dict[str, Any]) -> Any:
+def define(source: TritonSource, jit: Callable[[Any], Any], names: dict[str, Any]) -> Any:
     """Runs the text, with `jit` in the place of `triton.jit`, and returns its entry."""
     # Triton reads a function's source back through `inspect`, which looks here.
     filename = f"<firesteel kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
@@ -40,11 +40,11 @@ def define(source: Source, jit: Callable[[Any], Any], names: dict[str, Any]) -> 
     return scope[source.entry]
 
 
-def compile_source(source: Source, capability: int) -> Binary:
+def compile_source(source: TritonSource, capability: int) -> Binary:
     return compile_with_ptx(source, capability)[0]
 
 
-def compile_with_ptx(source: Source, capability: int) -> tuple[Binary, str]:
+def compile_with_ptx(source: TritonSource, capability: int) -> tuple[Binary, str]:
     """The stages of `triton.compile`, without its cache, whose first key takes seconds to hash."""
     import triton.language as tl
     from triton._C.libtriton import ir

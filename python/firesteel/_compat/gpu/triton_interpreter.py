@@ -18,7 +18,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from .triton_compiler import Source, define
+from .triton_compiler import TritonSource, define
 
 _TORCH_NAMES = {"rint": "round"}
 _NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}
@@ -26,7 +26,7 @@ _NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}
 _RUNNING = threading.Lock()
 
 
-def interpret(source: Source) -> Callable[..., set[str]]:
+def interpret(source: TritonSource) -> Callable[..., set[str]]:
     """A function of the number of programs and the arguments, with addresses for pointers.
 
     It returns the messages of the asserts that failed.

@@ -15,7 +15,7 @@ from ...ir.value import Value
 from ..draft import Decline
 from ..op import Family, Lowering, Op
 from ..shapes import require_sizes
-from ..windows import Axis, Window, adaptive, covering, per_axis, sliding
+from ..windows import Axis, SlidingWindow, adaptive, covering, per_axis, sliding
 
 lowers = Family()
 
@@ -33,7 +33,7 @@ def _divided(value: Value, factors: Sequence[Index]) -> Value:
 def _averages(op: Op, x: View, axes: Sequence[Axis], divisor: Divisor) -> View:
     if not x.dtype.is_floating_point and x.dtype is not torch.int64:
         raise Decline
-    window = Window(op, op.output().sizes, axes)
+    window = SlidingWindow(op, op.output().sizes, axes)
     total = window.combine("add", [window.load(x, tap) for tap in window.taps()])
     return window.loop.write(_divided(total, divisor(window.point)))
 
@@ -42,7 +42,7 @@ def _gradients(op: Op, grad: View, axes: Sequence[Axis], divisor: Divisor) -> Vi
     """Each element gathers its share of every window that holds it."""
     sizes = op.output().sizes
     require_sizes(op, grad.sizes[: -len(axes)], sizes[: -len(axes)])
-    window = Window(op, sizes, axes)
+    window = SlidingWindow(op, sizes, axes)
     shares = [
         where(tap.inside, _divided(window.load(grad, tap), divisor(tap.positions)), 0)
         for tap in window.taps()

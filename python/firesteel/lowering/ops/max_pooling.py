@@ -17,7 +17,7 @@ from ..indexing import OUT_OF_BOUNDS, coordinate
 from ..op import Family, Lowering, Op
 from ..scattering import Sender, Sent, scattered, summed_repeatably
 from ..shapes import position_type, ravel, require_ordered, require_sizes, unravel
-from ..windows import Axis, Window, adaptive, covering, per_axis, sliding
+from ..windows import Axis, SlidingWindow, adaptive, covering, per_axis, sliding
 
 lowers = Family()
 
@@ -25,7 +25,7 @@ _MOST_GATHERED_WINDOWS = 9
 
 
 def _largest(
-    window: Window, x: View, starts: Sequence[Index], first_inside: Sequence[Index]
+    window: SlidingWindow, x: View, starts: Sequence[Index], first_inside: Sequence[Index]
 ) -> tuple[View, View]:
     """The first of equal elements wins, or the last NaN. Indices address the unpadded plane."""
     if x.dtype is torch.bool:
@@ -59,7 +59,7 @@ def max_pool(
 ) -> tuple[View, View]:
     shapes = per_axis(rank, size, stride or size, padding, dilation)
     axes = [sliding(extent, *shape) for extent, shape in zip(x.sizes[-rank:], shapes)]
-    window = Window(op, op.output(0).sizes, axes)
+    window = SlidingWindow(op, op.output(0).sizes, axes)
     starts = window.starts()
     first_inside = [maximum(start, start % axis.step) for start, axis in zip(starts, axes)]
     return _largest(window, x, starts, first_inside)
@@ -67,7 +67,7 @@ def max_pool(
 
 def adaptive_max_pool(rank: int, op: Op, x: View, output_size: Any) -> tuple[View, View]:
     sizes = op.output(0).sizes
-    window = Window(op, sizes, list(map(adaptive, x.sizes[-rank:], sizes[-rank:])))
+    window = SlidingWindow(op, sizes, list(map(adaptive, x.sizes[-rank:], sizes[-rank:])))
     return _largest(window, x, window.starts(), window.starts())
 
 
@@ -82,7 +82,7 @@ def fractional_max_pool(
     axes = [Axis(n, count, lambda at: at) for n, (count,) in zip(plane, per_axis(rank, size))]
     for axis, parts in zip(axes, sizes[-rank:]):
         require_ordered(op, (axis.length, axis.length + parts - 1, axis.extent))
-    window = Window(op, sizes, axes)
+    window = SlidingWindow(op, sizes, axes)
     loop, starts = window.loop, []
     # In two dims, the width's sample comes first.
     for axis, at, parts, slot in zip(
@@ -120,7 +120,7 @@ def max_pool_backward(
     if runs_along_rows or not proves_le(windows, _MOST_GATHERED_WINDOWS):
         return _to_plane(rank, op, grad, indices, summed_repeatably)
     _require_planes(rank, op, grad, indices)
-    window, plane = Window(op, x.sizes, axes), x.sizes[-rank:]
+    window, plane = SlidingWindow(op, x.sizes, axes), x.sizes[-rank:]
     here, dtype = ravel(window.point, plane), position_type(product(plane))
     shares = [
         where(window.load(indices, tap).to(dtype) == here, window.load(grad, tap), 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...context.options import Options
 from ...ir.kernel import signature
-from ...ir.target import Generated, Request
+from ...ir.target import Generated, KernelRequest
 from ...runtime.cpu import CpuKernel, checksum_of
 from .assemble import Assembler
 from .function import write_function
@@ -13,7 +13,7 @@ from .link import link
 
 
 def compile_kernels(
-    requests: Sequence[Request], options: Options, cpu: Cpu | None = None
+    requests: Sequence[KernelRequest], options: Options, cpu: Cpu | None = None
 ) -> list[Generated]:
     cpu = cpu or host()
     assembler = Assembler(cpu)

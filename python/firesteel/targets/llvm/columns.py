@@ -9,7 +9,7 @@ from ...ir.kernel import Instr
 from ...ir.ops import IDENTITIES
 from ...ir.rows import Rows, Sweep
 from .accumulate import Accumulator, Blocks, identity_of, is_float_sum, needs_blocks
-from .loops import Loop, Span, nest, run, steps_of
+from .loops import Level, Span, nest, run, steps_of
 from .point import Point
 from .strategy import Strategy
 from .sweeps import advance, carried_by, finish_row, unless_empty
@@ -20,7 +20,7 @@ _TILE_BYTES = 1 << 15
 
 
 class ColumnWriter:
-    def __init__(self, w: Writer, strategy: Strategy, rows: Rows, across: Loop) -> None:
+    def __init__(self, w: Writer, strategy: Strategy, rows: Rows, across: Level) -> None:
         self.w, self.kernel, self.rows, self.across = w, strategy.kernel, rows, across
         body = self.kernel.body
         carried = {at for sweep in rows.sweeps for at in carried_by(self.kernel, sweep)}
@@ -54,7 +54,7 @@ class ColumnWriter:
 
     def _write_band(self, sweep: Sweep, rows: Span, tile: Point, column: Point) -> None:
         w, body, lanes = self.w, self.kernel.body, column.lanes.width
-        first, *rest = map(Loop, self.kernel.inner)
+        first, *rest = map(Level, self.kernel.inner)
         is_long = needs_blocks(steps_of(rest) * _BAND)
         accumulators = {}
         for at in carried_by(self.kernel, sweep):

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ...ir.kernel import Failure, Kernel, signature
 from ...ir.rows import split_rows
-from ...ir.target import Request
+from ...ir.target import KernelRequest
 from .columns import ColumnWriter
 from .expand import expanded
 from .indices import Lanes, is_at_least
 from .isa import Cpu
-from .loops import Loop, Visit, nest, run, share, steps_of, values_in
-from .point import Frame, Point
+from .loops import Level, Visit, nest, run, share, steps_of, values_in
+from .point import KernelScope, Point
 from .strategy import Strategy
 from .sweeps import RowWriter, is_repeatable
 from .transpose import TransposeWriter
@@ -33,11 +33,11 @@ class Function(NamedTuple):
     parts: int | None  # How many shares the work is worth; None if the function must be asked.
 
 
-def write_function(request: Request, cpu: Cpu) -> Function:
+def write_function(request: KernelRequest, cpu: Cpu) -> Function:
     kernel = expanded(request.kernel, cpu)
     strategy = Strategy(kernel, request.hints, cpu)
     w = Writer(cpu)
-    frame = Frame(w, kernel)
+    frame = KernelScope(w, kernel)
     point = Point(frame, _arguments(w, request.kernel), {}, Lanes())
     for var in kernel.outer:
         if not is_at_least(var.extent, 1):
@@ -73,18 +73,18 @@ def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:
     }
 
 
-def _arrange(point: Point, strategy: Strategy) -> tuple[list[Loop], Visit]:
+def _arrange(point: Point, strategy: Strategy) -> tuple[list[Level], Visit]:
     """The outer loops, and what writes all that is inside them."""
     w, kernel, vector = point.w, strategy.kernel, strategy.vector
     rows = split_rows(kernel)
-    loops = [Loop(var) for var in kernel.outer if var != vector]
+    loops = [Level(var) for var in kernel.outer if var != vector]
     if vector is None or vector in kernel.inner:
         return loops, RowWriter(point, strategy, rows).write
-    along = Loop(vector, strategy.width(range(len(kernel.body))))
+    along = Level(vector, strategy.width(range(len(kernel.body))))
     if strategy.transposition is not None:
         turner = TransposeWriter(w, strategy, rows, along)
         loops = [loop for loop in loops if loop.var != turner.down]
-        tiles = [Loop(turner.down, turner.height, tile=1), along._replace(tile=turner.tile)]
+        tiles = [Level(turner.down, turner.height, tile=1), along._replace(tile=turner.tile)]
         return loops + tiles, turner.write
     if strategy.tiles_columns():
         columns = ColumnWriter(w, strategy, rows, along)
@@ -94,18 +94,18 @@ def _arrange(point: Point, strategy: Strategy) -> tuple[list[Loop], Visit]:
     if (down := strategy.repeats_columns()) is None:
         return [*loops, along], write
     # A band of rows goes inside the vector's loop, so that what they share is computed once.
-    bands = Loop(down, _BAND, tile=1)
+    bands = Level(down, _BAND, tile=1)
 
     def band(tile: Point) -> None:
         rows = values_in(tile, bands)
-        run(tile, along, tile.spans[vector], lambda column: run(column, Loop(down), rows, write))
+        run(tile, along, tile.spans[vector], lambda column: run(column, Level(down), rows, write))
 
     return [*loops[:-1], bands, along._replace(tile=_ANY_LENGTH)], band
 
 
 def _write_worth(point: Point, strategy: Strategy) -> int | None:
     w, kernel = point.w, strategy.kernel
-    points, rows = (steps_of([*map(Loop, loops)]) for loops in (kernel.loops, kernel.outer))
+    points, rows = (steps_of([*map(Level, loops)]) for loops in (kernel.loops, kernel.outer))
     grain = max(1, GRAIN * w.cpu.lanes // strategy.cost)
     if isinstance(rows, int) and isinstance(points, int):
         return min(rows, points // grain, _MOST_PARTS)

@@ -18,7 +18,7 @@ Span = tuple[Val, Val]  # A range of a loop's steps.
 _ENOUGH_TASKS = 256
 
 
-class Loop(NamedTuple):
+class Level(NamedTuple):
     var: Expr
     width: int = 1  # How many values a step covers.
     repeats: bool = False  # Running a point twice does no harm.
@@ -29,11 +29,11 @@ class Loop(NamedTuple):
         return (self.var.extent + self.width - 1) // self.width
 
 
-def steps_of(loops: Sequence[Loop]) -> Index:
+def steps_of(loops: Sequence[Level]) -> Index:
     return product([loop.steps for loop in loops])
 
 
-def nest(point: Point, loops: Sequence[Loop], visit: Visit) -> None:
+def nest(point: Point, loops: Sequence[Level], visit: Visit) -> None:
     """Every point of the loops, whose extents are known not to be zero."""
     if loops:
         run(point, loops[0], None, lambda inside: nest(inside, loops[1:], visit))
@@ -41,7 +41,7 @@ def nest(point: Point, loops: Sequence[Loop], visit: Visit) -> None:
         visit(point)
 
 
-def run(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
+def run(point: Point, loop: Level, span: Span | None, visit: Visit) -> None:
     """Visits the steps of `span`, which is not empty; by default, all."""
     w = point.w
     if loop.width > 1 and not loop.tile:
@@ -56,14 +56,14 @@ def run(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
         visit(inside)
 
 
-def values_in(tile: Point, loop: Loop) -> tuple[Val, Val]:
+def values_in(tile: Point, loop: Level) -> tuple[Val, Val]:
     """The range of the var's values that a tile covers."""
     w = tile.w
     start, stop = (w.binary("mul", end, loop.width) for end in tile.spans[loop.var])
     return start, w.intrinsic("smin", stop, tile.indices.first(loop.var.extent))
 
 
-def _run_vectors(point: Point, loop: Loop, span: Span | None, visit: Visit) -> None:
+def _run_vectors(point: Point, loop: Level, span: Span | None, visit: Visit) -> None:
     w, first, (var, width, repeats, _) = point.w, point.indices.first, loop
     extent, whole = var.extent, Lanes(var, width)
     if span is None:
@@ -105,7 +105,7 @@ def _wastes_little(extent: Index, width: int) -> bool:
     return is_at_least(extent, 16 * width)
 
 
-def shared_loops(loops: Sequence[Loop]) -> int:
+def shared_loops(loops: Sequence[Level]) -> int:
     """How many of the leading loops are divided among threads."""
     tasks = 1
     for count, loop in enumerate(loops):
@@ -115,7 +115,7 @@ def shared_loops(loops: Sequence[Loop]) -> int:
     return len(loops)
 
 
-def share(point: Point, loops: Sequence[Loop], part: Val, parts: Val, visit: Visit) -> None:
+def share(point: Point, loops: Sequence[Level], part: Val, parts: Val, visit: Visit) -> None:
     """One of `parts` consecutive shares of the loops' points."""
     w, first, shared = point.w, point.indices.first, shared_loops(loops)
     tasks = first(steps_of(loops[:shared]))

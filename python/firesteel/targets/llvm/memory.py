@@ -44,7 +44,7 @@ def _store_masked(w: Writer, pointer: Val, value: Val, mask: Val) -> None:
     w.line(f"  {start}({value}, ptr align 1 {pointer.ref}, {mask})")
 
 
-class Place:
+class LaneAccess:
     """The elements of one buffer that the lanes access."""
 
     def __init__(

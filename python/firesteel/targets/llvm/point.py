@@ -9,14 +9,14 @@ from ..._core.index import Expr
 from ...ir.kernel import EFFECTS, Failure, Instr, Kernel, const_value, mask_of, operands
 from . import library, spell
 from .indices import Indices, Lanes
-from .memory import Place, in_memory, live_mask
+from .memory import LaneAccess, in_memory, live_mask
 from .switches import switches_of
 from .writer import ELEMENTS, Val, Writer, constant
 
 _LARGEST_ON_STACK = 1 << 15  # In bytes.
 
 
-class Frame:
+class KernelScope:
     """What all the points of a kernel share."""
 
     def __init__(self, w: Writer, kernel: Kernel) -> None:
@@ -68,7 +68,7 @@ class Frame:
 
 class Point:
     def __init__(
-        self, frame: Frame, named: dict[str, Val], values: dict[int, Val], lanes: Lanes
+        self, frame: KernelScope, named: dict[str, Val], values: dict[int, Val], lanes: Lanes
     ) -> None:
         self.frame, self.w = frame, frame.w
         self.named = named  # Buffers, symbols, scalars and vars.
@@ -103,10 +103,10 @@ class Point:
             if frame.body[at].op in EFFECTS:
                 self._effect(frame.body[at])
 
-    def place(self, access: Instr) -> Place:
+    def place(self, access: Instr) -> LaneAccess:
         mask = mask_of(access)
         base, index = self.named[access.attr.buffer], access.attr.index
-        return Place(
+        return LaneAccess(
             self.indices, base, access.dtype, index, None if mask is None else self.values[mask]
         )
 

@@ -11,8 +11,8 @@ from ...ir.rows import Rows, Sweep
 from .accumulate import Accumulator, Blocks, identity_of, needs_blocks
 from .indices import is_at_least
 from .keep import kept_values
-from .loops import Loop, nest, steps_of
-from .memory import Place
+from .loops import Level, nest, steps_of
+from .memory import LaneAccess
 from .point import Point
 from .prefetch import prefetch
 from .strategy import Strategy
@@ -94,11 +94,11 @@ class RowWriter:
         computed = row.frame.needed([*roots, *keeping], {*earlier, *row.values})
         computed = [at for at in computed if at not in row.values]
         carried = [at for at in carried_by(kernel, sweep) if at in computed and at not in earlier]
-        loops = [Loop(var) for var in kernel.inner]
+        loops = [Level(var) for var in kernel.inner]
         if (vector := kernel.inner[-1]) == self.strategy.vector:
             in_place = any(not self.kept[at].is_stored and at not in self.arrays for at in earlier)
             repeats = not carried and not in_place and is_repeatable(body)
-            loops[-1] = Loop(vector, self.strategy.width(computed), repeats)
+            loops[-1] = Level(vector, self.strategy.width(computed), repeats)
         is_long, results = needs_blocks(steps_of(loops)), row.lanes.width
         lanes = max(results, loops[-1].width)
         accumulators = {
@@ -125,12 +125,12 @@ class RowWriter:
     def _new_work(self, number: int) -> int:
         return len(set(self.rows.sweeps[number].inside) - set(self.rows.sweeps[number - 1].inside))
 
-    def _place(self, at: int, point: Point) -> Place:
+    def _place(self, at: int, point: Point) -> LaneAccess:
         output, dtype = self.kept[at].output, self.kernel.body[at].dtype
         if output is None:
             index = place_among(self.kernel.inner)
-            return Place(point.indices, self.arrays[at], dtype, index, None)
-        return Place(point.indices, point.named[output.buffer], dtype, output.index, None)
+            return LaneAccess(point.indices, self.arrays[at], dtype, index, None)
+        return LaneAccess(point.indices, point.named[output.buffer], dtype, output.index, None)
 
     def _read_back(self, at: int, point: Point) -> Val:
         return self._place(at, point).load(changes=True)

@@ -10,7 +10,7 @@ from ..._core.index import proves_divisible, stride, variables
 from ...ir.kernel import ACCESSES, Instr, mask_of
 from ...ir.rows import Rows
 from .indices import is_at_least, terms_of
-from .loops import Loop, run, values_in
+from .loops import Level, run, values_in
 from .memory import in_memory
 from .point import Point
 from .prefetch import prefetch
@@ -31,7 +31,7 @@ Cell = Callable[[Val, Val], Val]  # Where the array holds a row's element in a c
 class TransposeWriter:
     """A tile's rows run along `down`, and its columns along the vector's loop."""
 
-    def __init__(self, w: Writer, strategy: Strategy, rows: Rows, along: Loop) -> None:
+    def __init__(self, w: Writer, strategy: Strategy, rows: Rows, along: Level) -> None:
         assert strategy.transposition is not None
         self.w, self.body, self.rows, self.along = w, strategy.kernel.body, rows, along
         self.down, loads = strategy.transposition
@@ -56,7 +56,7 @@ class TransposeWriter:
     def write(self, tile: Point) -> None:
         w = self.w
         rows, columns = (
-            values_in(tile, loop) for loop in (Loop(self.down, self.height), self.along)
+            values_in(tile, loop) for loop in (Level(self.down, self.height), self.along)
         )
 
         def cell(at: int, row: Val, column: Val) -> Val:
@@ -84,7 +84,7 @@ class TransposeWriter:
         for at in self.arrays:
             self._stage(tile, self.body[at], rows, columns, partial(cell, at))
         span = tile.spans[self.along.var]
-        run(tile, Loop(self.down), rows, lambda row: run(row, self.along, span, visit))
+        run(tile, Level(self.down), rows, lambda row: run(row, self.along, span, visit))
 
     def _stage(self, tile: Point, load: Instr, rows: Range, columns: Range, cell: Cell) -> None:
         w, first = self.w, tile.indices.first

@@ -6,7 +6,7 @@ import torch
 
 from ...context.options import Options
 from ...ir.kernel import signature
-from ...ir.target import Generated, Request
+from ...ir.target import Generated, KernelRequest
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
 from . import autotune, device
 from .building import IMPORTS, compile_all
@@ -15,12 +15,12 @@ from .tiling import tile
 from .variants import Choices, choices_for
 
 
-def compile_kernels(requests: Sequence[Request], options: Options) -> list[Generated]:
+def compile_kernels(requests: Sequence[KernelRequest], options: Options) -> list[Generated]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     gpus = {where: device.describe(where) for where in {r.kernel.device for r in requests}}
     if any(where.type == "cpu" for where in gpus):
         require_interpreter()
-    planned: list[tuple[Request, device.Gpu, Choices]] = []
+    planned: list[tuple[KernelRequest, device.Gpu, Choices]] = []
     for request in requests:
         gpu = gpus[request.kernel.device]
         tiling = tile(request.kernel, request.hints, deterministic)
@@ -54,7 +54,7 @@ def compile_kernels(requests: Sequence[Request], options: Options) -> list[Gener
 
 
 def _generated(
-    request: Request,
+    request: KernelRequest,
     gpu: device.Gpu,
     parameters: tuple[tuple[str, ...], tuple[str, ...]],
     variants: tuple[Variant, ...],

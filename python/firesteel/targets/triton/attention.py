@@ -16,7 +16,7 @@ from ...errors import CompileError
 from ...ir.attention import GRADIENT, POSITIONS, SCORE, Attention
 from ...ir.kernel import Index, Kernel
 from ...ir.target import Generated
-from .code import Code, Term
+from .code import SourceLines, Term
 from .handwritten import Parameters, Written, build, dot_precision, power_of_two_over
 from .indexing import NARROW_LIMIT
 from .spelling import TYPES
@@ -86,7 +86,7 @@ class _Writer:
         self.tensors = {x.buffer: x for x in attention.tensors}
         self.query, self.key = self.tensors["query"], self.tensors["key"]
         reach = [x.address(x.sizes) for x in attention.tensors]
-        self.code = Code(any(not isinstance(n, int) or n > NARROW_LIMIT for n in reach))
+        self.code = SourceLines(any(not isinstance(n, int) or n > NARROW_LIMIT for n in reach))
         self.by_column = attention.part == "key"
         order = -1 if self.by_column else 1
         self.kept_length, self.walked_length = (self.query.sizes[2], self.key.sizes[2])[::order]

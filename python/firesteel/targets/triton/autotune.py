@@ -9,7 +9,7 @@ import torch
 from ..._compat.gpu.cuda import real_tensors
 from ..._core.index import bounds, substitute
 from ...ir.kernel import signature
-from ...ir.target import Request
+from ...ir.target import KernelRequest
 from ...runtime.gpu import CudaKernel
 
 _REPEATS = 15
@@ -17,7 +17,7 @@ _REPEATS = 15
 _MARGIN = 0.98
 
 
-def suits(request: Request, deterministic: bool) -> bool:
+def suits(request: KernelRequest, deterministic: bool) -> bool:
     """Made-up data could fail a check, and says nothing of a gather's speed."""
     kernel = request.kernel
     if kernel.device.type != "cuda" or 0 in request.hints.values():
@@ -27,7 +27,7 @@ def suits(request: Request, deterministic: bool) -> bool:
     return not any(instr.op in ("check", "bind") for instr in kernel.body)
 
 
-def fastest(request: Request, rivals: Sequence[CudaKernel]) -> CudaKernel:
+def fastest(request: KernelRequest, rivals: Sequence[CudaKernel]) -> CudaKernel:
     """The first rival is the heuristic's."""
     device = request.kernel.device
     try:
@@ -40,7 +40,7 @@ def fastest(request: Request, rivals: Sequence[CudaKernel]) -> CudaKernel:
     return rivals[times.index(min(times))]
 
 
-def made_up_arguments(request: Request) -> list[Any]:
+def made_up_arguments(request: KernelRequest) -> list[Any]:
     """Ones, as far as the indices reach in both directions."""
     buffers, sizes, scalars = signature(request.kernel)
     known = {size: request.hints[size.name] for size in sizes}

@@ -12,7 +12,7 @@ from ...ir.kernel import Kernel, signature
 from ...ir.plan import Call, Plan, Step, reads, writes
 from ...ir.target import Generated, KernelTable
 from ..sharing import Shared, without_length
-from .code import Code
+from .code import SourceLines
 from .gathering import gather_small_kernels, is_flat
 from .handwritten import Parameters, Written, build
 from .writer import write_inside
@@ -98,7 +98,7 @@ def _call(plan: Plan, generated: Generated, batch: list[Kernel], forms: list[Sha
 
 
 def _compile(kernel: Kernel, lengths: Sequence[Any]) -> Generated:
-    buffers, code = signature(kernel).buffers, Code(wide=False)
+    buffers, code = signature(kernel).buffers, SourceLines(wide=False)
     firsts = [0, *itertools.accumulate(-(-length // _CHUNK) for length in lengths)]
     code.line("program = tl.program_id(0)")
     code.line(f"first, length = tl.full((), 0, tl.int32), tl.full((), {lengths[0]}, tl.int32)")

@@ -15,17 +15,17 @@ _REGISTERS_FOR_A_ROW = 32
 _ROW_STEP = 2048
 
 
-class Block(NamedTuple):
+class BlockShape(NamedTuple):
     sizes: tuple[int, ...]  # A power of two for each axis.
     warps: int
     persistent: bool = False  # A whole row fits, and stays in registers from sweep to sweep.
 
 
-def choose_block(tiling: Tiling, gpu: Gpu, any_row: bool = False) -> Block:
+def choose_block(tiling: Tiling, gpu: Gpu, any_row: bool = False) -> BlockShape:
     """`any_row` asks for a block that is right however long a symbolic row turns out to be."""
     kernel = tiling.kernel
     if not kernel.loops:
-        return Block((), 1)
+        return BlockShape((), 1)
     if not kernel.inner:
         return _tile(tiling) if len(kernel.outer) == 2 else _strip(tiling, gpu)
     may_persist = isinstance(kernel.inner[0].extent, int) or not any_row
@@ -36,7 +36,7 @@ def choose_block(tiling: Tiling, gpu: Gpu, any_row: bool = False) -> Block:
     return _across_rows(tiling, gpu, may_persist)
 
 
-def neighbours(tiling: Tiling, block: Block) -> list[Block]:
+def neighbours(tiling: Tiling, block: BlockShape) -> list[BlockShape]:
     """Other blocks worth timing. They are right wherever `block` is."""
     found = [block._replace(warps=warps) for warps in (block.warps // 2, block.warps * 2)]
     for at in range(len(block.sizes)):
@@ -46,7 +46,7 @@ def neighbours(tiling: Tiling, block: Block) -> list[Block]:
             if 1 <= size <= _limit(tiling, at):
                 sizes = (*block.sizes[:at], size, *block.sizes[at + 1 :])
                 warps = block.warps * size // block.sizes[at]
-                found += [block._replace(sizes=sizes), Block(sizes, warps, block.persistent)]
+                found += [block._replace(sizes=sizes), BlockShape(sizes, warps, block.persistent)]
     return [
         other
         for other in dict.fromkeys(found)
@@ -77,7 +77,7 @@ def _warps(elements: int, per_thread: int, most: int = _MOST_WARPS) -> int:
     return _clamp(elements // (_WARP * per_thread), 1, most)
 
 
-def _strip(tiling: Tiling, gpu: Gpu) -> Block:
+def _strip(tiling: Tiling, gpu: Gpu) -> BlockShape:
     """Large enough to keep two vectors a thread in flight, if that still fills the GPU."""
     smallest = _WARP * tiling.vector
     if not isinstance(tiling.kernel.outer[0].extent, int):
@@ -86,19 +86,19 @@ def _strip(tiling: Tiling, gpu: Gpu) -> Block:
     size = _clamp(share, smallest, min(1024, 8 * _WARP * tiling.vector))
     if isinstance(tiling.kernel.outer[0].extent, int):
         size = min(size, _limit(tiling, 0))
-    return Block((size,), _warps(size, tiling.vector, most=4))
+    return BlockShape((size,), _warps(size, tiling.vector, most=4))
 
 
-def _tile(tiling: Tiling) -> Block:
+def _tile(tiling: Tiling) -> BlockShape:
     """Each side spans a cache line; what a short side cannot use goes to the other."""
     side = max(8 * tiling.vector, 32)
     x = min(side, _limit(tiling, 1))
     y = min(side * side // x, _limit(tiling, 0))
     x = min(side * side // y, _limit(tiling, 1))
-    return Block((y, x), _warps(x * y, 2 * tiling.vector))
+    return BlockShape((y, x), _warps(x * y, 2 * tiling.vector))
 
 
-def _along_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
+def _along_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> BlockShape:
     kernel = tiling.kernel
     longest = _ROW_STEP
     if len(split_rows(kernel).sweeps) > 1:
@@ -123,12 +123,12 @@ def _along_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
     return _with_rows(tiling, together, step, may_persist, per_thread)
 
 
-def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
+def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> BlockShape:
     rows, length = tiling.sizes
     if length <= 16 and isinstance(tiling.kernel.inner[0].extent, int):
         # A window: each thread walks its own, and none waits for another.
         strip = _strip(tiling, gpu)
-        return Block((strip.sizes[0], 1), strip.warps)
+        return BlockShape((strip.sizes[0], 1), strip.warps)
     # From one 32-byte sector of a cache line up to two whole lines.
     filling = _round_down(rows // (2 * gpu.multiprocessors))
     together = min(_clamp(filling, 2 * tiling.vector, 16 * tiling.vector), _limit(tiling, 0))
@@ -136,7 +136,9 @@ def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> Block:
     return _with_rows(tiling, together, step, may_persist, per_thread=8)
 
 
-def _with_rows(tiling: Tiling, rows: int, step: int, may_persist: bool, per_thread: int) -> Block:
+def _with_rows(
+    tiling: Tiling, rows: int, step: int, may_persist: bool, per_thread: int
+) -> BlockShape:
     sizes = (min(rows, _limit(tiling, 0)), step) if tiling.kernel.outer else (step,)
     persistent = may_persist and tiling.sizes[-1] <= step
-    return Block(sizes, _warps(math.prod(sizes), per_thread), persistent)
+    return BlockShape(sizes, _warps(math.prod(sizes), per_thread), persistent)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..._compat.gpu.triton_compiler import Binary, Source, compile_source
+from ..._compat.gpu.triton_compiler import Binary, TritonSource, compile_source
 from ...errors import CompileError
 
 IMPORTS = """\
@@ -14,7 +14,7 @@ from triton.language.extra.cuda import libdevice
 """
 
 
-def compile_all(jobs: Iterable[tuple[Source, int]]) -> dict[tuple[Source, int], Binary]:
+def compile_all(jobs: Iterable[tuple[TritonSource, int]]) -> dict[tuple[TritonSource, int], Binary]:
     """On threads: most of the work is outside the GIL, and a process is slow to start."""
     distinct = list(dict.fromkeys(jobs))
     if not distinct:
@@ -26,7 +26,7 @@ def compile_all(jobs: Iterable[tuple[Source, int]]) -> dict[tuple[Source, int], 
     return dict(zip(distinct, binaries))
 
 
-def _compile(job: tuple[Source, int]) -> Binary:
+def _compile(job: tuple[TritonSource, int]) -> Binary:
     source, capability = job
     try:
         return compile_source(source, capability)

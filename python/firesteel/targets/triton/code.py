@@ -28,7 +28,7 @@ def joint(*shapes: Shape) -> Shape:
     return tuple(map(max, zip(*filter(None, shapes))))
 
 
-class Code:
+class SourceLines:
     def __init__(self, wide: bool) -> None:
         self.wide = wide
         self.integer = "tl.int64" if wide else "tl.int32"

@@ -7,7 +7,7 @@ from ...ir.dtypes import convert
 from ...ir.kernel import Index, Instr
 from ...ir.moments import SQUARED_DEVIATIONS
 from ...ir.ops import IDENTITIES
-from .code import Code, Shape, Term
+from .code import Shape, SourceLines, Term
 from .rewrites import SHIFTED_EXP_SUM
 from .spelling import spell_cast, spell_number, spell_op, spell_quickly
 
@@ -17,7 +17,7 @@ _STATE_OPS = {SHIFTED_EXP_SUM: "maximum", SQUARED_DEVIATIONS: "add"}
 class Fold:
     """In a loop over the row: `begin` before it, `step` inside it, and `end` after it."""
 
-    def __init__(self, code: Code, instr: Instr, name: str, block: Shape) -> None:
+    def __init__(self, code: SourceLines, instr: Instr, name: str, block: Shape) -> None:
         self.code, self.instr, self.name, self.block = code, instr, name, block
         self.per_row = (*block[:-1], 1)
         # Threads exchange 32 bits at a time. The low bits of the result come out the same.
@@ -120,7 +120,7 @@ class SquaredDeviations(Fold):
     A lane measures from its first element, since a running mean that is large would be too coarse.
     """
 
-    def __init__(self, code: Code, instr: Instr, name: str, block: Shape) -> None:
+    def __init__(self, code: SourceLines, instr: Instr, name: str, block: Shape) -> None:
         super().__init__(code, instr, name, block)
         self.count, self.first, self.mean = f"{name}_count", f"{name}_first", f"{name}_mean"
 
@@ -160,6 +160,6 @@ class SquaredDeviations(Fold):
 _FOLDS = {SHIFTED_EXP_SUM: ShiftedExpSum, SQUARED_DEVIATIONS: SquaredDeviations}
 
 
-def fold_for(code: Code, instr: Instr, name: str, block: Shape) -> Fold:
+def fold_for(code: SourceLines, instr: Instr, name: str, block: Shape) -> Fold:
     kind = Scan if instr.op == "scan" else _FOLDS.get(instr.attr, Fold)
     return kind(code, instr, name, block)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from ..._compat.gpu.cuda import matmul_may_use_tf32
-from ..._compat.gpu.triton_compiler import Source
+from ..._compat.gpu.triton_compiler import TritonSource
 from ...ir.kernel import Index, Kernel
 from ...ir.target import Generated
 from ...runtime.gpu import CudaKernel, InterpretedKernel, Variant, require_interpreter
 from . import device
 from .building import IMPORTS, compile_all
-from .code import Code
+from .code import SourceLines
 from .spelling import assert_message, pointer_type
 
 _ALIGNMENT = 16
@@ -30,7 +30,7 @@ class Parameters(NamedTuple):
 
 
 class Written(NamedTuple):
-    code: Code
+    code: SourceLines
     programs: Index
     warps: int
     stages: int = 1  # How many steps of a loop have their loads in flight at once.
@@ -73,7 +73,7 @@ def _variants(parameters: Parameters, written: Written) -> tuple[Variant, Varian
     name, _, tensors, sizes, _ = parameters
     types = [*map(pointer_type, tensors.values()), *["i64"] * len(sizes)]
     text = written.code.text(name, [*tensors, *sizes])
-    source = Source(text, name, tuple(types), (), written.warps)
+    source = TritonSource(text, name, tuple(types), (), written.warps)
     aligned = source._replace(multiples=(_ALIGNMENT,) * len(tensors), stages=written.stages)
     condition = f"({' | '.join(tensors)}) % {_ALIGNMENT} == 0"
     programs = str(written.programs)

@@ -11,7 +11,7 @@ from ...ir.layout import layout_of
 from ...ir.plan import View
 from ...ir.rename import rename_buffers
 from ...ir.target import Generated
-from .code import Code, Term
+from .code import SourceLines, Term
 from .handwritten import Parameters, Written, build, dot_precision, power_of_two_over
 from .writer import write_inside
 
@@ -116,7 +116,7 @@ def _sizes(product: Product) -> list[int]:
 def _written(product: Product, epilogue: Kernel, tiles: _Tiles) -> Written:
     rows, columns, depth = _sizes(product)
     down, across = -(-rows // tiles.rows), -(-columns // tiles.columns)
-    code = Code(wide=False)
+    code = SourceLines(wide=False)
     code.line(f"band = tl.program_id(0) // {_BAND * across} * {_BAND}")
     code.line(f"within = tl.program_id(0) % {_BAND * across}")
     code.line(f"height = tl.minimum({down} - band, {_BAND})")

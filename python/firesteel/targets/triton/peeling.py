@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..._core.index import Expr, proves_divisible, proves_le, stride, variables
 from ...ir.kernel import ACCESSES, Index, Kernel
-from .blocks import Block
+from .blocks import BlockShape
 from .tiling import Tiling
 
 # A shorter strip is over before a second copy of its code would have paid for itself.
@@ -20,7 +20,9 @@ class Peeling(NamedTuple):
     start: Index | None
 
 
-def peeling_of(tiling: Tiling, kernel: Kernel, block: Block, sweep: list[int]) -> Peeling | None:
+def peeling_of(
+    tiling: Tiling, kernel: Kernel, block: BlockShape, sweep: list[int]
+) -> Peeling | None:
     """For the instructions of one sweep along a row."""
     (row,), step, vector = kernel.inner, block.sizes[-1], tiling.vector
     instrs = [kernel.body[at] for at in sweep]
@@ -41,7 +43,7 @@ def _is_ragged(start: Index, kernel: Kernel, vector: int) -> bool:
     return isinstance(start, Expr) and is_plain and not proves_divisible(start, vector)
 
 
-def whole_programs(tiling: Tiling, block: Block) -> int | None:
+def whole_programs(tiling: Tiling, block: BlockShape) -> int | None:
     """Of a long strip that ends within a vector: how many programs need no mask."""
     kernel = tiling.kernel
     if (

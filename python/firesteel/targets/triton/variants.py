@@ -7,13 +7,13 @@ and the last nothing.
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..._compat.gpu.triton_compiler import Source
+from ..._compat.gpu.triton_compiler import TritonSource
 from ..._core.index import Expr, evaluate, proves_divisible, stride, substitute, variables
 from ...ir.kernel import Index, Kernel, signature
 from ...ir.plan import product
-from ...ir.target import Request
+from ...ir.target import KernelRequest
 from ...runtime.gpu import Variant
-from .blocks import Block, choose_block, neighbours
+from .blocks import BlockShape, choose_block, neighbours
 from .device import Gpu
 from .indexing import NARROW_LIMIT, narrow_conditions
 from .spelling import pointer_type
@@ -30,13 +30,13 @@ class Choices(NamedTuple):
 
 
 class _Assumed(NamedTuple):
-    block: Block
+    block: BlockShape
     aligned: tuple[str, ...]  # Buffers.
     multiples: tuple[Expr, ...]  # Symbols that are a whole number of vectors.
     narrow: tuple[Index, ...] | None  # What must be small for 32-bit indices; None for 64-bit.
 
 
-def choices_for(request: Request, tiling: Tiling, gpu: Gpu, tune: bool) -> Choices:
+def choices_for(request: KernelRequest, tiling: Tiling, gpu: Gpu, tune: bool) -> Choices:
     kernel, hints = tiling.kernel, request.hints
     narrow = narrow_conditions(kernel, signature(request.kernel).symbols)
     if narrow and any(evaluate(size, hints) > NARROW_LIMIT for size in narrow):
@@ -81,7 +81,7 @@ def _useful_multiples(kernel: Kernel, hints: Mapping[str, int], vector: int) -> 
     return tuple(useful)
 
 
-def _variant(request: Request, tiling: Tiling, assumed: _Assumed) -> Variant:
+def _variant(request: KernelRequest, tiling: Tiling, assumed: _Assumed) -> Variant:
     kernel, block = tiling.kernel, assumed.block
     buffers, sizes, scalars = arguments = signature(request.kernel)
     wide = assumed.narrow is None
@@ -90,7 +90,7 @@ def _variant(request: Request, tiling: Tiling, assumed: _Assumed) -> Variant:
     multiples = [_ALIGNMENT if name in assumed.aligned else 1 for name in buffers]
     multiples += [tiling.vector if size in assumed.multiples else 1 for size in sizes]
     text = write_source(request.name, arguments, tiling, block, wide)
-    source = Source(text, request.name, tuple(types), tuple(multiples), block.warps)
+    source = TritonSource(text, request.name, tuple(types), tuple(multiples), block.warps)
 
     tests = [f"({' | '.join(assumed.aligned)}) % {_ALIGNMENT} == 0"] if assumed.aligned else []
     tests += [f"{size} % {tiling.vector} == 0" for size in assumed.multiples]

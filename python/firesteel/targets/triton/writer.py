@@ -10,8 +10,8 @@ from ...ir.attention import RESULT
 from ...ir.kernel import EFFECTS, Index, Instr, Kernel, Signature, bound_var, const_value, mask_of
 from ...ir.moments import find_variances, with_one_sweep
 from ...ir.rows import Sweep, dependencies, split_rows
-from .blocks import Block
-from .code import Code, Shape, Term, joint
+from .blocks import BlockShape
+from .code import Shape, SourceLines, Term, joint
 from .folds import Fold, fold_for
 from .peeling import Peeling, peeling_of, whole_programs
 from .rewrites import with_online_softmax
@@ -21,7 +21,9 @@ from .tiling import Tiling
 _ATOMICS = {"add": "tl.atomic_add", "minimum": "tl.atomic_min", "maximum": "tl.atomic_max"}
 
 
-def write_source(name: str, arguments: Signature, tiling: Tiling, block: Block, wide: bool) -> str:
+def write_source(
+    name: str, arguments: Signature, tiling: Tiling, block: BlockShape, wide: bool
+) -> str:
     writer = _Writer(tiling, block, wide)
     writer.program()
     buffers, sizes, scalars = arguments
@@ -29,13 +31,13 @@ def write_source(name: str, arguments: Signature, tiling: Tiling, block: Block, 
 
 
 def write_inside(
-    code: Code, kernel: Kernel, block: Shape, given: Mapping[str, Term]
+    code: SourceLines, kernel: Kernel, block: Shape, given: Mapping[str, Term]
 ) -> Term | None:
     """Writes a pointwise body into other code, which has defined its loops and their masks.
 
     Loads from the buffers in `given` are those terms. What it stores to `RESULT` is returned.
     """
-    writer = _Writer(Tiling(kernel, (), 1, False, False), Block(block, 1), code.wide)
+    writer = _Writer(Tiling(kernel, (), 1, False, False), BlockShape(block, 1), code.wide)
     writer.code, results, rest = code, [], []
     for position, instr in enumerate(kernel.body):
         if instr.op == "load" and instr.attr.buffer in given:
@@ -49,7 +51,7 @@ def write_inside(
 
 
 class _Writer:
-    def __init__(self, tiling: Tiling, block: Block, wide: bool) -> None:
+    def __init__(self, tiling: Tiling, block: BlockShape, wide: bool) -> None:
         self.loops_over_row = bool(tiling.kernel.inner) and not block.persistent
         self.kernel = kernel = tiling.kernel
         if self.loops_over_row:
@@ -58,7 +60,7 @@ class _Writer:
         self.ordered, self.contiguous_rows = tiling.ordered, tiling.contiguous_rows
         self.block = block.sizes
         self.offsets: dict[Index, Term] = {}  # Spelt so that Triton sees that they are aligned.
-        self.code = Code(wide)
+        self.code = SourceLines(wide)
         self.values: dict[int, Term] = {}
         self.folds: dict[int, Fold] = {}
         self.dependencies = dependencies(self.kernel)
