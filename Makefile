@@ -16,15 +16,19 @@ export UV_SYSTEM_CERTS ?= 1
 # Without bytecode, the first compile would be timed with Python's own compiling of torch.
 BYTECODE ?= --compile-bytecode
 INSTALL := $(BIN)/uv pip install $(BYTECODE) --requirements pyproject.toml $(PINS:%='%')
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
-.PHONY: demo test conformance bench gpu-check setup lint test-rust test-dist format
+.PHONY: demo test test-all conformance bench gpu-check setup lint test-rust test-dist format
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/firesteel demo $(ARGS)
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 conformance: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance $(ARGS)
