@@ -61,10 +61,13 @@ def observed(fn, args):
     inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     differentiable = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
     if differentiable:
-        generator = torch.Generator().manual_seed(0)
-        tangents = [torch.randn(r.shape, generator=generator).to(r) for r in differentiable]
-        torch.autograd.backward(differentiable, tangents)
+        torch.autograd.backward(differentiable, tangents_for(differentiable))
     return [*results, *inputs, *(x.grad for x in inputs if x.is_leaf and x.requires_grad)]
+
+
+def tangents_for(results):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(r.shape, generator=generator).to(r) for r in results]
 
 
 def assert_same(got, want, **tolerance):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan]
 ORDINARY = [0.5, -0.5, 1.0, -1.0, 1.5, 2.5, 3.0, -3.0, 6.0, 0.1, -7.25, 30.0, -100.0, 1e-20]

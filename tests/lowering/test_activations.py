@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import support
 from tests.lowering.elements import assert_each_matches_eager, floats
-from tests.support import assert_matches_eager, compiled
+from tests.lowering.tracing import assert_matches_eager
 
 ACTIVATIONS = [
     *(F.relu, F.relu6, F.hardtanh, F.leaky_relu, F.hardsigmoid, F.hardswish),
@@ -49,6 +50,6 @@ def test_gates_and_learned_slopes():
 
 
 def test_a_negative_slope_in_place_has_no_gradient():
-    f = compiled(lambda x: F.leaky_relu_(x * 1, -0.5))
+    f = support.compiled(lambda x: F.leaky_relu_(x * 1, -0.5))
     with pytest.raises(RuntimeError, match="negative slope"):
         f(torch.randn(3, requires_grad=True)).sum().backward()

@@ -4,8 +4,9 @@ import math
 import pytest
 import torch
 
+from tests import support
 from tests.lowering.elements import ORDINARY, SPECIAL, pairs
-from tests.support import assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int64, torch.bfloat16, torch.float32)
 
@@ -48,13 +49,13 @@ def test_a_number_in_the_place_of_a_tensor_wraps():
     ],
 )
 def test_a_factor_a_limit_or_a_fill_that_overflows_raises(dtype, function):
-    for run in (function, compiled(function)):
+    for run in (function, Lowered(function)):
         with pytest.raises(RuntimeError, match="overflow"):
             run(torch.ones(3, dtype=dtype))
 
 
 def test_a_size_that_overflows_raises_when_it_does():
-    f = compiled(lambda x: torch.full((2,), x.shape[0], dtype=torch.int8), dynamic=True)
+    f = Lowered(lambda x: torch.full((2,), x.shape[0], dtype=torch.int8), dynamic=True)
     assert f(torch.ones(127)).tolist() == [127, 127]
     with pytest.raises(RuntimeError):
         f(torch.ones(128))
@@ -77,7 +78,7 @@ def test_a_size_that_overflows_raises_when_it_does():
     ],
 )
 def test_a_fill_from_a_tensor_raises_when_it_overflows(function, dtype, good, bad):
-    x, ours = torch.ones(3, dtype=dtype), compiled(function)
+    x, ours = torch.ones(3, dtype=dtype), Lowered(function)
     for value in map(torch.tensor, good):
         torch.testing.assert_close(ours(x, value), function(x, value), equal_nan=True)
     for value, run in itertools.product(map(torch.tensor, bad), (function, ours)):
@@ -99,10 +100,10 @@ def test_where_lets_a_narrow_float_overflow():
 
 def test_the_gradient_of_sgn_has_no_memory_to_read():
     x = torch.randn(100, requires_grad=True)
-    compiled(lambda x: x.sin() * 2)(x).sgn().sum().backward()
+    support.compiled(lambda x: x.sin() * 2)(x).sgn().sum().backward()
     assert not x.grad.any()
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
-    assert compiled(lambda x: x + 1)(zeros).tolist() == [1] * 100
+    assert support.compiled(lambda x: x + 1)(zeros).tolist() == [1] * 100
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import assert_all_match_eager, assert_matches_eager
+from tests import support
+from tests.lowering.tracing import assert_matches_eager
 
 FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -27,7 +28,7 @@ def test_the_number_of_keys_may_change():
     for _, key, value, mask in calls:
         for tensor, dim in ((key, 2), (value, 2), (mask, 3)):
             torch._dynamo.mark_dynamic(tensor, dim)
-    stats = assert_all_match_eager(F.scaled_dot_product_attention, calls)
+    stats = support.assert_all_match_eager(F.scaled_dot_product_attention, calls)
     assert stats.graphs == 1
     assert not stats.library_ops
 

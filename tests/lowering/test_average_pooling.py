@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowering.samples import floats, integers, leaf
-from tests.support import assert_all_match_eager, assert_matches_eager
+from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
 
 
 def test_divisors_with_gradients():

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from firesteel.lowering.ops import convolution
-from tests.support import assert_all_match_eager, assert_matches_eager, compiled
+from tests import support
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-4}
 LAST = torch.channels_last
@@ -96,7 +97,7 @@ def test_a_gradient_of_the_wrong_size_is_refused():
         return torch.ops.aten.convolution_backward(grad, x, weight, None, *settings)[1]
 
     operands = tensors((2, 3, 9, 9), (2, 3, 8, 8), (3, 1, 5, 5), grad=False)
-    for function in (gradient, compiled(gradient)):
+    for function in (gradient, Lowered(gradient)):
         with pytest.raises(RuntimeError):
             function(*operands)
 
@@ -108,5 +109,5 @@ def test_dynamic_sizes():
 
     weights = (64, 5, 1, 1), (7, 64, 2, 2), (7, 1, 5, 5)
     calls = [tensors(image, *weights) for image in ((3, 5, 8, 10), (4, 5, 11, 9), (2, 5, 12, 13))]
-    stats = assert_all_match_eager(stack, calls, dynamic=None, rtol=1e-3, atol=1e-2)
+    stats = support.assert_all_match_eager(stack, calls, dynamic=None, rtol=1e-3, atol=1e-2)
     assert stats.graphs == 2

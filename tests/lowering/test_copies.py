@@ -1,7 +1,7 @@
 import torch
 
 from tests.lowering.elements import floats
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 def test_a_cast_rounds_inside_a_fused_kernel():

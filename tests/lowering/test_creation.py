@@ -1,6 +1,6 @@
 import torch
 
-from tests.support import assert_all_match_eager, assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_all_match_eager, assert_matches_eager
 
 
 def test_ranges_and_constants():
@@ -22,6 +22,6 @@ def test_sizes_and_ends_known_at_run_time():
 
 
 def test_a_constant_is_fresh_on_every_call():
-    f = compiled(lambda x: (torch.tensor([1.0, 2.0]), x + 1))
+    f = Lowered(lambda x: (torch.tensor([1.0, 2.0]), x + 1))
     f(torch.ones(1))[0].zero_()
     assert f(torch.ones(1))[0].tolist() == [1, 2]

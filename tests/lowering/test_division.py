@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.lowering.elements import ORDINARY, SPECIAL, pairs
-from tests.support import assert_matches_eager, assert_raises_like_eager
+from tests.lowering.tracing import assert_matches_eager, assert_raises_like_eager
 
 
 def divisions(a, b):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.lowering.elements import ORDINARY, SPECIAL, pairs
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])

@@ -5,7 +5,7 @@ import torch
 
 import firesteel
 from firesteel.targets.triton.device import H100
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 from tests.targets.triton.fake_models import programs_for
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import special
 
 from tests.lowering.elements import ORDINARY, SPECIAL, pairs
-from tests.support import assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 
 def test_formulas_at_their_special_points():
@@ -19,7 +19,7 @@ def test_erfinv_keeps_its_digits_near_zero_and_one(dtype):
     eps = torch.finfo(dtype).eps
     small = torch.logspace(0, 1, 200, base=eps, dtype=dtype)[1:]
     x = torch.cat([small, 1 - small, small * 1e-20, torch.linspace(0.01, 0.99, 99, dtype=dtype)])
-    y = compiled(torch.erfinv)(x).double()
+    y = Lowered(torch.erfinv)(x).double()
     # One step of Newton's method measures the distance to the true root.
     excess = torch.where(x < 0.5, y.erf() - x, (1 - x.double()) - y.erfc())
     error = excess / (2 / torch.pi**0.5 * torch.exp(-y * y))

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import embedding
 
 from tests.lowering.samples import floats, integers, leaf, transposed
-from tests.support import assert_all_match_eager, assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_all_match_eager, assert_matches_eager
 
 
 def test_values_and_gradients():
@@ -69,7 +69,7 @@ def test_dynamic_sizes():
     ],
 )
 def test_an_index_out_of_range_raises_as_in_eager(gathered, lowest, highest):
-    x, ours = floats(4, 4), compiled(gathered)
+    x, ours = floats(4, 4), Lowered(gathered)
     ends = torch.tensor([lowest, highest])
     torch.testing.assert_close(ours(x, ends), gathered(x, ends))
     for bad in (lowest - 1, highest + 1, 2**32):

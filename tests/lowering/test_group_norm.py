@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowering.elements import trainable
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import math
 import torch
 from torch.linalg import vector_norm
 
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 def test_every_order():

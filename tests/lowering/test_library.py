@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 def test_matmuls_are_library_calls():

@@ -2,7 +2,7 @@ import torch
 from torch.nn.functional import cross_entropy, nll_loss
 
 from tests.lowering.samples import floats, integers, leaf, transposed
-from tests.support import (
+from tests.lowering.tracing import (
     assert_all_match_eager,
     assert_matches_eager,
     assert_raises_like_eager,

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowering.elements import assert_each_matches_eager
-from tests.support import assert_matches_eager, assert_raises_like_eager
+from tests.lowering.tracing import assert_matches_eager, assert_raises_like_eager
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

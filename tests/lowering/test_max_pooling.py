@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowering.samples import floats, leaf
-from tests.support import assert_all_match_eager, assert_matches_eager
+from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from firesteel import pipeline, runtime
 from firesteel.context.job import Job
 from tests.lowering.elements import trainable
-from tests.support import assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ def test_the_gradient_of_the_gpus_rms_norm():
     x, weight = trainable((3, 5), 5)
     grad = torch.randn(3, 5)
     want = torch.autograd.grad(F.rms_norm(x, [5], weight, 1e-5), (x, weight), grad)
-    torch.testing.assert_close(compiled(backward)(grad, x.detach(), weight.detach()), want)
+    torch.testing.assert_close(Lowered(backward)(grad, x.detach(), weight.detach()), want)
 
 
 def test_the_gpus_rms_norm():

@@ -1,6 +1,6 @@
 import torch
 
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 def test_outer_and_cross_products():

@@ -2,14 +2,14 @@ import torch
 import torch.ao.quantization.fx._decomposed
 
 from tests.lowering.samples import floats, integers, transposed
-from tests.support import assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 ops = torch.ops.quantized_decomposed
 INT8 = -128, 127, torch.int8
 
 
 def test_ties_round_to_even_and_the_ends_clamp():
-    quantized = compiled(lambda x: ops.quantize_per_tensor(x, 0.5, 1, *INT8))
+    quantized = Lowered(lambda x: ops.quantize_per_tensor(x, 0.5, 1, *INT8))
     assert quantized(torch.tensor([0.25, 0.75, 1.25, 100])).tolist() == [1, 3, 3, 127]
 
 

@@ -1,7 +1,7 @@
 import torch
 
 from tests.lowering.samples import floats, integers, leaf, transposed
-from tests.support import assert_all_match_eager, assert_matches_eager
+from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
 
 
 def test_values_and_gradients():

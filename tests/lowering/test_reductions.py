@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tests.support import assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 
 def test_ties_nan_and_infinity():
@@ -33,7 +33,7 @@ def test_empty_rows():
 
 def test_variance_under_a_large_mean():
     x = 1e4 + torch.randn(3, 500)
-    got = compiled(lambda x: x.var(1))(x)
+    got = Lowered(lambda x: x.var(1))(x)
     torch.testing.assert_close(got, x.double().var(1).float(), rtol=1e-4, atol=0)
 
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from tests.lowering.samples import floats, integers, leaf, transposed
-from tests.support import (
+from tests.lowering.tracing import (
+    Lowered,
     assert_all_match_eager,
     assert_matches_eager,
     assert_raises_like_eager,
-    compiled,
 )
 
 
@@ -40,7 +40,7 @@ def test_a_mean_without_self_leaves_the_other_elements():
         return x.scatter_reduce(0, index, source, "mean", include_self=False)
 
     args = torch.tensor([10.0, 10]), torch.tensor([0, 0]), torch.tensor([1.0, 3])
-    assert torch.compile(averaged, backend="firesteel")(*args).tolist() == [2, 10]
+    assert Lowered(averaged)(*args).tolist() == [2, 10]
 
 
 def test_overwrites_and_odd_inputs():
@@ -105,5 +105,5 @@ def test_an_index_out_of_range_raises_as_in_eager(scattered, bad):
 def test_a_call_that_raises_leaves_nothing_made_up_in_an_input(update):
     x = torch.tensor([5, 6])
     with pytest.raises((IndexError, RuntimeError), match=r"index out of|ZeroDivisionError"):
-        compiled(update)(x, torch.tensor([9, 9]), torch.tensor([1, 2]))
+        Lowered(update)(x, torch.tensor([9, 9]), torch.tensor([1, 2]))
     assert x.tolist() == [5, 6]

@@ -1,7 +1,11 @@
 import torch
 
+from tests import support
 from tests.lowering.samples import floats, integers, transposed
-from tests.support import assert_all_match_eager, assert_matches_eager, assert_raises_like_eager
+from tests.lowering.tracing import (
+    assert_matches_eager,
+    assert_raises_like_eager,
+)
 
 
 def test_sides_ties_and_nan():
@@ -40,4 +44,4 @@ def test_boundaries_that_data_leaves_empty():
         return torch.searchsorted(edges[edges > 0], values)
 
     calls = [(sign * torch.arange(4.0), torch.tensor([0.5, 2.5])) for sign in (1, -1)]
-    assert_all_match_eager(found, calls, fallbacks=["aten.index.Tensor"])
+    support.assert_all_match_eager(found, calls, fallbacks=["aten.index.Tensor"])

@@ -1,8 +1,8 @@
 import torch
 
+from tests import support
 from tests.lowering.samples import floats, leaf, transposed
-from tests.support import (
-    assert_all_match_eager,
+from tests.lowering.tracing import (
     assert_matches_eager,
     assert_raises_like_eager,
 )
@@ -46,7 +46,7 @@ def test_dynamic_positions():
         cache[:, -2] = 7
 
     calls = [(floats(2, 9), floats(2, 3), 4), (floats(2, 20), floats(2, 5), 11)]
-    assert assert_all_match_eager(update, calls, dynamic=True).graphs == 1
+    assert support.assert_all_match_eager(update, calls, dynamic=True).graphs == 1
 
 
 @torch._dynamo.config.patch(capture_scalar_outputs=True)
@@ -58,7 +58,7 @@ def test_positions_that_depend_on_data():
         return x.select_scatter(x[0] + 1, 0, at)
 
     calls = [(floats(5, 3), torch.tensor(at)) for at in (2, -5, 4, -1)]
-    assert assert_all_match_eager(update, calls).graphs == 1
+    assert support.assert_all_match_eager(update, calls).graphs == 1
 
 
 def test_a_part_of_another_size_is_refused_at_run_time():

@@ -2,7 +2,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from tests.lowering.samples import floats, leaf, transposed
-from tests.support import assert_all_match_eager, assert_matches_eager, compiled
+from tests.lowering.tracing import Lowered, assert_all_match_eager, assert_matches_eager
 
 aten = torch.ops.aten
 
@@ -11,7 +11,7 @@ def test_the_two_kinds_of_nearest():
     def resized(x):
         return [interpolate(x, 3, mode=mode).flatten() for mode in ("nearest", "nearest-exact")]
 
-    nearest, exact = compiled(resized)(torch.arange(5.0).view(1, 1, 5))
+    nearest, exact = Lowered(resized)(torch.arange(5.0).view(1, 1, 5))
     assert (nearest.tolist(), exact.tolist()) == ([0, 1, 3], [0, 2, 4])
 
 

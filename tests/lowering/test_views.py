@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import assert_matches_eager
+from tests.lowering.tracing import assert_matches_eager
 
 
 def test_views_launch_nothing():
