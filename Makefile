@@ -46,6 +46,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.private_apis python/firesteel
 	$(BIN)/mypy
 	$(BIN)/stubtest --mypy-config-file pyproject.toml firesteel._core
 	cargo fmt --check

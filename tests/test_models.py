@@ -1,6 +1,7 @@
 """Pretrained models and a Llama match eager, in outputs and in gradients."""
 
 import copy
+import os
 
 import pytest
 import timm
@@ -13,9 +14,12 @@ TEXT = "It was the best of times, it was the worst of times."
 
 
 def downloaded(load, name, **settings):
+    """Offline, the test is skipped. In CI that would hide it for good, so there it fails."""
     try:
         return load(name, **settings)
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"cannot download {name}: {error}")
 
 
