@@ -6,6 +6,7 @@ from firesteel._core.index import bounds
 from firesteel.ir.plan import Allocate, Call, Let, Ref, Release
 from firesteel.ir.text import format_kernel, format_plan, parse_kernel, parse_plan
 from firesteel.ir.verify import verify_plan
+from firesteel.runtime.expressions import Variable, apply
 from tests.ir.kernels import BY_NAME
 from tests.ir.random_kernels import random_cases, seeded
 
@@ -20,7 +21,7 @@ define(w, opaque("f32[4, 4]"))
 inputs(s0, x)
 allocate(a)
 library(torch.ops.aten.mm.out(x, w, **{"out": a}), op="aten.mm", writes=[a], origins=["mm"])
-k = let("float(s0) / 2", s0)
+k = let(truediv(float(s0), 2))
 with kernel("cpu", origins=["mul", "sum"]), outer(i0=s0), inner(j0=4):
     v0 = load(f32, a[4*i0 + j0])
     v1 = scalar(k)
@@ -58,7 +59,7 @@ def test_a_plan_round_trips():
     assert format_plan(plan) == PLAN
     allocate, call, let, _, reuse, fallback, release = plan.steps
     assert (allocate, reuse, release) == (Allocate("a"), Allocate("b", "a"), Release(("b", "x")))
-    assert let == Let("k", "float(s0) / 2", frozenset({"s0"}))
+    assert let == Let("k", apply("truediv", apply("float", Variable("s0")), 2))
     assert isinstance(call, Call) and call.target is torch.ops.aten.mm.out
     assert call.kwargs == {"out": plan.buffers["a"].view()}
     assert fallback.results == ("r", (None, "n")) and fallback.args[4] == Ref("k")

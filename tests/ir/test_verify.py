@@ -76,7 +76,7 @@ COPY = "with kernel(), outer(i=4):\n    store(t[i], load(f32, x[i]))\n"
         ("allocate(x)", "x is not a temporary"),
         ("allocate(t, reuses=x)\noutputs(x)", "outputs: x is used after its release"),
         ("glue(torch.ops.aten.neg.default(ref(k)))", "k is not defined"),
-        ("k = let('n + 1', n)", "n is not defined"),
+        ("k = let(add(n, 1))", "n is not defined"),
         (COPY.replace("kernel()", "kernel('cuda:0')"), "x is on cpu"),
         (COPY.replace("t[i]", "y[i]"), "y is not a buffer"),
         (COPY.replace("t[i]", "x[3 - i]"), "step 0.*x is loaded and stored"),

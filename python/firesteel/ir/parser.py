@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._core.index import Expr, maximum, minimum, symbol, var
+from ..runtime.expressions import FUNCTIONS, Apply, Expression, Variable
 from .dtypes import compute_type
 from .kernel import Access, Failure, Index, Instr, Kernel, bound_var, const
 from .layout import row_major
@@ -115,6 +116,17 @@ def _index(node: ast.expr, scope: Mapping[str, Expr]) -> Index:
         case ast.Call(ast.Name("min" | "max" as name), [a, b]):
             return (minimum if name == "min" else maximum)(_index(a, scope), _index(b, scope))
     raise _expected("an index over known symbols, loops and binds", node)
+
+
+def _expression(node: ast.expr) -> Expression:
+    if (number := _number(node)) is not None:
+        return number
+    match node:
+        case ast.Name(name):
+            return Variable(name)
+        case ast.Call(ast.Name(function), operands, []) if function in FUNCTIONS:
+            return Apply(function, tuple(map(_expression, operands)))
+    raise _expected("a number, a name or a function of them", node)
 
 
 class _KernelReader:
@@ -259,8 +271,8 @@ class _PlanReader:
                 source: Any = function
                 buffer = Buffer(name, _dtype(kind), device, sizes, strides, source, storage)
                 self.buffers[name] = buffer
-            case str(name), "let", [text, *uses]:
-                self.steps.append(Let(name, _string(text), frozenset(map(_name, uses))))
+            case str(name), "let", [value]:
+                self.steps.append(Let(name, _expression(value)))
             case _, "library" | "fallback" | "glue" | "collective" | "wait", [ast.Call() as call]:
                 self.steps.append(self.call(function, call, results, words))
             case None, "define", [key, value]:

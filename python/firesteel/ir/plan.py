@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .._core.index import Expr, dot, evaluate, symbols
+from ..runtime.expressions import Expression, variables_of
 from .kernel import WRITES, Index, Kernel, kernel_indices, signature
 
 
@@ -102,11 +103,14 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Let:
-    """Names the value of a Python expression that the compiler wrote."""
+    """Names a number that is computed from other numbers, or from a tensor's sizes."""
 
     name: str
-    text: str
-    uses: frozenset[str]
+    value: Expression
+
+    @property
+    def uses(self) -> frozenset[str]:
+        return variables_of(self.value)
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,8 +56,8 @@ def format_step(step: Step, plan: Plan) -> str:
             return _call("allocate", buffer, reuses=reuses)
         case Release(names):
             return _call("release", *names)
-        case Let(name, text, uses):
-            return f"{name} = {_call('let', _quoted(text), *sorted(uses))}"
+        case Let(name, value):
+            return f"{name} = let({value})"
     return _call_step(step, plan)
 
 

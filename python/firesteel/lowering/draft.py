@@ -17,6 +17,7 @@ from ..ir.kernel import Index
 from ..ir.plan import Buffer, Plan, Ref, Step, View
 from ..ir.target import Targets
 from ..runtime import Program
+from ..runtime.expressions import Expression, Variable, apply
 from .sizes import Sizes
 
 
@@ -124,22 +125,20 @@ class Draft:
 
     def learn_symbols(self, examples: dict[str, Any]) -> None:
         """Define the symbols that these launcher variables bring."""
-        found = []
+        found: list[tuple[Symbolic, Expression]] = []
         for name, example in examples.items():
+            variable = Variable(name)
             if isinstance(example, Symbolic) and not is_ragged(example):
-                found.append((example, name, name))
+                found.append((example, variable))
             elif isinstance(example, torch.Tensor) and not example.is_nested:
-                queries: dict[str, Any] = {
-                    f"size({d})": size for d, size in enumerate(example.shape)
-                }
-                if example.layout is torch.strided:
-                    queries |= {f"stride({d})": step for d, step in enumerate(example.stride())}
-                    queries["storage_offset()"] = example.storage_offset()
-                found += [
-                    (number, f"{name}.{query}", name)
-                    for query, number in queries.items()
-                    if isinstance(number, torch.SymInt)
+                queries: list[tuple[Index | torch.SymInt, Expression]] = [
+                    (size, apply("size", variable, d)) for d, size in enumerate(example.shape)
                 ]
+                if example.layout is torch.strided:
+                    strides = enumerate(example.stride())
+                    queries += [(step, apply("stride", variable, d)) for d, step in strides]
+                    queries.append((example.storage_offset(), apply("storage_offset", variable)))
+                found += [(x, query) for x, query in queries if isinstance(x, torch.SymInt)]
         self.sizes.define(found)
 
     def finish(self, inputs: list[str], outputs: tuple[Any, ...]) -> Plan:

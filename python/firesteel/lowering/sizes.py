@@ -10,8 +10,10 @@ import torch
 
 from .._compat.tensors import symbols as compat
 from .._core.index import maximum, minimum, symbol
+from ..ir.expressions import from_sympy
 from ..ir.kernel import Index
 from ..ir.plan import Let, product
+from ..runtime.expressions import Expression, apply
 
 # For a size that depends on data: large enough that loops over it are planned as long ones.
 _UNKNOWN_SIZE = 1024
@@ -57,18 +59,18 @@ class Sizes:
     def is_defined(self, value: compat.Symbolic | int) -> bool:
         return isinstance(value, int) or self._expression(value).free_symbols <= self._defined
 
-    def define(self, found: Iterable[tuple[compat.Symbolic, str, str]]) -> None:
-        """Learn symbols from (a number, the Python that gives it, the variable that reads)."""
-        waiting = [(self._expression(value), text, owner) for value, text, owner in found]
+    def define(self, found: Iterable[tuple[compat.Symbolic, Expression]]) -> None:
+        """Learn symbols from pairs of a traced number and the way to get it at run time."""
+        waiting = [(self._expression(number), value) for number, value in found]
         waiting.sort(key=lambda entry: not entry[0].is_Symbol)
         while len(unsolved := [e for e in waiting if not self._solve(*e)]) < len(waiting):
             waiting = unsolved
-        for expr, text, owner in waiting:
+        for expr, value in waiting:
             # Its symbols stay unknown, but it can be used whole.
             if expr.is_integer and expr not in self._known:
-                self._name(expr, f"e{len(self._known)}", text, {owner})
+                self._name(expr, f"e{len(self._known)}", value)
 
-    def _solve(self, expr: sympy.Expr, text: str, owner: str) -> bool:
+    def _solve(self, expr: sympy.Expr, value: Expression) -> bool:
         unknown = expr.free_symbols - self._defined
         if len(unknown) != 1:
             return not unknown
@@ -80,13 +82,12 @@ class Sizes:
             factor = term / wanted
             if factor.has(wanted) or not factor.is_integer or not factor.is_nonzero:
                 return False
-            text = f"({text} - ({compat.python_source(rest)})) // ({compat.python_source(factor)})"
-        uses = {owner} | {s.name for s in expr.free_symbols - unknown}
+            value = apply("floordiv", apply("sub", value, from_sympy(rest)), from_sympy(factor))
         self._defined.add(wanted)
         if wanted.is_integer:
-            self._name(wanted, wanted.name, text, uses)
+            self._name(wanted, wanted.name, value)
         else:
-            self._emit(Let(wanted.name, text, frozenset(uses)))
+            self._emit(Let(wanted.name, value))
         return True
 
     def _expression(self, value: compat.Symbolic | int) -> sympy.Expr:
@@ -107,11 +108,10 @@ class Sizes:
         elif unknown := expr.free_symbols - self._defined:
             raise ValueError(f"nothing before it gives a value to {sorted(map(str, unknown))}")
         else:
-            uses = {s.name for s in expr.free_symbols}
-            self._name(expr, f"e{len(self._known)}", f"int({compat.python_source(expr)})", uses)
+            self._name(expr, f"e{len(self._known)}", apply("int", from_sympy(expr)))
         return self._known[expr]
 
-    def _name(self, expr: sympy.Expr, name: str, text: str, uses: set[str]) -> None:
+    def _name(self, expr: sympy.Expr, name: str, value: Expression) -> None:
         low, high = compat.integer_bounds(self._shape_env, expr)
         hint = compat.example_value(self._shape_env, expr)
         if hint is None:
@@ -119,4 +119,4 @@ class Sizes:
             hint = hint if high is None else min(hint, high)
         self.hints[name] = hint
         self._known[expr] = symbol(name, low, high)
-        self._emit(Let(name, text, frozenset(uses)))
+        self._emit(Let(name, value))

@@ -11,6 +11,7 @@ from .._compat.native import TENSOR_QUERIES, address_of, advise_huge_pages, dire
 from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros, reinterpret
 from .._compat.tensors.examples import storage_of
 from .._core.launch import MemoryCheck
+from .expressions import FUNCTIONS
 
 Ints = tuple[int, ...]
 
@@ -79,6 +80,7 @@ require_memory = _memory_check()
 
 LAUNCHER_NAMES = MappingProxyType(
     {
+        **FUNCTIONS,
         "math": math,
         "torch": torch,
         "conform": conform,

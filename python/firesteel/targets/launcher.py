@@ -96,7 +96,7 @@ class _Writer:
                 self.call(step)
                 self._note(position)
             case Let():
-                self.lines.append(f"{step.name} = {step.text}")
+                self.lines.append(f"{step.name} = {step.value}")
             case Allocate():
                 self.allocate(step)
             case Release():

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from ..._core.index import bounds, evaluate, symbol, symbols
+from ..._core.index import bounds, evaluate, symbol
+from ...ir.expressions import from_index
 from ...ir.kernel import Index
 from ...ir.math import where
 from ...ir.plan import Let, View
@@ -82,6 +83,6 @@ def _is_sum(value: Index) -> bool:
 
 def _as_launch_argument(op: Op, value: Index, low: int | None, high: int | None) -> Index:
     name, hints = op.draft.fresh_name("place"), op.draft.sizes.hints
-    op.emit(Let(name, str(value), frozenset(size.name for size in symbols(value))))
+    op.emit(Let(name, from_index(value)))
     hints[name] = evaluate(value, hints)
     return symbol(name, low, high)
