@@ -9,12 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import aot_autograd, config
-from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.aot_autograd_result import serialize_graph_module
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import AOTAutogradCacheInfo, OutputType
@@ -25,6 +24,8 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from ..distributed.sharded import gradients_reaching_async_inputs, placements_in
 from ..global_state import backward_autocast
+from ..internals import internal, missing
+from ..patches import Patch
 
 __all__ = ["flatten_graph_inputs"]
 
@@ -49,9 +50,8 @@ _IN_NEW_MEMORY = (
 _OUR_KEY = "firesteel"
 _Boxed = Callable[[list[Any]], Sequence[Any]]
 # Tells Dynamo to take these dims as dynamic in the next graph that gets the tensor.
-_mark_dynamic = (
-    vars(runtime_wrappers).get("mark_dynamo_propagated_dynamic_indices")
-    or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]
+_mark_dynamic = internal(
+    runtime_wrappers.__name__, "mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper"
 )
 
 
@@ -172,8 +172,9 @@ def trace(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
-    (result,) = results
-    return call, Record(_without_ties_to_the_frame(result))
+    if len(results) != 1:
+        missing("AOTAutograd's saving one record of each graph")
+    return call, Record(_without_ties_to_the_frame(results[0]))
 
 
 def keeping_unused_draws(keep: bool) -> AbstractContextManager[object]:
@@ -267,18 +268,20 @@ def _capturing(module: Any, parameters: list[int], results: list[Any]) -> Iterat
             results.append(result)
 
     with ExitStack() as stack:
-        for owner, name, value in (
-            (AOTAutogradCache, "try_load", staticmethod(try_load)),
-            (AOTAutogradCache, "save", staticmethod(save)),
-            (AOTAutogradCache, "generate_guards_expression", staticmethod(lambda info: None)),
-            (graph_compile, "serialize_graph_module", _BackwardGraph),
-            (aot_autograd, "should_use_local_autograd_cache", lambda: True),
-            (aot_autograd, "should_use_remote_autograd_cache", lambda: False),
-            # DDP asks for fake results from a first call, which it then makes only for a backend
-            # that torch has built. It runs the original graph for ours.
-            (TracingContext.get(), "fakify_first_call", False),
+        for patch, value in (
+            (Patch.AOT_LOAD, staticmethod(try_load)),
+            (Patch.AOT_SAVE, staticmethod(save)),
+            (Patch.AOT_GUARDS, staticmethod(lambda info: None)),
+            (Patch.SERIALIZE_BACKWARD, _BackwardGraph),
+            (Patch.AOT_LOCAL_CACHE, lambda: True),
+            (Patch.AOT_REMOTE_CACHE, lambda: False),
         ):
-            stack.enter_context(patch.object(owner, name, value))
+            stack.enter_context(patch.to(value))
+        # DDP asks for fake results from a first call, which it then makes only for a backend
+        # that torch has built. It runs the original graph for ours.
+        context = TracingContext.get()
+        stack.callback(setattr, context, "fakify_first_call", context.fakify_first_call)
+        context.fakify_first_call = False
         yield
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
-from unittest.mock import patch
 
-from torch._functorch._aot_autograd import graph_capture
 from torch.fx import GraphModule
 
+from ..patches import Patch
 
-def matching_with(match: Callable[[GraphModule], None]) -> AbstractContextManager[Any]:
-    """Have `match` do that step. Dynamo's lock keeps other threads from compiling meanwhile."""
-    return patch.object(graph_capture, "copy_fwd_metadata_to_bw_nodes", match)
+
+def matching_with(match: Callable[[GraphModule], None]) -> AbstractContextManager[object]:
+    """Have `match` do that step."""
+    return Patch.BACKWARD_ORIGINS.to(match)

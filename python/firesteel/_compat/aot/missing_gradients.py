@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from ..internals import missing
 from ..tensors.autograd_nodes import running_node
 from ..tensors.examples import inner_values, plain_tensors
 
@@ -25,11 +26,10 @@ def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
 
     Its backward graph takes `count` gradients, and `sources` has the bits of each result's.
     """
-    function: Any = next(
-        made
-        for made in reversed(torch.autograd.Function.__subclasses__())
-        if made.__name__ == "CompiledFunction"
-    )
+    made = reversed(torch.autograd.Function.__subclasses__())
+    function: Any = next((x for x in made if x.__name__ == "CompiledFunction"), None)
+    if function is None:
+        missing("AOTAutograd's class CompiledFunction")
     plain_forward, plain_backward = function.forward, function.backward
     is_boxed = getattr(function, "boxed_grads_call", False)
     if recipes := getattr(function.maybe_subclass_metadata, "grad_input_metas", None):
@@ -47,13 +47,13 @@ def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
         if undefined is None:
             ctx.firesteel_missing = 0
             return plain_backward(ctx, *args)
-        ctx.firesteel_missing = missing = _as_bits(undefined, args[0] if is_boxed else args, count)
+        ctx.firesteel_missing = absent = _as_bits(undefined, args[0] if is_boxed else args, count)
         if all(undefined):
             results = [None] * len(ctx.needs_input_grad)
             unreached = [True] * len(results)
         else:
             results = plain_backward(ctx, *args)
-            unreached = [not bits & ~missing for bits in sources]
+            unreached = [not bits & ~absent for bits in sources]
             if not any(unreached):
                 return results
         for hooks in ctx.firesteel_hooks:

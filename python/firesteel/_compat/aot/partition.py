@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._functorch import partitioners
@@ -11,6 +10,7 @@ from torch._prims import rng_prims
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ..patches import Patch
 from ..tensors.examples import example_size
 
 _TAG = "partitioner_tag"
@@ -36,7 +36,7 @@ def min_cut(
     def choose_within(graph: torch.fx.Graph, facts: Any, memory_budget: float) -> list[Node]:
         return choose(graph, facts, memory_budget or least)
 
-    with patch.object(partitioners, "choose_saved_values_set", choose_within):
+    with Patch.SAVED_VALUES.to(choose_within):
         forward, backward = partitioners.min_cut_rematerialization_partition(
             joint, joint_inputs, static_lifetime_input_indices=free, **keywords
         )

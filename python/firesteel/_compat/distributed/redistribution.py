@@ -16,6 +16,8 @@ import torch
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
+from ..patches import Patch
+
 
 @dataclass(frozen=True, slots=True)
 class Redistribution:
@@ -48,11 +50,9 @@ def listening(listener: Listener | None) -> Iterator[None]:
 
 
 def _install_hook() -> None:
-    from torch.distributed.tensor._utils import ExplicitRedistributionContext as Context
-
-    if not isinstance(Context.observe_redistribution, functools.partial):
-        hook = functools.partial(_observe, Context.observe_redistribution)
-        Context.observe_redistribution = staticmethod(hook)  # type: ignore[method-assign]
+    observe = Patch.REDISTRIBUTION.current()
+    if not isinstance(observe, functools.partial):
+        Patch.REDISTRIBUTION.for_good(staticmethod(functools.partial(_observe, observe)))
 
 
 def _observe(original: Callable[..., None], source: Any, target: Any, message: Any) -> None:

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch._dynamo import config, convert_frame, symbolic_convert, variables
+from torch._dynamo import config, symbolic_convert, variables
 from torch._dynamo.backends.registry import lookup_backend as lookup_backend
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from ...context.collector import collection_postponed
+from ..internals import signature_with
+from ..patches import Patch
 from ..tensors import fake_results
 from .guards import Interrupts
 
@@ -64,20 +64,22 @@ class CallHandler(OwnBackend):
 
 @functools.cache
 def serve_call_handlers() -> None:
-    compile_frame = convert_frame._compile
+    compile_frame = Patch.COMPILE_FRAME.current()
+    signature = signature_with(compile_frame, "compiler_fn")
 
     @functools.wraps(compile_frame)
     def compile_with_handler(*args: Any, **kwargs: Any) -> Any:
-        backend = _backend_in(args[5] if args[5:] else kwargs.get("compiler_fn"))
+        backend = _backend_in(signature.bind(*args, **kwargs).arguments["compiler_fn"])
         with ExitStack() as stack:
             if isinstance(backend, OwnBackend):
                 stack.enter_context(fake_results.as_in_eager())
             if isinstance(backend, CallHandler):
                 backend.interrupts.raise_pending()
-                stack.enter_context(_serving(backend))
+                for context in _serving(backend):
+                    stack.enter_context(context)
             return compile_frame(*args, **kwargs)
 
-    convert_frame._compile = compile_with_handler
+    Patch.COMPILE_FRAME.for_good(compile_with_handler)
 
 
 def _backend_in(compiler: object) -> object:
@@ -85,13 +87,7 @@ def _backend_in(compiler: object) -> object:
     return getattr(getattr(compiler, "_torchdynamo_orig_backend", None), "compiler_fn", None)
 
 
-def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Have a function or method call `wrapper`, with the original as its first argument."""
-    original = getattr(owner, name)
-    return patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-
-
-def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
+def _serving(handler: CallHandler) -> list[AbstractContextManager[object]]:
     def handle(tx: Any, call: ModuleCall) -> Variable:
         if _backend_in(tx.output.compiler_fn) is handler:
             return handler.handle(tx, call)
@@ -125,19 +121,19 @@ def _serving(handler: CallHandler) -> AbstractContextManager[Any]:
     if handler.recompiles is not None:
         for limit in ("recompile_limit", "accumulated_recompile_limit"):
             changes[limit] = max(getattr(config, limit), handler.recompiles)
-    translator = symbolic_convert.InstructionTranslatorBase
-    stack = ExitStack()
-    stack.enter_context(collection_postponed())
-    stack.enter_context(config.patch(changes))
-    stack.enter_context(wrapping(UnspecializedNNModuleVariable, "call_function", module_call))
-    stack.enter_context(wrapping(CheckpointHigherOrderVariable, "call_function", checkpoint_call))
-    stack.enter_context(wrapping(translator, "inline_user_function_return", _inline))
-    stack.enter_context(wrapping(variables.TensorVariable, "_method_register_hook", register_hook))
+    contexts = [
+        collection_postponed(),
+        config.patch(changes),
+        Patch.MODULE_CALL.around(module_call),
+        Patch.CHECKPOINT_CALL.around(checkpoint_call),
+        Patch.INLINE.around(_inline),
+        Patch.GRADIENT_HOOK.around(register_hook),
+    ]
     logs = (symbolic_convert.trace_call_log, symbolic_convert.trace_source_log)
     if not any(log.isEnabledFor(logging.DEBUG) for log in logs):
         # For the sake of these logs, Dynamo tokenizes each source file that it passes through.
-        stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda *_: None))
-    return stack
+        contexts.append(Patch.FUNCTION_NAME.to(lambda *_: None))
+    return contexts
 
 
 def _inline(original: Any, tx: Any, fn: Variable, args: Any, *rest: Any, **options: Any) -> Any:

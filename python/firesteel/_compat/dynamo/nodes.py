@@ -8,7 +8,9 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental._backward_state import BackwardState
 
+from ..internals import name_of
 from ..tensors.examples import example_size
 
 PlainExample = FakeTensor
@@ -36,9 +38,9 @@ PAIRED_STATE_CHANGES = (
     "saved_tensors_hooks",
 )
 STATELESS_CALLS = ("_assert", "_backend_from_string", "_check", "lazy_load_decompositions")
-CHECKPOINT = "tag_activation_checkpoint"
+CHECKPOINT = name_of("torch._higher_order_ops.wrap:tag_activation_checkpoint")
 # Its subgraphs are the forward and the backward of an `autograd.Function`.
-CUSTOM_FUNCTION = "autograd_function_apply"
+CUSTOM_FUNCTION = name_of("torch._functorch.autograd_function:autograd_function_apply")
 TRITON_CALL = "triton_kernel_wrapper"
 # Higher-order ops whose arguments say all there is to say about them.
 SELF_CONTAINED_OPS = frozenset(
@@ -72,7 +74,7 @@ def is_dynamo_input(node: Node) -> bool:
 
 
 def is_backward_state(value: Any) -> bool:
-    return type(value).__name__ == "BackwardState"
+    return type(value) is BackwardState
 
 
 def is_parameter(example: Any) -> bool:

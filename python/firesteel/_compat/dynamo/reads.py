@@ -8,15 +8,14 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from torch import fx
 from torch._dynamo import guards, variables
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import ChainedSource, Source
 
+from ..patches import Patch
 from ..tensors.examples import example_of
-from .calls import Variable, wrapping
+from .calls import Variable
 from .effects import variables_within
 
 # The fields in which a source names an attribute or an item.
@@ -87,7 +86,7 @@ class Reads:
     @contextmanager
     def noting(self) -> Iterator[None]:
         handled, codes, loaded = self._handled, self._codes, self._loaded
-        push = InstructionTranslatorBase.push
+        push = Patch.PUSH.current()
 
         def noting_push(tx: Any, variable: Variable) -> None:
             handled[id(variable)] = variable
@@ -108,9 +107,9 @@ class Reads:
             return original(builtin, tx, args, kwargs)
 
         with (
-            wrapping(variables.BuiltinVariable, "call_function", call_builtin),
-            patch.object(InstructionTranslatorBase, "push", noting_push),
-            wrapping(variables.functions, "invoke_and_store_as_constant", evaluate),
+            Patch.BUILTIN_CALL.around(call_builtin),
+            Patch.PUSH.to(noting_push),
+            Patch.CONSTANT_RESULT.around(evaluate),
         ):
             yield
 

@@ -11,16 +11,17 @@ import torch
 from torch import fx
 from torch._dynamo import config, exc, polyfills, variables
 from torch._dynamo.source import GlobalSource, RandomValueSource, SyntheticLocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .calls import Variable, wrapping
+from ..internals import internal
+from ..patches import Patch
+from .calls import Variable
 
 T = TypeVar("T")
 RESTARTS = (exc.RestartAnalysis, exc.SkipFrame)
 GraphBreak = exc.Unsupported
-_BUILTINS = getattr(variables.builtin, "BaseBuiltinVariable", variables.BuiltinVariable)
+_BUILTINS = internal(variables.builtin.__name__, "BaseBuiltinVariable", "BuiltinVariable")
 
 
 class Trace:
@@ -197,7 +198,7 @@ class Trace:
         )
 
     @staticmethod
-    def hiding_from_builtins(cls: type) -> AbstractContextManager[None]:
+    def hiding_from_builtins(cls: type) -> AbstractContextManager[object]:
         """Make it an error to pass an instance to `isinstance`, `format` and the like.
 
         Dynamo answers for these itself, without asking a method of the class.
@@ -213,7 +214,7 @@ class Trace:
                 raise TypeError(f"{cls.__name__} is passed to a builtin")
             return original(tx, fn, args, kwargs)
 
-        return wrapping(InstructionTranslatorBase, "call_function", checked)
+        return Patch.CALL.around(checked)
 
     def frame_self(self) -> object:
         """The module whose method Dynamo is compiling as a frame of its own, if any."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._subclasses.fake_tensor import unset_fake_temporarily as outside_tracing
 from torch.fx import Graph, Node
 
@@ -28,5 +29,5 @@ def traced_positions(graph: Graph, given: Collection[int]) -> frozenset[int]:
     return frozenset(
         position
         for position, origin in enumerate(origins)
-        if type(origin).__name__ == "PlainAOTInput" and origin.idx in given
+        if type(origin) is PlainAOTInput and origin.idx in given
     )

@@ -7,17 +7,16 @@ run-time bound nor invert an unsigned integer.
 
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from ..patches import Patch
 from .triton_compiler import TritonSource, define
 
 _TORCH_NAMES = {"rint": "round"}
@@ -88,19 +87,18 @@ def _mended(failed: set[str]) -> Iterator[None]:
             failed.add(message)
 
     with (
-        patch.multiple(
-            builder,
-            options=dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
-            create_assert=record,
-            create_dot=_dot,
-            create_fma=_fused_multiply_add,
-            create_splat=functools.partial(_splat, builder.create_splat),
-            get_all_ones_value=_all_ones,
-            cast_impl=functools.partial(_cast, builder.cast_impl),
+        Patch.TRITON_OPTIONS.to(
+            dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
         ),
-        patch.object(tl, "inline_asm_elementwise", _assembly),
-        patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
-        patch.object(interpreter.ScanOps, "generic_scan", _scan),
+        Patch.TRITON_ASSERT.to(record),
+        Patch.TRITON_DOT.to(_dot),
+        Patch.TRITON_FMA.to(_fused_multiply_add),
+        Patch.TRITON_SPLAT.around(_splat),
+        Patch.TRITON_ONES.to(_all_ones),
+        Patch.TRITON_CAST.around(_cast),
+        Patch.TRITON_ASSEMBLY.to(_assembly),
+        Patch.TRITON_REDUCE.to(_reduce),
+        Patch.TRITON_SCAN.to(_scan),
     ):
         yield
 

@@ -1,12 +1,10 @@
 """What a tensor subclass needs from the dispatcher."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
@@ -20,6 +18,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule as GraphModuleWithoutCo
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
+
+from ..patches import Patch
 
 __all__ = [
     "FakeTensor",
@@ -130,4 +130,4 @@ def _first_keys() -> tuple[Any, Any]:
 
 def quiet_fake_errors() -> AbstractContextManager[Any]:
     """Fake tensors log each error that they raise."""
-    return patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True)
+    return Patch.FAKE_ERRORS.to(True)

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._ops import OpOverload
@@ -19,6 +18,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map
 
+from ..patches import Patch, rewrites_restored
 from .examples import example_size
 
 aten = torch.ops.aten
@@ -53,8 +53,8 @@ def as_in_eager() -> Iterator[None]:
 
 def _rewrites_of(op: OpOverload, stack: ExitStack) -> dict[Any, Any]:
     """What torch traces in its place, by dispatch key. Changes last until the stack closes."""
-    stack.enter_context(patch.dict(op.py_kernels))
-    stack.enter_context(patch.dict(op._dispatch_cache, clear=True))
+    for context in rewrites_restored(op):
+        stack.enter_context(context)
     return op.py_kernels
 
 
@@ -97,7 +97,7 @@ def _correcting_dispatch() -> AbstractContextManager[Any]:
             return _with_eagers_strides(run, op, args, kwargs, result)
         return result
 
-    return patch.object(FakeTensorMode, "dispatch", corrected)
+    return Patch.FAKE_DISPATCH.to(corrected)
 
 
 def _unique(run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

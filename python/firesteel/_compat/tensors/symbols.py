@@ -8,6 +8,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from ..internals import internal
+
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
@@ -71,7 +73,8 @@ def python_names() -> dict[str, Any]:
 def is_read_from_input(shape_env: Any, symbol: Any) -> bool:
     """Whether it stands for a Python float or for the contents of a 0-d input, and has a value."""
     sources = shape_env.var_to_sources.get(symbol, ())
-    is_item = any(type(source).__name__ == "CallMethodItemSource" for source in sources)
+    item = internal("torch._dynamo.source:CallMethodItemSource")
+    is_item = any(type(source) is item for source in sources)
     return is_item or symbol_is_type(symbol, SymT.FLOAT)
 
 

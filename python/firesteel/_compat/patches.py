@@ -1,0 +1,179 @@
+"""Every attribute of torch and Triton that firesteel replaces, and the only way to replace one."""
+
+import enum
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+from unittest import mock
+
+from .internals import internal
+
+
+class Scope(enum.Enum):
+    """How long a patch lasts. Dynamo's lock keeps other threads from compiling meanwhile."""
+
+    PROCESS = "from its first use on; for all but firesteel it only passes the call on"
+    FRAME = "while Dynamo compiles a frame for firesteel"
+    LAYER = "while Dynamo traces a layer for all like it"
+    BLOCK = "while AOTAutograd traces a block"
+    OP = "while one op is run on fake tensors or in Triton's interpreter"
+
+
+class Row(NamedTuple):
+    owner: str  # As `pkgutil.resolve_name` takes it.
+    attribute: str
+    scope: Scope
+    reason: str
+
+
+_DYNAMO, _VARIABLES = "torch._dynamo", "torch._dynamo.variables"
+_TRANSLATOR = f"{_DYNAMO}.symbolic_convert:InstructionTranslatorBase"
+_AOT = "torch._functorch._aot_autograd"
+_AOT_CACHE = f"{_AOT}.autograd_cache:AOTAutogradCache"
+_INTERPRETER = "triton.runtime.interpreter"
+_CATCHES_THE_RECORD = "torch's cache is the only way to the record of a traced block"
+_AS_ON_A_GPU = "the interpreter has to give what a GPU gives"
+
+
+class Patch(Row, enum.Enum):
+    COMPILE_FRAME = (
+        f"{_DYNAMO}.convert_frame",
+        "_compile",
+        Scope.PROCESS,
+        "no hook tells a backend that one of its frames is about to be traced",
+    )
+    REDISTRIBUTION = (
+        "torch.distributed.tensor._utils:ExplicitRedistributionContext",
+        "observe_redistribution",
+        Scope.PROCESS,
+        "`explicit_redistribution` has to hear of each one, on any thread",
+    )
+    FAKE_DISPATCH = (
+        "torch._subclasses.fake_tensor:FakeTensorMode",
+        "dispatch",
+        Scope.FRAME,
+        "some fake results have another shape, type or layout than eager's",
+    )
+    MODULE_CALL = (
+        f"{_VARIABLES}.nn_module:UnspecializedNNModuleVariable",
+        "call_function",
+        Scope.FRAME,
+        "a call of a repeated layer becomes one node",
+    )
+    CHECKPOINT_CALL = (
+        f"{_VARIABLES}.higher_order_ops:CheckpointHigherOrderVariable",
+        "call_function",
+        Scope.FRAME,
+        "so does a call of one through `checkpoint`",
+    )
+    GRADIENT_HOOK = (
+        f"{_VARIABLES}:TensorVariable",
+        "_method_register_hook",
+        Scope.FRAME,
+        "a hook on a computed tensor only works in a graph that stays whole",
+    )
+    INLINE = (
+        _TRANSLATOR,
+        "inline_user_function_return",
+        Scope.FRAME,
+        "slicing a `ModuleList` is slow to trace",
+    )
+    FUNCTION_NAME = (
+        f"{_DYNAMO}.symbolic_convert",
+        "get_funcname",
+        Scope.FRAME,
+        "it tokenizes each source file for the sake of a log that is off",
+    )
+    PUSH = (_TRANSLATOR, "push", Scope.LAYER, "guards do not show all that a trace has read")
+    CALL = (_TRANSLATOR, "call_function", Scope.LAYER, "a layer's index must reach no builtin")
+    BUILTIN_CALL = (
+        f"{_VARIABLES}:BuiltinVariable",
+        "call_function",
+        Scope.LAYER,
+        "`id` and `hash` tell layers apart",
+    )
+    CONSTANT_RESULT = (
+        f"{_VARIABLES}.functions",
+        "invoke_and_store_as_constant",
+        Scope.LAYER,
+        "the result of an `assume_constant_result` function may differ between layers",
+    )
+    AOT_LOAD = (_AOT_CACHE, "try_load", Scope.BLOCK, _CATCHES_THE_RECORD)
+    AOT_SAVE = (_AOT_CACHE, "save", Scope.BLOCK, _CATCHES_THE_RECORD)
+    AOT_GUARDS = (_AOT_CACHE, "generate_guards_expression", Scope.BLOCK, _CATCHES_THE_RECORD)
+    AOT_LOCAL_CACHE = (
+        "torch._functorch.aot_autograd",
+        "should_use_local_autograd_cache",
+        Scope.BLOCK,
+        _CATCHES_THE_RECORD,
+    )
+    AOT_REMOTE_CACHE = (
+        "torch._functorch.aot_autograd",
+        "should_use_remote_autograd_cache",
+        Scope.BLOCK,
+        _CATCHES_THE_RECORD,
+    )
+    SERIALIZE_BACKWARD = (
+        f"{_AOT}.graph_compile",
+        "serialize_graph_module",
+        Scope.BLOCK,
+        "not every graph can be serialised, and few need to be",
+    )
+    BACKWARD_ORIGINS = (
+        f"{_AOT}.graph_capture",
+        "copy_fwd_metadata_to_bw_nodes",
+        Scope.BLOCK,
+        "backward nodes are matched to forward ones in Rust",
+    )
+    SAVED_VALUES = (
+        "torch._functorch.partitioners",
+        "choose_saved_values_set",
+        Scope.BLOCK,
+        "a budget of nothing would draw random numbers again",
+    )
+    FAKE_ERRORS = (
+        "torch._subclasses.fake_tensor:log",
+        "disabled",
+        Scope.OP,
+        "fake tensors log each error that they raise",
+    )
+    TRITON_OPTIONS = (f"{_INTERPRETER}:interpreter_builder", "options", Scope.OP, _AS_ON_A_GPU)
+    TRITON_ASSERT = (f"{_INTERPRETER}:interpreter_builder", "create_assert", Scope.OP, _AS_ON_A_GPU)
+    TRITON_DOT = (f"{_INTERPRETER}:interpreter_builder", "create_dot", Scope.OP, _AS_ON_A_GPU)
+    TRITON_FMA = (f"{_INTERPRETER}:interpreter_builder", "create_fma", Scope.OP, _AS_ON_A_GPU)
+    TRITON_SPLAT = (f"{_INTERPRETER}:interpreter_builder", "create_splat", Scope.OP, _AS_ON_A_GPU)
+    TRITON_CAST = (f"{_INTERPRETER}:interpreter_builder", "cast_impl", Scope.OP, _AS_ON_A_GPU)
+    TRITON_ONES = (
+        f"{_INTERPRETER}:interpreter_builder",
+        "get_all_ones_value",
+        Scope.OP,
+        _AS_ON_A_GPU,
+    )
+    TRITON_ASSEMBLY = ("triton.language", "inline_asm_elementwise", Scope.OP, _AS_ON_A_GPU)
+    TRITON_REDUCE = (f"{_INTERPRETER}:ReduceOps", "generic_reduce", Scope.OP, _AS_ON_A_GPU)
+    TRITON_SCAN = (f"{_INTERPRETER}:ScanOps", "generic_scan", Scope.OP, _AS_ON_A_GPU)
+
+    def current(self) -> Any:
+        """Look up what the attribute is now."""
+        return internal(self.owner, self.attribute)
+
+    def to(self, value: object) -> AbstractContextManager[object]:
+        """Replace the attribute for the length of a `with`."""
+        assert self.scope is not Scope.PROCESS
+        self.current()
+        return mock.patch.object(internal(self.owner), self.attribute, value)
+
+    def around(self, wrapper: Callable[..., object]) -> AbstractContextManager[object]:
+        """Have a function or method call `wrapper`, with the original as its first argument."""
+        original = self.current()
+        return self.to(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    def for_good(self, value: object) -> None:
+        assert self.scope is Scope.PROCESS
+        self.current()
+        setattr(internal(self.owner), self.attribute, value)
+
+
+def rewrites_restored(op: Any) -> list[AbstractContextManager[object]]:
+    """Contexts within which what torch traces in place of an operator may be changed."""
+    return [mock.patch.dict(op.py_kernels), mock.patch.dict(op._dispatch_cache, clear=True)]
