@@ -98,7 +98,7 @@ def _compare(model: str, device: str | None, workers: dict[str, Worker]) -> Tabl
 
 def _load(worker: Worker, model: str, compiler: str, device: str | None) -> None:
     try:
-        worker.create(f"{__package__}.demo_job:Job", model, compiler, device)
+        worker.create(f"{__package__}.demo_job:DemoJob", model, compiler, device)
     except WorkerError as error:
         # This is what transformers raises for whatever keeps it from a model's files.
         if str(error).startswith("OSError"):
