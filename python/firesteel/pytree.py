@@ -24,12 +24,12 @@ _IsLeaf = Callable[[Any], bool] | None
 _SPEC_TYPES = (TreeSpec, TorchTreeSpec)
 
 
-def tree_flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], TreeSpec]:
-    """The leaves from left to right, and the structure that `tree_unflatten` puts them back in."""
+def tree_flatten(tree: object, is_leaf: _IsLeaf = None) -> tuple[list[Any], TreeSpec]:
+    """List the leaves from left to right, with the structure that `tree_unflatten` takes."""
     return flatten(tree, is_leaf)
 
 
-def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec | TorchTreeSpec) -> Any:
+def tree_unflatten(leaves: Iterable[object], treespec: TreeSpec | TorchTreeSpec) -> Any:
     """Rebuild a tree. The structure may also be one of torch's."""
     if isinstance(treespec, _SPEC_TYPES):
         return treespec.unflatten(leaves)
@@ -38,18 +38,20 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec | TorchTreeSpec) ->
     raise TypeError(f"tree_unflatten needs a TreeSpec, not a {type(treespec).__name__}.")
 
 
-def tree_leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
-    """The leaves from left to right."""
+def tree_leaves(tree: object, is_leaf: _IsLeaf = None) -> list[Any]:
+    """List the leaves from left to right."""
     return leaves(tree, is_leaf)
 
 
-def tree_structure(tree: Any, is_leaf: _IsLeaf = None) -> TreeSpec:
-    """The structure without the leaves. It compares, hashes, prints and pickles."""
+def tree_structure(tree: object, is_leaf: _IsLeaf = None) -> TreeSpec:
+    """Give the structure without the leaves. It compares, hashes, prints and pickles."""
     return flatten(tree, is_leaf)[1]
 
 
-def tree_map(func: Callable[..., Any], tree: Any, *rests: Any, is_leaf: _IsLeaf = None) -> Any:
-    """A tree like `tree`, of `func` applied to each leaf and to what `rests` hold in its place."""
+def tree_map(
+    func: Callable[..., object], tree: object, *rests: object, is_leaf: _IsLeaf = None
+) -> Any:
+    """Apply `func` to each leaf, and to what `rests` hold in its place. Returns a like tree."""
     first, treespec = flatten(tree, is_leaf)
     others = [treespec.flatten_up_to(rest) for rest in rests]
     return treespec.unflatten(map(func, first, *others))

@@ -4,7 +4,6 @@ import functools
 import sys
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch._functorch import config as functorch_config
@@ -13,7 +12,7 @@ from torch._guards import Guard, TracingContext
 
 
 def autocast_state(device_types: Iterable[str]) -> dict[str, tuple[bool, torch.dtype]]:
-    """Whether autocast is on, and its dtype, for the CPU and these devices."""
+    """Read whether autocast is on, and its dtype, for the CPU and these devices."""
     # The dtype counts while autocast is off: a region in the graph may turn it on and name none.
     return {
         device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
@@ -27,7 +26,7 @@ def any_autocast_is_on() -> bool:
 
 
 def kernel_choices() -> dict[str, object]:
-    """What picks the kernel, and so the ops and the strides, of attention and convolution."""
+    """Read what picks the kernel, and so the ops and the strides, of attention and convolution."""
     cuda = torch.backends.cuda
     return {
         "flash_sdp": cuda.flash_sdp_enabled(),
@@ -54,13 +53,13 @@ def cpu_float32_is_exact() -> bool:
     return modes <= {"none", "ieee"}
 
 
-def aot_autograd_settings() -> dict[str, Any]:
+def aot_autograd_settings() -> dict[str, object]:
     names = functorch_config._config  # type: ignore[attr-defined]
     return {name: getattr(functorch_config, name) for name in names}
 
 
 def backward_autocast() -> object:
-    """torch's default, forward's autocast, would undo each float32 island in backward."""
+    """Choose backward's autocast. torch's default, forward's, would undo each float32 island."""
     setting = functorch_config.backward_pass_autocast
     return "off" if setting == "same_as_forward" else setting
 
@@ -71,7 +70,7 @@ def ranks_compile_in_step() -> bool:
 
 
 def inlined_saved_tensor_hooks() -> tuple[torch.fx.GraphModule, ...]:
-    """The pack and unpack hooks, if AOTAutograd is going to trace them into the graphs."""
+    """Get the pack and unpack hooks, if AOTAutograd is going to trace them into the graphs."""
     hooks = aot_utils.top_saved_tensors_hooks()
     return tuple(hooks) if aot_utils.saved_tensors_hooks_are_inlineable(hooks) else ()
 
@@ -82,7 +81,7 @@ def flushes_denormals() -> bool:
 
 
 def guard_flushed_denormals() -> None:
-    """Code compiled while denormals are flushed has lost its tiny constants. Dynamo misses that."""
+    """Add a guard that Dynamo lacks: code compiled with denormals flushed loses tiny constants."""
     # Dynamo imports Triton, which looking up a stored kernel's key must not.
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import GlobalStateSource
@@ -99,12 +98,12 @@ def guard_flushed_denormals() -> None:
 
 
 def operator_namespaces() -> tuple[ModuleType | type, ...]:
-    """Beside `torch` itself, where tracing finds the functions that it calls on tensors."""
+    """List where, beside `torch` itself, tracing finds the functions that it calls on tensors."""
     public = torch.Tensor, torch.nn.functional, torch.functional, torch.linalg, torch.special
     return *public, torch.fft, torch._VF, torch._C._nn
 
 
 @functools.cache
 def operator_function_names() -> frozenset[str]:
-    """The functions in `torch` that are ops, unlike `torch.load`."""
+    """Name the functions in `torch` that are ops, unlike `torch.load`."""
     return frozenset({*dir(torch._C._VariableFunctions), *torch.functional.__all__})

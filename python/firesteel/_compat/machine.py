@@ -11,7 +11,7 @@ import torch
 
 
 def instruction_set() -> str:
-    """The vector instructions that eager uses here, so `ATEN_CPU_CAPABILITY` holds for both."""
+    """Name the vector instructions that eager uses, so `ATEN_CPU_CAPABILITY` holds for both."""
     machine = platform.machine()
     if machine == "x86_64":
         capability = torch.backends.cpu.get_cpu_capability().lower()
@@ -20,7 +20,7 @@ def instruction_set() -> str:
 
 
 def fingerprint(device_types: Collection[str]) -> dict[str, str]:
-    """The processors and code generators that serve these devices, by name."""
+    """Name the processors and code generators that serve these devices."""
     parts = {"instruction_set": instruction_set()}
     if "cpu" in device_types:
         import llvmlite  # The package alone, which does not load LLVM.
@@ -37,7 +37,7 @@ def fingerprint(device_types: Collection[str]) -> dict[str, str]:
 
 @functools.cache
 def _triton_build() -> str:
-    """Tells Tritons apart without importing one, whatever its distribution is called."""
+    """Tell Tritons apart without importing one, whatever its distribution is called."""
     spec = importlib.util.find_spec("triton")
     if spec is None or spec.origin is None:
         return "no triton"

@@ -24,20 +24,22 @@ def _torch() -> ctypes.CDLL:
 
 @functools.cache
 def address_of(name: str) -> int | None:
-    """Of the function that torch itself calls, which a preloaded library may have replaced."""
+    """Find the function that torch itself calls, which a preloaded library may have replaced."""
     function = getattr(ctypes.CDLL(None), name, None) or getattr(_torch(), name, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
 def advise_huge_pages(address: int, length: int) -> None:
-    """It is only advice, so a system that refuses it is no error."""
+    """Ask for huge pages under this memory. A system that refuses is no error."""
     _torch().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 @functools.cache
 def direct_data_pointers() -> tuple[int, int, list[type]] | None:
-    """A C function that reads a data pointer, where a Python tensor holds that function's argument,
-    and the types that may skip `data_ptr()` for it. None if tensors are laid out otherwise."""
+    """Find how to read a data pointer without Python. None if tensors are laid out otherwise.
+
+    Returns a C function, where a Python tensor holds its argument, and the types that may use it.
+    """
     read, offset = address_of("aoti_torch_get_data_ptr"), object.__basicsize__
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         probe = torch.empty(0, device="cpu")

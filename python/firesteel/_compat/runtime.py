@@ -23,7 +23,7 @@ def is_profiling() -> bool:
 
 
 def backward_keeps_graph() -> bool:
-    """While backward runs: whether it was asked to retain the graph."""
+    """Whether the backward that is running was asked to retain the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 

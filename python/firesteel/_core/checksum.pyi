@@ -1,4 +1,4 @@
 __all__ = ["checksum"]
 
 def checksum(memory: memoryview) -> int:
-    """A 128-bit hash of contiguous bytes."""
+    """Hash contiguous bytes to 128 bits."""

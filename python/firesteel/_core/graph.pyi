@@ -1,12 +1,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
+from torch.fx import Node
+
 __all__ = ["EditTracker", "Table", "Wiring", "copy_forward_origins", "read_nodes", "seq_nr_owners"]
 
 def seq_nr_owners(seq_nrs: Sequence[int | None], backward: bytes) -> list[int | None]: ...
-def copy_forward_origins(nodes: Iterable[Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]: ...
+def copy_forward_origins(
+    nodes: Iterable[Node],
+) -> list[tuple[dict[str, Any], dict[str, Any]]]: ...
 def read_nodes(
-    node_type: type, leaves: dict[Any, int], first_row_value: int, rows: list[Any]
+    node_type: type, leaves: dict[Node, int], first_row_value: int, rows: list[Node]
 ) -> tuple[list[int], list[int], list[int], list[int]]:
     """Flatten FX nodes into `(calls, examples, offsets, operands)`.
 
@@ -31,10 +35,10 @@ class Table:
         results: Sequence[int],
     ) -> Table: ...
     def first_reads(self) -> list[int]:
-        """For each value, the first row that reads it, or the number of rows."""
+        """Find for each value the first row that reads it, or the number of rows."""
 
     def read_until(self) -> list[int]:
-        """For each value, one past the last row that reads it, or 0."""
+        """Find for each value one past the last row that reads it, or 0."""
 
     def find_repeats(
         self,
@@ -43,7 +47,7 @@ class Table:
         pinned: Sequence[int],
         together: Sequence[tuple[int, int]],
     ) -> list[tuple[int, int]]:
-        """The start and end of each stretch of rows that hashes like another and can be cut out.
+        """Find the start and end of each run of rows that hashes like another and can be cut out.
 
         `kinds` says for each label whether it is pointwise (0), a view (1), a reduction (2), a
         library call (3) or a call of a subgraph (4). Leaves with different `tints` hash
@@ -54,7 +58,7 @@ class Table:
         """
 
     def piece(self, start: int, end: int) -> tuple[list[int], list[int], list[int], bytes]:
-        """`(inputs, feeds, results, wiring)` of these rows.
+        """Describe these rows as `(inputs, feeds, results, wiring)`.
 
         `inputs` are the values read from outside, in order of first use. `feeds` are the rows that
         later rows read and `results` those that the graph returns, both counted from `start`.
@@ -64,9 +68,9 @@ class Table:
 @final
 class EditTracker:
     def __new__(cls) -> EditTracker: ...
-    def scan(self, nodes: Iterable[Any]) -> list[list[Any]]: ...
-    def position(self, node: Any) -> int: ...
-    def accept(self, node: Any) -> None: ...
+    def scan(self, nodes: Iterable[Node]) -> list[list[Node]]: ...
+    def position(self, node: Node) -> int: ...
+    def accept(self, node: Node) -> None: ...
 
 @final
 class Wiring:
@@ -78,4 +82,4 @@ class Wiring:
 
     def operands(self, row: int) -> list[int]: ...
     def needed(self, results: Sequence[int]) -> tuple[list[int], int]:
-        """The rows that `results` need, and a 128-bit hash of their labels and wiring."""
+        """Find the rows that `results` need, and a 128-bit hash of their labels and wiring."""

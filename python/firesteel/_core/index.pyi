@@ -35,7 +35,10 @@ _Index: TypeAlias = int | Expr
 
 @final
 class Expr:
-    """Immutable, hash-consed and picklable. `==` compares structure; `str` is Python syntax."""
+    """An index that is no constant. It is immutable, hash-consed and picklable.
+
+    `==` compares structure, and `str` is Python syntax.
+    """
 
     @property
     def kind(self) -> Literal["var", "symbol", "add", "mul", "floordiv", "mod", "min", "max"]: ...
@@ -44,10 +47,10 @@ class Expr:
         """The operands: two or more for add and mul, none for a var or a symbol, else two."""
     @property
     def name(self) -> str:
-        """Of a var or a symbol."""
+        """The name of a var or a symbol."""
     @property
     def extent(self) -> _Index:
-        """Of a var."""
+        """The number of values that a var takes."""
     def __add__(self, other: _Index, /) -> _Index: ...
     def __radd__(self, other: _Index, /) -> _Index: ...
     def __sub__(self, other: _Index, /) -> _Index: ...
@@ -61,15 +64,15 @@ class Expr:
     def __neg__(self) -> _Index: ...
 
 def symbol(name: str, low: int | None = None, high: int | None = None) -> Expr:
-    """A size known at launch, within inclusive bounds."""
+    """Make a size that is known at launch, within inclusive bounds."""
 
 def var(name: str, extent: _Index) -> Expr:
-    """A variable in `range(extent)`. Name and extent identify it; the extent holds no var."""
+    """Make a variable in `range(extent)`. Name and extent identify it; the extent holds no var."""
 
 def minimum(a: _Index, b: _Index) -> _Index: ...
 def maximum(a: _Index, b: _Index) -> _Index: ...
 def dot(coordinates: Sequence[_Index], strides: Sequence[_Index], offset: _Index = 0) -> _Index:
-    """`offset` plus the sum of the products."""
+    """Add to `offset` the product of each coordinate and its stride."""
 
 def substitute(index: _Index, mapping: Mapping[Expr, _Index]) -> _Index:
     """Replace vars and symbols, all at once, symbols inside extents too."""
@@ -77,20 +80,20 @@ def substitute(index: _Index, mapping: Mapping[Expr, _Index]) -> _Index:
 def evaluate(index: _Index, values: Mapping[str, int]) -> int: ...
 def variables(index: _Index) -> frozenset[Expr]: ...
 def symbols(index: _Index) -> frozenset[Expr]:
-    """The symbols needed to evaluate it, so not those that only bound a var."""
+    """Find the symbols needed to evaluate it, so not those that only bound a var."""
 
 def bounds(index: _Index) -> tuple[int | None, int | None]:
-    """Inclusive; `None` where there is no bound within 64 bits."""
+    """Find inclusive bounds of its value, with `None` where there is none within 64 bits."""
 
 def node_count(index: _Index) -> int:
-    """Its terms and factors when written out. Each substitution into itself may multiply this."""
+    """Count its terms and factors when written out. Substitution into itself may multiply this."""
 
 def proves_le(a: _Index, b: _Index) -> bool:
     """Whether `a <= b` is certain. Using a var implies that its extent is at least 1."""
 
 def proves_divisible(index: _Index, divisor: _Index) -> bool: ...
 def stride(index: _Index, var: Expr) -> _Index | None:
-    """The var-free `s` with `index == s * var + (terms without var)`: 0 if absent, else `None`."""
+    """Find the var-free `s` with `index == s * var + (terms without var)`, or else `None`."""
 
 def merge_dims(
     variables: Sequence[Expr], indices: Sequence[_Index]

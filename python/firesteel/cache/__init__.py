@@ -11,7 +11,7 @@ __all__ = ["Store", "Usage", "open_store"]
 
 
 def open_store() -> Store:
-    """The cache in `FIRESTEEL_CACHE_DIR`, or else in the user's cache folder."""
+    """Open the cache in `FIRESTEEL_CACHE_DIR`, or else in the user's cache folder."""
     return _store_in(_folder(), os.environ.get("FIRESTEEL_CACHE_GROUP"))
 
 
@@ -30,5 +30,5 @@ def _folder() -> Path | None:
 
 @functools.cache
 def _store_in(folder: Path | None, group: str | None) -> Store:
-    """One for each folder, so that a process warns about a folder once."""
+    """Make one store for each folder, so that a process warns about a folder once."""
     return Store(folder, Trust(group))

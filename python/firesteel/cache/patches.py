@@ -17,7 +17,7 @@ from ..user_code.code_hash import code_hash
 
 
 def patches_digest() -> str | None:
-    """The same in every process with the same patches. None if one cannot be told from others."""
+    """Describe the patches alike in every process. None if one cannot be told from others."""
     if replaced_kernels():
         return None
     names = operator_function_names()
@@ -31,7 +31,7 @@ def patches_digest() -> str | None:
 
 
 def _unusual(members: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """The functions that are not torch's own under their own name."""
+    """Find the functions that are not torch's own under their own name."""
     for name, value in list(members.items()):
         if type(value) is BuiltinFunctionType:
             if value.__name__ != name:
@@ -66,6 +66,6 @@ def _describe(value: object) -> str | None:
 
 
 def _defaults(members: Mapping[str, object]) -> list[object]:
-    """A graph leaves out the arguments that its calls left out."""
+    """List the functions' defaults, since a graph leaves out what its calls left out."""
     functions = [x for x in list(members.values()) if type(x) is FunctionType and _is_pinned(x)]
     return [x for f in functions for x in f.__defaults__ or () if isinstance(x, int | float | str)]

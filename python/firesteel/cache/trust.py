@@ -17,7 +17,7 @@ class Untrusted(OSError):
 
 @dataclass(frozen=True, slots=True)
 class Trust:
-    """This user, root, and the members of `group`, which is a name or a number."""
+    """Who may write the cache: this user, root, and the members of `group`, a name or a number."""
 
     group: str | None = None
 
@@ -27,7 +27,7 @@ class Trust:
 
     @contextmanager
     def folder(self, root: Path, name: str, create: bool = False) -> Iterator[int]:
-        """A descriptor of `root / name`. What is done through it is done in the checked folder."""
+        """Check and open `root / name`. What is done through the descriptor is done in it."""
         if create:
             root.parent.mkdir(parents=True, exist_ok=True)
             self._make_folder(root, None)
@@ -45,7 +45,7 @@ class Trust:
 
     @contextmanager
     def file(self, path: Path, folder: int) -> Iterator[int]:
-        """A descriptor for reading a file of a checked folder."""
+        """Check a file of a checked folder, and open it for reading."""
         with self._checked(path, folder, stat.S_IFREG) as file:
             yield file
 
@@ -82,7 +82,7 @@ class Trust:
             raise Untrusted(path, "can be written by its group")
 
     def _group_id(self) -> int:
-        """-1 if there is none."""
+        """Look up the group's number, which is -1 if there is no group."""
         if not self.group:
             return -1
         try:

@@ -8,7 +8,7 @@ from ..cache import Usage, open_store
 
 
 def run(action: str) -> int:
-    """Returns the exit status."""
+    """Show or empty the cache, and return the exit status."""
     store = open_store()
     try:
         if action == "info":

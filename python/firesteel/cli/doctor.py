@@ -18,7 +18,7 @@ _NEED_TORCH = ("CPU", "threads", "compile")
 
 
 def run() -> int:
-    """Returns the exit status: 1 if anything is wrong."""
+    """Print each check's finding, and return the exit status: 1 if anything is wrong."""
     checks: dict[str, Callable[[], str]] = {
         "firesteel": _firesteel,
         "Python": platform.python_version,

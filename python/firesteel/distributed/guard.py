@@ -13,7 +13,7 @@ from ..user_code.frames import is_users_file
 def explicit_redistribution(
     enable: bool = True, strict: bool = False, mode: Literal["raise", "warn"] = "raise"
 ) -> AbstractContextManager[None]:
-    """A context in which an op that has to redistribute its inputs raises or warns.
+    """Within this context, raise or warn when an op has to redistribute its inputs.
 
     Only moves that communicate count, unless `strict`. Calls to `redistribute` always pass. The
     innermost guard of the thread decides, so `enable=False` exempts a region.

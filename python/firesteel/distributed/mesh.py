@@ -14,7 +14,7 @@ from .splits import as_size, splits_of
 def gather_global_shape(
     local_shape: int | Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> torch.Size:
-    """The global shape from shards that may be uneven. Every rank of the 1-D mesh must call it."""
+    """Add up the shapes of shards that may be uneven. Every rank of the 1-D mesh must call it."""
     if mesh.ndim != 1 or len(placements) != 1:
         raise ValueError(
             "gather_global_shape needs a 1-D mesh and one placement, "
@@ -48,7 +48,7 @@ def gather_global_shape(
 
 
 def find_mesh(op: object, args: Sequence[object]) -> DeviceMesh:
-    """The mesh of the first argument that is a DTensor, or a list that starts with one."""
+    """Find the mesh of the first argument that is a DTensor, or a list that starts with one."""
     for arg in args:
         first = arg[0] if isinstance(arg, (list, tuple)) and arg else arg
         if isinstance(first, (DTensor, DTensorSpec)):

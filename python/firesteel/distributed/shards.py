@@ -16,7 +16,7 @@ def local_shape_and_offset(
     coordinate: Sequence[int] | None,
     placements: Sequence[Placement],
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The unpadded shape of the rank at `coordinate`, and its first global index in each dim.
+    """Compute the unpadded shape of the rank at `coordinate`, and its first index in each dim.
 
     An empty piece has the global size as its offset. A rank outside the mesh, whose coordinate is
     None, gets `(0,)` and `()`.
@@ -40,7 +40,7 @@ def local_runs(
     coordinate: Sequence[int] | None,
     placements: Sequence[Placement],
 ) -> tuple[tuple[range, ...], ...]:
-    """For each dim, the global indices that the rank holds, in order, as ranges that do not touch.
+    """List for each dim the global indices that the rank holds, as ranges that do not touch.
 
     Only a strided shard gives a dim more than one. A rank outside the mesh gets `()`.
     """
@@ -69,7 +69,7 @@ def _pieces_by_dim(
     coordinate: Sequence[int] | None,
     placements: Sequence[Placement],
 ) -> list[tuple[int, list[Share]]] | None:
-    """For each dim, its local length and the pieces that led there."""
+    """Find for each dim its local length and the pieces that led there."""
     mesh = as_size(mesh_shape)
     splits = splits_of(len(shape), mesh, placements)
     if coordinate is None:

@@ -11,8 +11,8 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from .._compat.distributed.placements import StridedShard
 
 
-def as_size(*size: Any) -> torch.Size:
-    """A `torch.Size` from an int, several ints, a sequence, or a tuple holding one sequence."""
+def as_size(*size: object) -> torch.Size:
+    """Make a `torch.Size` from an int, several ints, a sequence, or a tuple of one sequence."""
     sizes: Sequence[Any] = size
     for _ in range(2):
         if len(sizes) == 1 and isinstance(sizes[0], Sequence):
@@ -60,7 +60,7 @@ class Share:
         return self.whole_groups * self.of_group[1] + self.of_rest[1]
 
     def runs(self, start: int, length: int) -> Iterator[tuple[int, int]]:
-        """Where a run of this piece's positions lay before the split, as (start, length) pairs."""
+        """Find where a run of its positions lay before the split, as (start, length) pairs."""
         first, kept = self.of_group
         if kept == self.group:  # nothing of a whole group is dropped, so they form one run
             kept *= self.whole_groups
@@ -75,8 +75,10 @@ class Share:
             yield self.whole_groups * self.group + self.of_rest[0] + start - in_groups, stop - start
 
 
-def splits_of(ndim: int, mesh_shape: Any, placements: Sequence[Placement]) -> list[Split]:
-    """The placements that shard, in the order in which they apply."""
+def splits_of(
+    ndim: int, mesh_shape: int | Sequence[int], placements: Sequence[Placement]
+) -> list[Split]:
+    """Check the placements, and list those that shard in the order in which they apply."""
     mesh = as_size(mesh_shape)
     if 0 in mesh:
         raise ValueError(f"The mesh {tuple(mesh)} has no ranks.")

@@ -15,7 +15,7 @@ def global_shape_and_stride(
     mesh_shape: int | Sequence[int],
     placements: Sequence[Placement],
 ) -> Layout:
-    """The layout of the tensor of which every rank holds a shard like this one."""
+    """Compute the layout of the tensor of which every rank holds a shard like this one."""
     shape, stride = _checked(local_shape, local_stride)
     # Of two dims with one stride, one has size 1, and that one is inside the other.
     inside_out = sorted(range(len(shape)), key=lambda d: (stride[d], shape[d] > 1, -d))
@@ -33,7 +33,7 @@ def local_shape_and_stride(
     mesh_shape: int | Sequence[int],
     placements: Sequence[Placement],
 ) -> Layout:
-    """The layout of every rank's shard. The shards must be even."""
+    """Compute the layout of every rank's shard. The shards must be even."""
     shape, stride = _checked(global_shape, global_stride)
     for split in splits_of(len(shape), mesh_shape, placements):
         length = shape[split.dim]
@@ -50,7 +50,7 @@ def local_shape_and_stride(
 
 
 def local_stride(global_stride: Sequence[int], local_shape: int | Sequence[int]) -> tuple[int, ...]:
-    """The strides of a dense shard, even or not, whose dims are in the global tensor's order."""
+    """Compute the strides of a dense shard, even or not, in the global tensor's order of dims."""
     shape, outer_stride = _checked(local_shape, global_stride)
     stride = [0] * len(shape)
     step = 1

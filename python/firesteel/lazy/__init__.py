@@ -22,7 +22,7 @@ __all__ = [
 
 
 def metrics(reset: bool = False) -> state.Metrics:
-    """What all threads have recorded, run eagerly, compiled and executed. It runs nothing."""
+    """Count what all threads have recorded, run eagerly, compiled and executed. It runs nothing."""
     with state.lock:
         found, zero = copy.deepcopy(state.counts), state.Metrics()
         for field in fields(zero) if reset else ():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast, overload
 
 import torch
 from torch import nn
@@ -17,11 +17,15 @@ from .shapes import can_be_lazy
 from .tensor import LazyTensor, wrap
 from .trace import Cell
 
-_Convertible = TypeVar("_Convertible", bound=torch.Tensor | nn.Module)
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
-def to_lazy(value: _Convertible) -> _Convertible:
-    """A lazy copy of a tensor, or the same module with its parameters and buffers made lazy.
+@overload
+def to_lazy(value: torch.Tensor) -> torch.Tensor: ...
+@overload
+def to_lazy(value: _Module) -> _Module: ...
+def to_lazy(value: torch.Tensor | nn.Module) -> torch.Tensor | nn.Module:
+    """Make a lazy copy of a tensor, or make a module's parameters and buffers lazy in place.
 
     A leaf gives a new leaf. Gradients flow back through the copy of any other tensor.
     """
@@ -30,38 +34,40 @@ def to_lazy(value: _Convertible) -> _Convertible:
     _require_tensor(value, "to_lazy")
     if isinstance(value, LazyTensor):
         return value
-    result: Any = lazy_copies([value])[0] if value.is_leaf else _ToLazy.apply(value)
+    result = lazy_copies([value])[0] if value.is_leaf else _ToLazy.apply(value)
     hold(result)
     return result
 
 
-def materialize(value: _Convertible) -> _Convertible:
-    """A plain, detached copy of a lazy tensor, or the same module with plain tensors again."""
+@overload
+def materialize(value: torch.Tensor) -> torch.Tensor: ...
+@overload
+def materialize(value: _Module) -> _Module: ...
+def materialize(value: torch.Tensor | nn.Module) -> torch.Tensor | nn.Module:
+    """Make a plain, detached copy of a lazy tensor, or give a module plain tensors again."""
     if isinstance(value, nn.Module):
         return _convert(value, True, _plain_copies)
     _require_tensor(value, "materialize")
-    tensor: Any = value
-    result: Any = real(tensor._alias).clone() if isinstance(tensor, LazyTensor) else value
-    return result
+    return real(value._alias).clone() if isinstance(value, LazyTensor) else value
 
 
-def _require_tensor(value: Any, function: str) -> None:
+def _require_tensor(value: object, function: str) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{function} takes a tensor or a module, not a {type(value).__name__}.")
 
 
 class _ToLazy(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def forward(context: object, tensor: torch.Tensor) -> torch.Tensor:
         return lazy_copies([tensor.detach()])[0]
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(context: object, gradient: torch.Tensor) -> torch.Tensor:
         return materialize(gradient)
 
 
 def lazy_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Leaves that share memory with each other as the given tensors do."""
+    """Copy tensors to lazy leaves, which share memory with each other as the given ones do."""
     for tensor in tensors:
         if type(tensor) not in (torch.Tensor, nn.Parameter) or not can_be_lazy(tensor):
             kind = f"{tensor.layout} {type(tensor).__name__} of {tensor.dtype} on {tensor.device}"
@@ -80,7 +86,8 @@ def lazy_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [wrap(alias_of(tensor)).requires_grad_(tensor.requires_grad) for tensor in tensors]
 
 
-def _plain_copies(tensors: Sequence[Any]) -> list[torch.Tensor]:
+def _plain_copies(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    tensors = cast(Sequence[LazyTensor], given)
     cells = dict.fromkeys(tensor._alias.cell for tensor in tensors)
     storages = {cell: data_of(cell).untyped_storage().clone() for cell in cells}
     return [
@@ -89,8 +96,13 @@ def _plain_copies(tensors: Sequence[Any]) -> list[torch.Tensor]:
     ]
 
 
-def _convert(module: Any, lazy_now: bool, copy: Callable[[Any], list[torch.Tensor]]) -> Any:
-    """Each tensor stays the same object, so ties hold and an optimizer keeps its parameters."""
+def _convert(
+    module: nn.Module, lazy_now: bool, copy: Callable[[list[torch.Tensor]], list[torch.Tensor]]
+) -> nn.Module:
+    """Swap a module's tensors with their copies.
+
+    Each stays the same object, so ties hold and an optimizer keeps its parameters.
+    """
     tensors = {id(x): x for x in (*module.parameters(), *module.buffers())}.values()
     chosen = [x for x in tensors if isinstance(x, LazyTensor) == lazy_now]
     copies = dict(zip(map(id, chosen), copy(chosen)))

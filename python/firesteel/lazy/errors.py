@@ -10,4 +10,4 @@ class Rejected(Unrecordable):
 
 
 class ManifestError(ValueError):
-    """The message lists every problem, each with its file, line and entry."""
+    """A manifest is wrong. The message lists every problem with its file, line and entry."""

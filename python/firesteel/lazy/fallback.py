@@ -1,7 +1,5 @@
 """Running a call eagerly on the values of its lazy operands."""
 
-from typing import Any
-
 import torch
 
 from .._compat.ops.operators import operator_name, schema_of
@@ -10,17 +8,17 @@ from .._compat.tensors.examples import storage_of
 from ..pytree import tree_leaves, tree_map
 from .layout import layout_of
 from .memory import Alias, copied, data_of, owning, real
-from .shapes import can_be_lazy
+from .shapes import Args, Kwargs, can_be_lazy
 from .state import counts, lock
 from .tensor import LazyTensor, rebind, wrap, wrap_view
 
 _PACK = torch.ops.aten._pack_padded_sequence.default
 
 
-def rehearse(op: dispatch.OpOverload, args: Any, kwargs: Any) -> None:
-    """Raises what eager raises for tensors of these shapes, and runs nothing that is pending."""
+def rehearse(op: dispatch.OpOverload, args: Args, kwargs: Kwargs) -> None:
+    """Call the op on zeros of these shapes, to raise what eager raises. Nothing pending runs."""
 
-    def stand_in(value: Any) -> Any:
+    def stand_in(value: object) -> object:
         if isinstance(value, LazyTensor):
             return value._alias.layout.zeros()
         return value.clone() if isinstance(value, torch.Tensor) else value
@@ -30,7 +28,7 @@ def rehearse(op: dispatch.OpOverload, args: Any, kwargs: Any) -> None:
         op(*args, **kwargs)
 
 
-def fall_back(op: dispatch.OpOverload, args: Any, kwargs: Any, reason: str) -> Any:
+def fall_back(op: dispatch.OpOverload, args: Args, kwargs: Kwargs, reason: str) -> object:
     written = _written(op, args, kwargs)
     given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     with lock:
@@ -45,12 +43,12 @@ def fall_back(op: dispatch.OpOverload, args: Any, kwargs: Any, reason: str) -> A
     args, kwargs = tree_map(lambda value: reals.get(id(value), value), (args, kwargs))
     with dispatch.resolving_bits():
         returned = op(*args, **kwargs)
-    adopted = _Adopter(given, reals, written).adopt_all(returned)
+    adopted = tree_map(_Adopter(given, reals, written).adopt, returned)
     # Recurrent ops read the memory of a packed sequence's batch sizes without any dispatch.
     return (adopted[0], returned[1]) if op is _PACK else adopted
 
 
-def _written(op: dispatch.OpOverload, args: Any, kwargs: Any) -> list[LazyTensor]:
+def _written(op: dispatch.OpOverload, args: Args, kwargs: Kwargs) -> list[LazyTensor]:
     named = dict(zip((argument.name for argument in schema_of(op).arguments), args)) | kwargs
     values = [named.get(name) for name in dispatch.written_arguments(op)]
     return [x for x in tree_leaves(values) if isinstance(x, LazyTensor)]
@@ -70,7 +68,7 @@ class _Adopter:
             self._follow(tensor, reals[id(tensor)])
 
     def _follow(self, tensor: LazyTensor, now: torch.Tensor) -> None:
-        """The op may have resized the tensor, or pointed it at another storage."""
+        """Rebind a tensor that the op may have resized, or pointed at another storage."""
         owner, layout = self._owners.get(storage_of(now)), layout_of(now)
         if owner is None:
             rebind(tensor, copied(now, keep_gaps=True))
@@ -84,10 +82,7 @@ class _Adopter:
             cell.layout, cell.contents = grown.layout, grown.layout.over(now.untyped_storage())
         rebind(tensor, Alias(cell, layout))
 
-    def adopt_all(self, returned: Any) -> Any:
-        return tree_map(self._adopt, returned)
-
-    def _adopt(self, value: Any) -> Any:
+    def adopt(self, value: object) -> object:
         if id(value) in self._written:
             return self._written[id(value)]
         if type(value) is not torch.Tensor or not can_be_lazy(value):

@@ -3,15 +3,16 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from .._compat.tensors import dispatch
 from . import nodes, scalars
 from .layout import LazyLayout
-from .shapes import Results, infer, on_meta
+from .shapes import Args, Kwargs, Results, infer, on_meta
 from .trace import Tape
 
 aten = torch.ops.aten
@@ -28,9 +29,9 @@ class _Term:
 def build_graph(
     trace: Tape, rows: Sequence[int], results: Sequence[int]
 ) -> tuple[fx.GraphModule, list[torch.Tensor]]:
-    """The graph, which takes the input rows in order, and an example of each input."""
+    """Build the graph, which takes the input rows in order, and an example of each input."""
     builder = _Builder()
-    terms = {row: builder.input(trace.nodes[row].layout) for row in rows if row in trace.inputs}
+    terms = {row: builder.input(trace.nodes[row]) for row in rows if row in trace.inputs}
     examples = [term.node.meta["val"] for term in terms.values()]
     for row in rows:
         if row not in terms:
@@ -47,12 +48,14 @@ class _Builder:
         self._inferred: dict[str, Results] = {}
         self._origin = ""
 
-    def input(self, layout: LazyLayout) -> _Term:
-        return self._term(self.graph.placeholder(f"input_{len(self.graph.nodes)}"), layout)
+    def input(self, node: nodes.Node) -> _Term:
+        assert isinstance(node, nodes.Primitive)
+        return self._term(self.graph.placeholder(f"input_{len(self.graph.nodes)}"), node.layout)
 
     def add(self, node: nodes.Node, operands: list[_Term]) -> _Term:
         if isinstance(node, nodes.OpNode):
             return self._add_op(node, operands)
+        assert isinstance(node, nodes.Primitive)
         first, layout = operands[0], node.layout
         if isinstance(node, nodes.Item):
             item = self.graph.call_function(operator.getitem, (first.node, node.position))
@@ -72,7 +75,7 @@ class _Builder:
         converts = node.scalar is not None and node.op not in scalars.SELECTIONS
         dtype = node.scalar.layout.dtype if node.scalar else None
 
-        def fill(value: Any) -> Any:
+        def fill(value: object) -> object:
             if not isinstance(value, LazyLayout | nodes.Number):
                 return value
             term = next(remaining)
@@ -84,7 +87,8 @@ class _Builder:
         kwargs = dict(zip(node.kwargs, nodes.substitute(tuple(node.kwargs.values()), fill)))
         if node.scalar is None:
             return self._call(node.op, args, kwargs, node.results)
-        result = scalars.FORMULAS[node.op](self._emit, *args, **kwargs)
+        result = cast(_Term, scalars.FORMULAS[node.op](self._emit, *args, **kwargs))
+        assert node.layout is not None
         is_new = all(result is not operand for operand in operands)
         return (
             result if is_new and result.layout is node.layout else self._cast(result, node.layout)
@@ -97,21 +101,22 @@ class _Builder:
         empty = self._call(aten.empty_strided.default, geometry, options, results)
         return self._call(aten.copy.default, (empty, source), {}, results)
 
-    def _emit(self, op: dispatch.OpOverload, *args: Any, **kwargs: Any) -> _Term:
+    def _emit(self, op: dispatch.OpOverload, *args: object, **kwargs: object) -> _Term:
         layouts = tuple(arg.layout if isinstance(arg, _Term) else arg for arg in args)
         key = repr((op, layouts, kwargs))
         if key not in self._inferred:
             self._inferred[key] = infer(op, layouts, kwargs)
         return self._call(op, args, kwargs, self._inferred[key])
 
-    def _call(self, op: Any, args: Any, kwargs: dict[str, Any], results: Results) -> _Term:
-        def unwrap(value: Any) -> Any:
+    def _call(self, op: dispatch.OpOverload, args: Args, kwargs: Kwargs, results: Results) -> _Term:
+        def unwrap(value: object) -> object:
             return value.node if isinstance(value, _Term) else value
 
-        keywords = dict(zip(kwargs, nodes.substitute(tuple(kwargs.values()), unwrap)))
-        node = self.graph.call_function(op, nodes.substitute(args, unwrap), keywords)
+        values = cast(tuple[Argument, ...], nodes.substitute((*args, *kwargs.values()), unwrap))
+        keywords = dict(zip(kwargs, values[len(args) :]))
+        node = self.graph.call_function(op, values[: len(args)], keywords)
         node.meta["stack_trace"] = self._origin
-        base = args[0].meta if results.are_views else None
+        base = cast(_Term, args[0]).meta if results.are_views else None
         if results.container is None:
             return self._term(node, results.values[0], base)
         metas = [_meta(x, base) if isinstance(x, LazyLayout) else None for x in results.values]
@@ -128,5 +133,5 @@ class _Builder:
 
 
 def _meta(layout: LazyLayout, base: torch.Tensor | None) -> torch.Tensor:
-    """Blocks are cut by what the examples show of who shares memory."""
+    """Make an example in its base's memory, since blocks are cut by who shares memory."""
     return on_meta(layout) if base is None else layout.over(base.untyped_storage())

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -11,7 +10,10 @@ from .._compat.tensors.dispatch import set_conj, set_neg
 
 
 class LazyLayout:
-    """Equal layouts are one object, so they compare and hash by identity."""
+    """A tensor's sizes, strides, offset, dtype and device.
+
+    Equal layouts are one object, so they compare and hash by identity.
+    """
 
     __slots__ = (
         *("__weakref__", "device", "dtype", "end", "is_conj", "is_dense", "is_neg", "offset"),
@@ -71,15 +73,16 @@ class LazyLayout:
         return tensor
 
 
-_LAYOUTS: weakref.WeakValueDictionary[tuple[Any, ...], LazyLayout] = weakref.WeakValueDictionary()
+_Facts = tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype, torch.device, bool, bool]
+_LAYOUTS: weakref.WeakValueDictionary[_Facts, LazyLayout] = weakref.WeakValueDictionary()
 
 
-def _interned(*facts: Any) -> LazyLayout:
+def _interned(*facts: *_Facts) -> LazyLayout:
     return _LAYOUTS.get(facts) or _LAYOUTS.setdefault(facts, LazyLayout(*facts))
 
 
 def layout_of(tensor: torch.Tensor) -> LazyLayout:
-    geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
     return _interned(*geometry, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 

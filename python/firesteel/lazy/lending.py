@@ -12,7 +12,7 @@ from .state import lock
 
 
 def lend(alias: Alias) -> torch.Tensor:
-    """A plain tensor that shares its memory with the lazy one for as long as it lives."""
+    """Make a plain tensor that shares its memory with the lazy one for as long as it lives."""
     cell = alias.cell
     with lock:
         contents = data_of(cell)
@@ -25,7 +25,7 @@ def lend(alias: Alias) -> torch.Tensor:
 
 
 def lend_address(alias: Alias) -> torch.Tensor:
-    """The same, and its memory stays where it is."""
+    """Lend the memory as `lend` does, and keep it at its address for good."""
     with lock:
         tensor = lend(alias)
         alias.cell.is_addressed = True

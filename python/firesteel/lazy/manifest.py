@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
@@ -32,8 +31,8 @@ _NAME = re.compile(r"(?:(\w+)::)?(\w+)(?:\.(\w+))?", re.ASCII)
 class Entry:
     op: OpOverload
     section: str
-    function: Callable[..., Any] | None
-    shape: Callable[..., Any] | None
+    function: Callable[..., object] | None
+    shape: Callable[..., object] | None
     # The file and line.
     place: str
 
@@ -41,7 +40,7 @@ class Entry:
 def read_manifest(
     path: str | os.PathLike[str], known: Mapping[OpOverload, Entry]
 ) -> dict[OpOverload, Entry]:
-    """Its entries, none of which may be among the `known`."""
+    """Read a manifest's entries, none of which may be among the `known`."""
     reader = _Reader(Path(path), known)
     reader.read()
     if reader.problems:
@@ -132,17 +131,17 @@ class _Reader:
         if parts is None:
             self._complain(node, f"{_text(node)!r} is not of the form namespace::op.overload")
             return None
-        packet: Any = getattr(getattr(torch.ops, parts[1] or "aten", None), parts[2], None)
+        packet = getattr(getattr(torch.ops, parts[1] or "aten", None), parts[2], None)
         op = getattr(packet, parts[3] or "default", None)
         if isinstance(op, OpOverload):
             return op
         if not optional:
-            overloads = ", ".join(packet.overloads()) if hasattr(packet, "overloads") else ""
+            overloads = ", ".join(getattr(packet, "overloads", list)())
             hint = f"its overloads are {overloads}" if overloads else "import what defines it first"
             self._complain(node, f"unknown op {_text(node)}; {hint}")
         return None
 
-    def _function(self, node: yaml.Node | None) -> Callable[..., Any] | None:
+    def _function(self, node: yaml.Node | None) -> Callable[..., object] | None:
         if node is None:
             return None
         name = _text(node)
@@ -154,10 +153,11 @@ class _Reader:
             self._complain(node, f"there is no function {name!r}; write it as module:function")
         return found
 
-    def _place(self, node: Any) -> str:
+    def _place(self, node: yaml.Node | yaml.Event) -> str:
+        assert node.start_mark is not None
         return f"{self._path}:{node.start_mark.line + 1}"
 
-    def _complain(self, node: Any, message: str) -> None:
+    def _complain(self, node: yaml.Node | yaml.Event, message: str) -> None:
         self.problems.append(f"{self._place(node)}: {message}")
 
 

@@ -1,7 +1,6 @@
 """Reading and writing through views, on storages whose contents never change."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -18,7 +17,9 @@ class Alias:
 
     __slots__ = ("basis", "cell", "is_reinterpreted", "layout", "row")
 
-    def __init__(self, cell: Cell, layout: LazyLayout, basis: Any = None, row: int = 0) -> None:
+    def __init__(
+        self, cell: Cell, layout: LazyLayout, basis: Pending | None = None, row: int = 0
+    ) -> None:
         self.cell, self.layout = cell, layout
         # `row` is its value for as long as the storage's is `basis`.
         self.basis, self.row = basis, row
@@ -37,7 +38,7 @@ def whole_of(cell: Cell, trace: Tape) -> Pending:
 
 
 def _snapshot(cell: Cell, trace: Tape) -> Pending:
-    """Lent memory may change before the trace runs."""
+    """Enter a copy of lent memory, which may change before the trace runs."""
     is_lent = cell.is_lent()
     if cell.snapshot is not None and cell.snapshot.trace is trace and not is_lent:
         return cell.snapshot
@@ -63,7 +64,7 @@ def read(alias: Alias, trace: Tape) -> int:
 
 
 def write(alias: Alias, trace: Tape, row: int, layout: LazyLayout, is_view: bool = False) -> None:
-    """`row` has this `layout`, which broadcasts and converts to the target's."""
+    """Record a write of `row`, whose `layout` broadcasts and converts to the target's."""
     cell, target = alias.cell, alias.layout
     if target is cell.layout:
         if is_view or layout is not target:
@@ -85,7 +86,7 @@ def _contiguous(layout: LazyLayout) -> LazyLayout:
 
 
 def data_of(cell: Cell) -> torch.Tensor:
-    """Its contents, computed if need be. Nobody may write to them unless they are its home."""
+    """Get a storage's contents, computed if need be. Only its home may be written to."""
     with lock:
         if type(cell.contents) is Pending:
             run(cell.contents.trace)
@@ -95,18 +96,18 @@ def data_of(cell: Cell) -> torch.Tensor:
 
 
 def frozen_data_of(cell: Cell) -> torch.Tensor:
-    """Contents that will never change."""
+    """Get a storage's contents as a tensor that will never change."""
     data = data_of(cell)
     return data if cell.home is None else cell.layout.over(data.untyped_storage().clone())
 
 
 def real(alias: Alias) -> torch.Tensor:
-    """A new plain tensor on the storage's contents."""
+    """Make a plain tensor on the storage's contents."""
     return alias.layout.over(data_of(alias.cell).untyped_storage())
 
 
 def owning(tensor: torch.Tensor) -> Alias:
-    """Takes over the storage of a plain tensor that nobody else holds."""
+    """Take over the storage of a plain tensor that nobody else holds."""
     layout, storage = layout_of(tensor), tensor.untyped_storage()
     fills_storage = layout.is_dense and layout.end * tensor.itemsize == storage.nbytes()
     if fills_storage and not (layout.is_conj or layout.is_neg):
@@ -116,7 +117,7 @@ def owning(tensor: torch.Tensor) -> Alias:
 
 
 def copied(tensor: torch.Tensor, keep_gaps: bool) -> Alias:
-    """A copy of a plain tensor, with its strides unless they leave gaps that need not be kept."""
+    """Copy a plain tensor, with its strides unless they leave gaps that need not be kept."""
     layout = layout_of(tensor)
     if layout.is_conj or layout.is_neg or not layout.end:
         with pristine_state():

@@ -6,7 +6,7 @@ node serves every call like it, and its shapes are inferred once.
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,14 +15,14 @@ import torch
 from .._compat.ops.operators import operator_name, schema_of
 from .._compat.tensors.dispatch import OpOverload
 from .layout import LazyLayout
-from .shapes import Results, infer
+from .shapes import Args, Kwargs, Results, infer
 
 
 class Node:
     def __init__(self, text: str, layout: LazyLayout | None) -> None:
         self.text = text
         # None for an op with several results, which `Item` nodes take apart.
-        self.layout: Any = layout
+        self.layout = layout
         self.label = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
     def __repr__(self) -> str:
@@ -37,6 +37,8 @@ class Node:
 
 class Primitive(Node):
     """A node with no ATen op."""
+
+    layout: LazyLayout
 
     def __init__(self, layout: LazyLayout, position: int = 0) -> None:
         super().__init__(f"{type(self).__name__.lower()}({position or ''}) -> {layout}", layout)
@@ -94,11 +96,9 @@ class OpNode(Node):
     operand_names: ClassVar[tuple[str, ...]]
     attribute_names: ClassVar[tuple[str, ...]]
     positional_names: ClassVar[tuple[str, ...]]
-    defaults: ClassVar[dict[str, Any]]
+    defaults: ClassVar[Kwargs]
 
-    def __init__(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], results: Results | None = None
-    ) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs, results: Results | None = None) -> None:
         self.args = substitute(args, lambda value: value)
         self.kwargs = dict(zip(kwargs, substitute(tuple(kwargs.values()), lambda value: value)))
         self.results = results = results or infer(self.op, self.args, self.kwargs)
@@ -116,8 +116,8 @@ class OpNode(Node):
         text = f"{operator_name(self.op)}({given}) -> {', '.join(map(repr, results.values))}"
         super().__init__(text, None if results.container else results.values[0])
 
-    def arguments(self) -> dict[str, Any]:
-        """The operands and then the attributes, with defaults filled in."""
+    def arguments(self) -> Kwargs:
+        """Name the operands and then the attributes, with defaults filled in."""
         given = self.defaults | dict(zip(self.positional_names, self.args)) | self.kwargs
         return {name: given[name] for name in (*self.operand_names, *self.attribute_names)}
 
@@ -153,8 +153,8 @@ def holds_tensors(kind: Any) -> bool:
     return isinstance(kind, torch.TensorType) or any(map(holds_tensors, kind.containedTypes()))
 
 
-def substitute(values: tuple[Any, ...], replace: Callable[[Any], Any]) -> tuple[Any, ...]:
-    """A copy of some arguments, with each value in them replaced in order."""
+def substitute(values: Args, replace: Callable[[object], object]) -> Args:
+    """Copy some arguments, with each value in them replaced in order."""
     return tuple(
         [replace(member) for member in value] if isinstance(value, list | tuple) else replace(value)
         for value in values

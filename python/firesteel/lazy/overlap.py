@@ -12,7 +12,10 @@ from .memory import Alias
 
 
 def require_apart(target: Alias, operands: Iterable[object], elementwise: bool) -> None:
-    """An `elementwise` op may read each element in the place where it writes it."""
+    """Refuse to record an op whose operands overlap its target.
+
+    An `elementwise` op may read each element in the place where it writes it.
+    """
     for operand in operands:
         if type(operand) is Alias and operand.cell is target.cell:
             is_in_step = elementwise and operand.layout is target.layout

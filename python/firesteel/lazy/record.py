@@ -2,7 +2,8 @@
 
 import math
 import traceback
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -12,10 +13,10 @@ from . import scalars
 from .errors import Rejected, Unrecordable
 from .layout import LazyLayout, scalar_layout
 from .memory import Alias, copied, read, whole_of, write
-from .nodes import Number, OpNode, Scalar, node_type, primitive, substitute
+from .nodes import Number, OpNode, Scalar, node_type, substitute
 from .overlap import require_apart
 from .run import current_trace
-from .shapes import can_be_lazy, infer
+from .shapes import Args, Kwargs, can_be_lazy, infer
 from .state import lock
 from .tensor import LazyTensor, rebind, wrap, wrap_view
 from .trace import Cell, Tape
@@ -26,8 +27,8 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HASHABLE = (str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NO_NAMES = frozenset[str]()
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+# What a call gives its node to read: a tensor, or a number that is not compiled in.
+_Source = Alias | float
 
 
 class OpRecorder:
@@ -40,53 +41,54 @@ class OpRecorder:
         self._is_pointwise = torch.Tag.pointwise in op.tags
         self._number_names = scalars.NAMES if op in scalars.FORMULAS else _NO_NAMES
         # None for a call whose numbers cannot be operands.
-        self._nodes: dict[Any, OpNode | None] = {}
+        self._nodes: dict[Args, OpNode | None] = {}
 
-    def record(self, args: Args, kwargs: Kwargs) -> Any:
+    def record(self, args: Args, kwargs: Kwargs) -> object:
         with lock:
             trace = current_trace()
             node, sources = self.find(trace, args, kwargs)
             row = push(trace, node, sources)
-            base = args[0] if node.gives_views else None
+            base = cast(LazyTensor, args[0]) if node.gives_views else None
             if node.layout is not None:
                 return _result(trace, row, node.layout, base)
-            results: Any = node.results
+            results = node.results
+            assert results.container is not None
             return results.container(
                 value if item is None else _result(trace, trace.push(item, (row,)), value, base)
                 for value, item in zip(results.values, node.items)
             )
 
-    def find(self, trace: Tape, args: Args, kwargs: Kwargs) -> tuple[OpNode, list[Any]]:
-        """The call's node, and the alias or number of each operand."""
+    def find(self, trace: Tape, args: Args, kwargs: Kwargs) -> tuple[OpNode, list[_Source]]:
+        """Find the call's node, and the alias or number of each operand."""
         names, values, keywords = self._positional_names, args, None
         if kwargs:
             names = keywords = (*names[: len(args)], *kwargs)
             values = (*args, *kwargs.values())
         for number_names in (self._number_names, _NO_NAMES):
-            sources: list[Any] = []
+            sources: list[_Source] = []
             key = _key(trace, names, values, number_names, sources, [keywords, trace.default_dtype])
             try:
                 node = self._nodes[key]
             except KeyError:
                 node = self._learn(key, names, values, len(args), number_names, sources)
-            if node is not None and (node.scalar is None or _all_fit(sources, node)):
+            if node is not None and (node.scalar is None or _all_fit(sources, node.scalar)):
                 return node, sources
         raise AssertionError("a call with constant numbers always has a node")
 
     def _learn(
         self,
-        key: Any,
+        key: Args,
         names: tuple[str, ...],
         values: Args,
         positional: int,
         number_names: frozenset[str],
-        sources: list[Any],
+        sources: list[_Source],
     ) -> OpNode | None:
-        def split(given: Any) -> tuple[Args, Kwargs]:
+        def split(given: Sequence[object]) -> tuple[Args, Kwargs]:
             return tuple(given[:positional]), dict(zip(names[positional:], given[positional:]))
 
         layouts = [source.layout for source in sources if type(source) is Alias]
-        numbers = [source for source in sources if type(source) is not Alias]
+        numbers = [source for source in sources if not isinstance(source, Alias)]
         remaining = iter(layouts)
         values = substitute(values, lambda x: next(remaining) if torch.is_tensor(x) else x)
         results = infer(self.op, *split(values))
@@ -98,7 +100,7 @@ class OpRecorder:
         elif dtype := scalars.compute_type(
             self.op, layouts[0].dtype, results.values[0].dtype, numbers
         ):
-            scalar: Any = primitive(Scalar, scalar_layout(dtype, results.values[0].device))
+            scalar = Scalar(scalar_layout(dtype, results.values[0].device))
             given = [
                 Number(type(x), scalar) if name in number_names and type(x) in (int, float) else x
                 for name, x in zip(names, values)
@@ -111,12 +113,12 @@ class OpRecorder:
         self._nodes[key] = node
         return node
 
-    def in_place(self, args: Args, kwargs: Kwargs) -> Any:
+    def in_place(self, args: Args, kwargs: Kwargs) -> object:
         target = writable(args[0])
         with lock:
             trace = current_trace()
             node, sources = self.find(trace, args, kwargs)
-            result, wanted = node.layout, target.layout
+            result, wanted = node.results.values[0], target.layout
             if result is not wanted and not (
                 result.shape == wanted.shape and torch.can_cast(result.dtype, wanted.dtype)
             ):
@@ -126,13 +128,13 @@ class OpRecorder:
             write(target, trace, push(trace, node, sources), result)
         return args[0]
 
-    def in_place_view(self, args: Args, kwargs: Kwargs) -> Any:
+    def in_place_view(self, args: Args, kwargs: Kwargs) -> object:
         if not isinstance(args[0], LazyTensor):
             raise Unrecordable("it writes to a plain tensor")
-        rebind(args[0], self.record(args, kwargs)._alias)
+        rebind(args[0], cast(LazyTensor, self.record(args, kwargs))._alias)
         return args[0]
 
-    def into(self, out_names: list[str], args: Args, kwargs: Kwargs) -> Any:
+    def into(self, out_names: list[str], args: Args, kwargs: Kwargs) -> object:
         outs = [kwargs[name] for name in out_names]
         targets = [writable(out) for out in outs]
         kwargs = {name: value for name, value in kwargs.items() if name not in out_names}
@@ -154,9 +156,14 @@ class OpRecorder:
 
 
 def _key(
-    trace: Tape, names: Any, values: Any, number_names: Any, sources: list[Any], key: list[Any]
+    trace: Tape,
+    names: Sequence[str],
+    values: Sequence[Any],
+    number_names: Collection[str],
+    sources: list[_Source],
+    key: list[object],
 ) -> Args:
-    """`key`, and what tells this call from others of its op. `sources` gains its operands."""
+    """Extend `key` with what tells this call from others of its op, and `sources` with operands."""
     for position, value in enumerate(values):
         kind = type(value)
         if kind is LazyTensor and not (alias := value._alias).is_reinterpreted:
@@ -174,24 +181,24 @@ def _key(
             # `==` would confuse True with 1 and 0.0 with -0.0, and never match a NaN.
             key.append((kind, repr(value)))
         elif isinstance(value, torch.Tensor):
-            sources.append(readable(value, trace))
-            key.append(sources[-1].layout)
+            sources.append(alias := readable(value, trace))
+            key.append(alias.layout)
         else:
             raise Unrecordable(f"it takes a {kind.__name__}")
     return tuple(key)
 
 
-def _all_fit(sources: list[Any], node: Any) -> bool:
-    """Eager decides for each op what becomes of a number that its type cannot hold."""
-    limit = scalars.LIMITS[node.scalar.layout.dtype]
+def _all_fit(sources: list[_Source], scalar: Scalar) -> bool:
+    """Whether the scalar's type holds each number. Eager decides for each op what else happens."""
+    limit = scalars.LIMITS[scalar.layout.dtype]
     for source in sources:
-        if type(source) is not Alias and limit < abs(source) < math.inf:
+        if not isinstance(source, Alias) and limit < abs(source) < math.inf:
             return False
     return True
 
 
 def readable(tensor: torch.Tensor, trace: Tape) -> Alias:
-    """A plain tensor is copied, since it may change before the trace runs."""
+    """Get an operand's alias. A plain tensor is copied, as it may change before the trace runs."""
     if isinstance(tensor, LazyTensor):
         if tensor._alias.is_reinterpreted:
             raise Unrecordable("an operand reinterprets memory")
@@ -202,7 +209,7 @@ def readable(tensor: torch.Tensor, trace: Tape) -> Alias:
     return copied(tensor, keep_gaps=False)
 
 
-def writable(tensor: Any) -> Alias:
+def writable(tensor: object) -> Alias:
     if not isinstance(tensor, LazyTensor):
         raise Unrecordable("it writes to a plain tensor")
     if tensor._alias.is_reinterpreted:
@@ -214,19 +221,20 @@ def writable(tensor: Any) -> Alias:
     return tensor._alias
 
 
-def push(trace: Tape, node: Any, sources: list[Any]) -> int:
+def push(trace: Tape, node: OpNode, sources: list[_Source]) -> int:
     operands = []
     for source in sources:
-        if type(source) is not Alias:
+        if not isinstance(source, Alias):
+            assert node.scalar is not None
             operands.append(trace.push_input(node.scalar, source))
-        elif source.basis is source.cell.contents and source.basis.trace is trace:
+        elif (basis := source.basis) and basis is source.cell.contents and basis.trace is trace:
             operands.append(source.row)
         else:
             operands.append(read(source, trace))
     return trace.push(node, operands)
 
 
-def _result(trace: Tape, row: int, layout: LazyLayout, base: Any) -> LazyTensor:
+def _result(trace: Tape, row: int, layout: LazyLayout, base: LazyTensor | None) -> LazyTensor:
     if base is None:
         cell = Cell(layout)
         trace.assign(cell, row)

@@ -1,9 +1,9 @@
 """The functions that the built-in manifest names."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._compat.ops.operators import schema_of
 from .._compat.tensors.dispatch import OpOverload
@@ -19,11 +19,11 @@ from .tensor import LazyTensor, rebind, wrap, wrap_view
 aten = torch.ops.aten
 
 
-def item(op: OpOverload, tensor: LazyTensor) -> Any:
+def item(op: OpOverload, tensor: LazyTensor) -> complex:
     return real(tensor._alias).item()
 
 
-def same_size(op: OpOverload, first: torch.Tensor, second: torch.Tensor) -> bool:
+def same_size(op: OpOverload, first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape
 
 
@@ -36,9 +36,13 @@ def unchanged(op: OpOverload, tensor: LazyTensor) -> LazyTensor:
 
 
 def as_strided(
-    op: OpOverload, tensor: LazyTensor, size: Any, stride: Any, storage_offset: int | None = None
+    op: OpOverload,
+    tensor: LazyTensor,
+    size: list[int],
+    stride: list[int],
+    storage_offset: int | None = None,
 ) -> LazyTensor:
-    """It may reach past its operand, into the rest of the storage."""
+    """Make a view that may reach past its operand, into the rest of the storage."""
     alias = tensor._alias
     offset = alias.layout.offset if storage_offset is None else storage_offset
     if alias.is_reinterpreted or len(size) != len(stride) or min((offset, *size, *stride)) < 0:
@@ -52,9 +56,11 @@ def as_strided(
     return tensor
 
 
-def copy(op: OpOverload, tensor: Any, source: Any, non_blocking: bool = False) -> Any:
+def copy(
+    op: OpOverload, tensor: Tensor, source: Tensor | float, non_blocking: bool = False
+) -> Tensor:
     target = writable(tensor)
-    if not isinstance(source, torch.Tensor):
+    if not isinstance(source, Tensor):
         return tensor.fill_(source)
     shape = target.layout.shape
     pairs = zip(reversed(source.shape), reversed(shape))
@@ -71,19 +77,25 @@ def copy(op: OpOverload, tensor: Any, source: Any, non_blocking: bool = False) -
 
 def index_put(
     op: OpOverload,
-    x: Any,
-    indices: Any,
-    values: Any,
+    x: Tensor,
+    indices: list[Tensor | None],
+    values: Tensor,
     accumulate: bool = False,
     unsafe: bool = False,
-) -> Any:
+) -> Tensor:
     return aten.index_put_.default(x, indices, values, accumulate)
 
 
 def batch_norm(
-    op: OpOverload, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any
-) -> Any:
-    """In training it updates the running statistics, which a node cannot do."""
+    op: OpOverload,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *settings: float,
+) -> tuple[Tensor, ...]:
+    """Record a functional batch norm, then the writes to its running statistics."""
     training, momentum, eps = settings
     if mean is None and variance is None and training:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, *settings)
@@ -101,8 +113,8 @@ def batch_norm(
     return tuple(results)
 
 
-def draw_like(op: OpOverload, tensor: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-    """Random numbers that depend on no values are drawn at once, so they are eager's."""
+def draw_like(op: OpOverload, tensor: LazyTensor, *args: object, **kwargs: object) -> Tensor:
+    """Draw random numbers that depend on no values at once, so that they are eager's."""
     layout = tensor._alias.layout
     blank = torch.empty_strided(
         layout.shape, layout.strides, dtype=layout.dtype, device=layout.device
@@ -110,12 +122,12 @@ def draw_like(op: OpOverload, tensor: LazyTensor, *args: Any, **kwargs: Any) -> 
     return _held(op(blank, *args, **kwargs))
 
 
-def draw_into(op: OpOverload, tensor: LazyTensor, *args: Any, **kwargs: Any) -> Any:
+def draw_into(op: OpOverload, tensor: LazyTensor, *args: object, **kwargs: object) -> Tensor:
     writable(tensor)
     return tensor.copy_(draw_like(op, tensor, *args, **kwargs))
 
 
-def dropout(op: OpOverload, x: LazyTensor, p: float, train: bool | None) -> Any:
+def dropout(op: OpOverload, x: LazyTensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if not x.is_floating_point():
         raise Unrecordable("its operand is not a float")
     mask = _held(op(x._alias.layout.zeros(), p, train)[1])
@@ -123,7 +135,7 @@ def dropout(op: OpOverload, x: LazyTensor, p: float, train: bool | None) -> Any:
     return x * mask * scale, mask
 
 
-def _held(drawn: torch.Tensor) -> LazyTensor:
+def _held(drawn: Tensor) -> LazyTensor:
     hold(drawn)
     return wrap(owning(drawn))
 
@@ -132,12 +144,14 @@ def _held(drawn: torch.Tensor) -> LazyTensor:
 _MEMBER_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
-def each_member(op: OpOverload, tensors: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    """A `_foreach` op, as the plain op on each member."""
+def each_member(
+    op: OpOverload, tensors: Sequence[Tensor], *args: object, **kwargs: object
+) -> list[Tensor] | None:
+    """Record a `_foreach` op as the plain op on each member."""
     name = schema_of(op).name.removeprefix("aten::_foreach_")
     stem = name.removesuffix("_")
     method = name.replace(stem, _MEMBER_NAMES.get(stem, stem))
-    if stem in ("addcmul", "addcdiv") and isinstance(args[-1], torch.Tensor):
+    if stem in ("addcmul", "addcdiv") and isinstance(args[-1], Tensor):
         args = (*args[:-1], args[-1].tolist())
     if not tensors or any(isinstance(x, list) and len(x) != len(tensors) for x in args):
         raise Rejected("its lists differ in length")
@@ -154,13 +168,17 @@ def each_member(op: OpOverload, tensors: Sequence[Any], *args: Any, **kwargs: An
     return results if name == stem else None
 
 
-def attention(record: Callable[..., Any], op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def attention(
+    record: Callable[..., object], op: OpOverload, *args: object, **kwargs: object
+) -> object:
     if (dict(zip(node_type(op).positional_names, args)) | kwargs).get("dropout_p"):
         raise Unrecordable("it draws random numbers")
     return record(*args, **kwargs)
 
 
-def conversion(record: Callable[..., Any], op: OpOverload, tensor: Any, **options: Any) -> Any:
+def conversion(
+    record: Callable[..., object], op: OpOverload, tensor: Tensor, **options: object
+) -> object:
     if options.get("pin_memory"):
         raise Unrecordable("it pins memory")
     # Nothing waits for a copy that would outlive the trace's run.

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,13 +15,14 @@ from .errors import Rejected, Unrecordable
 from .fallback import fall_back, rehearse
 from .manifest import Entry, read_manifest
 from .nodes import PRIMITIVES, node_type
-from .record import Args, Kwargs, OpRecorder
+from .record import OpRecorder
+from .shapes import Args, Kwargs
 from .state import counts, lock, thread
 from .tensor import LazyTensor
 
 BUILT_IN = Path(__file__).with_name("ops.yaml")
 
-Handler = Callable[[Args, Kwargs], Any]
+Handler = Callable[[Args, Kwargs], object]
 
 
 class Router:
@@ -41,7 +41,9 @@ class Router:
             self.entries |= entries
             self._routes.clear()
 
-    def route(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    def route(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         name, handler, is_counted = self._routes.get(id(op)) or self._find(op)
         kwargs, forced = kwargs or {}, thread.forced
         if forced is not None and (not forced or name in forced):
@@ -79,7 +81,7 @@ class Router:
         return functools.partial(_by_hand, function)
 
     def _variant(self, op: OpOverload) -> Handler | None:
-        """An in-place or `out=` op is recorded as the listed op with the same arguments."""
+        """Record an in-place or `out=` op as the listed op with the same arguments."""
         schema = schema_of(op)
         namespace, name = schema.name.split("::")
         outs = [argument.name for argument in schema.arguments if argument.is_out]
@@ -101,11 +103,11 @@ def _inputs(op: OpOverload) -> list[tuple[str, bool]]:
     return [(str(a.type), a.kwarg_only) for a in schema_of(op).arguments if not a.is_out]
 
 
-def _unlisted(args: Args, kwargs: Kwargs) -> Any:
+def _unlisted(args: Args, kwargs: Kwargs) -> object:
     raise Unrecordable("no manifest lists it")
 
 
-def _by_hand(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def _by_hand(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     was_nested, thread.is_nested = thread.is_nested, True
     try:
         return function(*args, **kwargs)
@@ -123,7 +125,7 @@ def load_manifest(path: str | os.PathLike[str]) -> None:
 
 
 def describe_nodes() -> str:
-    """Each node type on a line of its own, sorted."""
+    """List each node type on a line of its own, sorted."""
     entries = [entry for entry in router.entries.values() if entry.section != "handwritten"]
     lines = [node_type(entry.op).describe() for entry in entries]
     return "\n".join(sorted([*lines, *(f"primitive.{name}" for name in PRIMITIVES)]))
@@ -134,7 +136,7 @@ def force_fallback(*ops: OpOverload | str) -> Iterator[None]:
     """In this thread, run these ops eagerly, or all of them if none is given."""
     names = frozenset(op if isinstance(op, str) else operator_name(op) for op in ops)
     for name in names:
-        found: Any = torch.ops
+        found: object = torch.ops
         for part in name.split("."):
             found = getattr(found, part, None)
         if not isinstance(found, OpOverload):

@@ -6,46 +6,53 @@ eager computes in, which is how a number keeps its weak type.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from .._compat.tensors.dispatch import OpOverload
 
 aten = torch.ops.aten
-Emit = Callable[..., Any]
+# A value in the graph that is being written.
+_Term = TypeVar("_Term")
+# Adds a call of an op on such values to the graph.
+Emit = Callable[..., _Term]
 
 # The arguments that become operands when they are numbers.
 NAMES = frozenset({"self", "other", "alpha", "value", "weight", "min", "max", "fill_value"})
 
 
-def _times(emit: Emit, x: Any, factor: Any) -> Any:
+def _times(emit: Emit[_Term], x: _Term, factor: _Term | None) -> _Term:
     return x if factor is None else emit(aten.mul.Tensor, x, factor)
 
 
-def _sum(op: OpOverload, emit: Emit, a: Any, b: Any, alpha: Any = None) -> Any:
+def _sum(
+    op: OpOverload, emit: Emit[_Term], a: _Term, b: _Term, alpha: _Term | None = None
+) -> _Term:
     return emit(op, a, _times(emit, b, alpha))
 
 
-def _rsub(emit: Emit, a: Any, b: Any, alpha: Any = None) -> Any:
+def _rsub(emit: Emit[_Term], a: _Term, b: _Term, alpha: _Term | None = None) -> _Term:
     return _sum(aten.sub.Tensor, emit, b, a, alpha)
 
 
-def _scaled(op: OpOverload, emit: Emit, x: Any, a: Any, b: Any, value: Any = None) -> Any:
+def _scaled(
+    op: OpOverload, emit: Emit[_Term], x: _Term, a: _Term, b: _Term, value: _Term | None = None
+) -> _Term:
     return emit(op, x, _times(emit, a, value), b)
 
 
-def _plain(op: OpOverload) -> Callable[..., Any]:
+def _plain(op: OpOverload) -> Callable[..., object]:
     return lambda emit, *args: emit(op, *args)
 
 
-def _filled(emit: Emit, *args: Any, **options: Any) -> Any:
-    """The number is broadcast as it is given the result's layout."""
+def _filled(emit: Emit[_Term], *args: _Term, **options: object) -> _Term:
+    """Give the number itself, which is broadcast as it takes the result's layout."""
     return args[-1]
 
 
 # These compute half types in float32.
-_ARITHMETIC: dict[OpOverload, Callable[..., Any]] = {
+_ARITHMETIC: dict[OpOverload, Callable[..., object]] = {
     **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), functools.partial(_sum, aten.add.Tensor)),
     **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), functools.partial(_sum, aten.sub.Tensor)),
     **dict.fromkeys((aten.rsub.Tensor, aten.rsub.Scalar), _rsub),
@@ -60,7 +67,7 @@ _COMPARISONS = {
     for packet in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 }
 # These convert no tensor.
-SELECTIONS: dict[OpOverload, Callable[..., Any]] = {
+SELECTIONS: dict[OpOverload, Callable[..., object]] = {
     **dict.fromkeys((aten.fill.Scalar, aten.full_like.default, aten.new_full.default), _filled),
     aten.masked_fill.Scalar: lambda emit, x, mask, value: emit(aten.where.self, mask, value, x),
 }
@@ -80,9 +87,9 @@ LIMITS = {
 
 
 def compute_type(
-    op: OpOverload, first: torch.dtype, result: torch.dtype, numbers: Sequence[Any]
+    op: OpOverload, first: torch.dtype, result: torch.dtype, numbers: Sequence[float]
 ) -> torch.dtype | None:
-    """None if the numbers have to stay constants."""
+    """Choose the type that the numbers are passed in. None if they have to stay constants."""
     dtype = first if op in _COMPARISONS else result
     if dtype not in LIMITS or (dtype is torch.int64 and float in map(type, numbers)):
         return None

@@ -1,6 +1,5 @@
 """The layouts of an op's results, from those of its operands."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,14 @@ from ..pytree import tree_leaves, tree_map
 from .errors import Rejected, Unrecordable
 from .layout import LazyLayout, layout_of
 
+# Those of a call, with tensors or with a layout in the place of each.
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
 
 class Results(NamedTuple):
+    """What is known of a call's results before it runs."""
+
     # A layout for each tensor, and anything else as it is.
     values: tuple[Any, ...]
     # What holds them, or None if the op has one result.
@@ -21,17 +26,17 @@ class Results(NamedTuple):
     are_views: bool
 
 
-def infer(op: dispatch.OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Results:
-    """Fake tensors follow the device's kernels in strides, which meta tensors do not."""
+def infer(op: dispatch.OpOverload, args: Args, kwargs: Kwargs) -> Results:
+    """Run the op on fake tensors, which follow the device's strides where meta tensors do not."""
     with dispatch.pristine_state(), dispatch.quiet_fake_errors():
         mode = dispatch.FakeTensorMode(allow_fallback_kernels=False)
 
-        def fake(value: Any) -> Any:
+        def fake(value: object) -> object:
             if not isinstance(value, LazyLayout):
                 return value
             return dispatch.FakeTensor(mode, on_meta(value), value.device)
 
-        args, kwargs = tree_map(fake, (args, dict(kwargs)))
+        args, kwargs = tree_map(fake, (args, kwargs))
         try:
             with mode:
                 returned = op(*args, **kwargs)
@@ -49,7 +54,7 @@ def on_meta(layout: LazyLayout) -> torch.Tensor:
     return layout.over(torch.UntypedStorage(layout.end * layout.dtype.itemsize, device="meta"))
 
 
-def _results(returned: Any, storages: list[int | None]) -> Results:
+def _results(returned: object, storages: list[int | None]) -> Results:
     container = list if isinstance(returned, list) else tuple
     values = returned if isinstance(returned, list | tuple) else (returned,)
     tensors = [value for value in tree_leaves(list(values)) if isinstance(value, torch.Tensor)]

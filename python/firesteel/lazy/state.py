@@ -3,9 +3,12 @@
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._compat.tensors.dispatch import compile_lock
+
+if TYPE_CHECKING:
+    from .trace import Tape
 
 # Held while a trace grows or runs. A thread that reads another's tensor runs that thread's trace.
 # It is Dynamo's, because compiling patches torch, and two locks could be taken in either order.
@@ -29,7 +32,7 @@ counts = Metrics()
 
 
 class _Thread(threading.local):
-    trace: Any = None
+    trace: "Tape | None" = None
     # The names of the ops that must run eagerly. An empty set stands for all of them.
     forced: frozenset[str] | None = None
     # Whether a hand-written function is making the calls, so that they are not counted.

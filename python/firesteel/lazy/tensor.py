@@ -2,27 +2,31 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 
 from .._compat.tensors import dispatch
 from .lending import lend, lend_address
 from .memory import Alias, copied, frozen_data_of, real
+from .shapes import Args, Kwargs
 from .trace import Cell
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # For C++ code, which would otherwise follow a null pointer.
 _HAS_NO_MEMORY = "This reads a lazy tensor's memory. Call firesteel.lazy.materialize on it first."
 
 
 class LazyTensor(torch.Tensor):
-    """Has sizes, strides, a dtype and a device, and gets its values when they are read."""
+    """A tensor that has sizes, strides, a dtype and a device, and gets its values when read."""
 
     _alias: Alias
     __torch_function__ = dispatch.no_torch_function
     # `__torch_dispatch__` is set by the module that routes calls, which imports this one.
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return f"lazy({real(self._alias).requires_grad_(self.requires_grad)!r})"
 
     def __format__(self, spec: str) -> str:
@@ -31,13 +35,13 @@ class LazyTensor(torch.Tensor):
     def tolist(self) -> Any:
         return real(self._alias).tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> "np.ndarray":
         return _lent(self).numpy(force=force)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         return _lent(self).__dlpack__(**options)
 
-    def apply_(self, function: Callable[[Any], Any]) -> "LazyTensor":
+    def apply_(self, function: Callable[[float], float]) -> "LazyTensor":
         _lent(self).apply_(function)
         return self
 
@@ -49,8 +53,8 @@ class LazyTensor(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return lend_address(self._alias).untyped_storage()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved as a plain tensor, so that a checkpoint loads without firesteel."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        """Pickle it as a plain tensor, so that a checkpoint loads without firesteel."""
         plain = _lent(self)
         if isinstance(self, torch.nn.Parameter):
             plain = torch.nn.Parameter(plain, self.requires_grad)
@@ -82,14 +86,20 @@ class LazyIntegers(LazyTensor):
     """A vector of int64 on the CPU, whose memory some functions read without any dispatch."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         if func is torch.tensor_split or func is torch.Tensor.tensor_split:
             args = (*args[:1], *map(_readable, args[1:]))
             kwargs = {k: x if k == "input" else _readable(x) for k, x in (kwargs or {}).items()}
         return dispatch.no_torch_function(func, types, args, kwargs or {})
 
 
-def _readable(value: Any) -> Any:
+def _readable(value: object) -> object:
     return real(value._alias) if type(value) is LazyIntegers else value
 
 
@@ -109,7 +119,7 @@ def wrap(alias: Alias) -> LazyTensor:
 
 
 def wrap_view(alias: Alias, base: torch.Tensor) -> LazyTensor:
-    """Whatever the mode, a view is an inference tensor just if its base is."""
+    """Wrap a view, which in any mode is an inference tensor just if its base is."""
     is_inference = base.is_inference()
     if is_inference == torch.is_inference_mode_enabled():
         return wrap(alias)

@@ -1,6 +1,7 @@
 """A thread's pending work, and the storages that wait for it."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,11 +74,11 @@ class Tape:
         self.has_run = False
         self._entered: dict[int, Pending] = {}
 
-    def push(self, node: Node, operands: Any) -> int:
+    def push(self, node: Node, operands: Sequence[int]) -> int:
         self.nodes.append(node)
         return self.wiring.push(node.label, operands)
 
-    def push_input(self, node: Node, value: Any) -> int:
+    def push_input(self, node: Node, value: torch.Tensor | float) -> int:
         row = self.push(node, ())
         self.inputs[row] = value
         return row
@@ -98,6 +99,6 @@ class Tape:
         return [c for c in cells if type(c.contents) is Pending and c.contents.trace is self]
 
     def close(self) -> None:
-        """Views remember the trace that they were made in, so it must hold nothing."""
+        """Drop all that the trace holds, since views remember the trace that they were made in."""
         self.has_run = True
         del self.wiring, self.nodes, self.inputs, self.cells, self._entered

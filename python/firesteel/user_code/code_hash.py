@@ -47,7 +47,7 @@ class _Opaque(Exception):
 
 
 def code_hash(root: object) -> str | None:
-    """Covers code, defaults, closures, globals and objects' state. None if some cannot be read.
+    """Hash code, defaults, closures, globals and objects' state. None if some cannot be read.
 
     Installed libraries count by name and version. File names and line numbers do not count.
     """
@@ -66,7 +66,7 @@ def _digest(root: object, budget: Iterator[int]) -> bytes:
         item = pending.pop()
         if next(budget, None) is None:
             raise _Opaque
-        parts: list[Any] = []
+        parts: list[object] = []
         if type(item) in _LITERALS or isinstance(item, _NAMED):
             label = item if isinstance(item, bytes) else repr(item).encode()
         elif id(item) in seen:
@@ -82,7 +82,7 @@ def _digest(root: object, budget: Iterator[int]) -> bytes:
     return digest.digest()
 
 
-def _parts(item: Any) -> Iterable[Any]:
+def _parts(item: Any) -> Iterable[object]:
     if type(item) in (tuple, list):
         return item
     if type(item) in (dict, types.MappingProxyType):
@@ -105,7 +105,7 @@ def _parts(item: Any) -> Iterable[Any]:
     return _object_parts(item)
 
 
-def _object_parts(item: Any) -> Iterable[Any]:
+def _object_parts(item: Any) -> Iterable[object]:
     if isinstance(item, types.MethodType):
         return item.__func__, item.__self__
     if isinstance(item, property):
@@ -129,7 +129,7 @@ def _object_parts(item: Any) -> Iterable[Any]:
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
-def _tensor_parts(tensor: torch.Tensor) -> Iterable[Any]:
+def _tensor_parts(tensor: torch.Tensor) -> Iterable[object]:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not plain or not tensor.is_cpu or tensor.untyped_storage().nbytes() > MAX_TENSOR_BYTES:
         raise _Opaque
@@ -139,7 +139,7 @@ def _tensor_parts(tensor: torch.Tensor) -> Iterable[Any]:
     return tensor.dtype, layout, tensor.is_conj(), tensor.is_neg(), data
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+def _function_parts(function: types.FunctionType) -> Iterator[object]:
     # Not `__module__`, which a decorator copies from the function that it wraps.
     library = _library(function.__globals__.get("__name__", ""))
     yield library, function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)
@@ -148,7 +148,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     else:
         yield [_library_member(*path) for path in _attribute_paths(function)]
     names: dict[str, None] = {}
-    reads: dict[str, Any] = {}
+    reads: dict[str, object] = {}
     for step in _instructions(function.__code__):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not library:
             if step.argval in _OUTWARD_BUILTINS and step.argval not in function.__globals__:
@@ -163,8 +163,8 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
         yield _members_read(value, list(names), ())
 
 
-def _members_read(value: Any, names: list[str], enclosing: tuple[Any, ...]) -> Any:
-    """Of the user's own module, only the attributes that the function names."""
+def _members_read(value: object, names: list[str], enclosing: tuple[object, ...]) -> object:
+    """Reduce a module of the user's own to the attributes that the function names."""
     if not isinstance(value, types.ModuleType) or _library(value.__name__):
         return value
     members = {name: vars(value)[name] for name in names if name in vars(value)}
@@ -176,7 +176,7 @@ def _members_read(value: Any, names: list[str], enclosing: tuple[Any, ...]) -> A
 
 
 def _attribute_paths(function: types.FunctionType) -> list[tuple[object, list[str]]]:
-    """Each `a.b.c` in its code that starts at a global, a closure's cell or an import."""
+    """List each `a.b.c` in its code that starts at a global, a closure's cell or an import."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
     roots = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
     paths: list[tuple[object, list[str]]] = []
@@ -204,7 +204,7 @@ def _attribute_paths(function: types.FunctionType) -> list[tuple[object, list[st
 
 
 def _library_member(value: object, names: list[str]) -> object:
-    """What a path into a library leads to, if the library's version does not say."""
+    """Find what a path into a library leads to, if the library's version does not say."""
     if isinstance(value, type) and _library(value.__module__):
         _refuse_file_readers(names)
     if not isinstance(value, types.ModuleType):
@@ -231,7 +231,7 @@ def _refuse_file_readers(names: list[str]) -> None:
 
 
 def _operator_name(operator: object) -> str:
-    """A custom op may be given other code under the same name."""
+    """Name an op of torch's, and refuse a custom op, whose name does not pin its code."""
     namespace, *path = str(operator).split(".")
     if path and namespace != "higher_order" and not is_shipped(namespace, path[0]):
         raise _Opaque
@@ -246,7 +246,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _library(module: str) -> str | None:
-    """The module's name and version, if that says what its code is."""
+    """Give the module's name and version, if that says what its code is."""
     top = module.partition(".")[0]
     if top in _OUTWARD_MODULES:
         raise _Opaque

@@ -2,20 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
 # By serial number, in order of registration: what each function is for, and the function.
-_additions: dict[int, tuple[Hashable, Callable[..., Any]]] = {}
+_additions: dict[int, tuple[Hashable, Callable[..., object]]] = {}
 _serials = itertools.count()
 
 
 class Registration:
     """An addition, which lasts until `remove()` or the end of a `with` block."""
 
-    def __init__(self, purpose: Hashable, function: Callable[..., Any]) -> None:
+    def __init__(self, purpose: Hashable, function: Callable[..., object]) -> None:
         self._serial = next(_serials)
         _additions[self._serial] = purpose, function
 
@@ -39,7 +41,13 @@ def register_pass(function: Callable[["GraphModule", Any], object]) -> Registrat
     return Registration("pass", function)
 
 
-def register_lowering(op: Any, function: Callable[..., Any] | None = None) -> Any:
+@overload
+def register_lowering(op: object) -> Callable[[_Function], _Function]: ...
+@overload
+def register_lowering(op: object, function: Callable[..., object]) -> Registration: ...
+def register_lowering(
+    op: object, function: Callable[..., object] | None = None
+) -> Registration | Callable[[_Function], _Function]:
     """Compile an operator, one overload or a whole packet, as `function` of its arguments.
 
     The function is written with torch ops, which fuse with their neighbours. Without `function`
@@ -53,20 +61,20 @@ def register_lowering(op: Any, function: Callable[..., Any] | None = None) -> An
     if function is not None:
         return Registration(("lowering", *path), function)
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: _Function) -> _Function:
         Registration(("lowering", *path), function)
         return function
 
     return register
 
 
-def registered(purpose: Hashable) -> list[Callable[..., Any]]:
-    """The functions added for a purpose, oldest first."""
+def registered(purpose: Hashable) -> list[Callable[..., object]]:
+    """List the functions added for a purpose, oldest first."""
     return [function for known, function in list(_additions.values()) if known == purpose]
 
 
 def fingerprint() -> str | None:
-    """Goes into every cache key. None when an addition cannot be told apart across processes."""
+    """Hash the additions for a cache key. None if one cannot be told apart across processes."""
     if not _additions:
         return ""
     from .code_hash import code_hash
@@ -76,12 +84,12 @@ def fingerprint() -> str | None:
 
 
 def serials() -> tuple[int, ...]:
-    """Changes whenever something is added or removed."""
+    """Identify the additions within this process. Each addition or removal changes the result."""
     return tuple(_additions)
 
 
 def _bears_on_stored(purpose: Hashable) -> bool:
-    """A block that calls a custom op is never reused, so that op's lowering is in no key."""
+    """Whether it belongs in a key. A custom op's lowering does not: its block is never reused."""
     from .._compat.ops.registrations import is_shipped
 
     match purpose:

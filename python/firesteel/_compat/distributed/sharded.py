@@ -3,26 +3,29 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
 
-def is_dtensor(value: Any) -> bool:
+
+def is_dtensor(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
-def is_group_or_mesh(example: Any) -> bool:
-    """Newer versions make these inputs of an ATen graph."""
+def is_group_or_mesh(example: object) -> bool:
+    """Whether it is a process group or a mesh, which newer versions pass to an ATen graph."""
     return type(getattr(example, "real_obj", example)).__name__ in ("DeviceMesh", "ProcessGroup")
 
 
-def local_of(dtensor: Any) -> torch.Tensor:
-    return dtensor._local_tensor
+def local_of(dtensor: torch.Tensor) -> torch.Tensor:
+    return cast("DTensor", dtensor)._local_tensor
 
 
-def placements_in(subclass_meta: Any) -> tuple[Any, ...] | None:
-    """From AOTAutograd's recipe for a DTensor. None for that of a plain tensor."""
+def placements_in(subclass_meta: Any) -> "tuple[Placement, ...] | None":
+    """Read the placements in AOTAutograd's recipe for a DTensor. None for a plain tensor's."""
     if not hasattr(subclass_meta, "attrs"):
         return None
     first = subclass_meta.meta[0] if isinstance(subclass_meta.meta, tuple) else ()
@@ -31,9 +34,9 @@ def placements_in(subclass_meta: Any) -> tuple[Any, ...] | None:
 
 @contextmanager
 def gradients_reaching_async_inputs(example_inputs: Sequence[Any]) -> Iterator[None]:
-    """Newer versions of AOTAutograd trace the tensor inside an `AsyncCollectiveTensor`.
+    """Let the tensor inside each `AsyncCollectiveTensor` require a gradient if its wrapper does.
 
-    That one requires no gradient though its wrapper does, and the gradient would silently be lost.
+    Newer versions of AOTAutograd trace that one, and its gradient would silently be lost.
     """
     from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 

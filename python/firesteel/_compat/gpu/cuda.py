@@ -11,12 +11,12 @@ _guards: Any = torch._C._dynamo.guards
 
 
 def stream_getter() -> Callable[[int], int]:
-    """From a device's index to the driver's handle. A build without CUDA has no such function."""
+    """Get the function from a device's index to its stream. A build without CUDA has none."""
     return torch._C._cuda_getCurrentRawStream
 
 
-def real_tensors() -> AbstractContextManager[Any]:
-    """Compilers are called inside AOTAutograd's fake mode, where new tensors have no memory."""
+def real_tensors() -> AbstractContextManager[object]:
+    """Leave the fake mode that AOTAutograd calls compilers in, where new tensors have no memory."""
     return _disable_current_modes()
 
 

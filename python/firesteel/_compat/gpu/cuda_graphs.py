@@ -34,7 +34,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """The default stream cannot be captured."""
+    """Make a stream to capture on, since the default one cannot be captured."""
     return torch.cuda.Stream(device)
 
 
@@ -47,14 +47,14 @@ class Capturer:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """Later captures use a new pool. The old one is freed with the last of its graphs."""
+        """Give later captures a new pool. The old one is freed with the last of its graphs."""
         self._pool = torch.cuda.graph_pool_handle()
         # A pool cannot be used again once its last graph has died.
         self._first: torch.cuda.CUDAGraph | None = None
         self.growth.clear()
 
     def capture(self, work: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
-        """What replays the work, and what it returned. Its kernels have not run yet.
+        """Capture the work without running its kernels. Returns what replays it, and its result.
 
         `torch.cuda.graph` does the same, but also waits for the device and empties the cache.
         """
@@ -92,7 +92,7 @@ def _begin(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
 
 
 def _leave_capture(device: torch.device, pool: tuple[int, int]) -> None:
-    """After a spoilt capture, torch's allocator and generator believe that it goes on."""
+    """Tell torch's allocator and generator that a spoilt capture has ended."""
     with suppress(RuntimeError):  # A torch that has told the allocator itself raises here.
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
@@ -104,7 +104,7 @@ def _leave_capture(device: torch.device, pool: tuple[int, int]) -> None:
 
 
 def _reserved_after_making_room(device: torch.device) -> int:
-    """A capture can neither use the allocator's cache nor, when memory runs out, empty it."""
+    """Empty a large cache, which a capture can neither use nor empty. Returns reserved bytes."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     if cached > torch.cuda.mem_get_info(device)[0]:
         torch.cuda.empty_cache()
@@ -112,7 +112,7 @@ def _reserved_after_making_room(device: torch.device) -> int:
 
 
 def borrowed_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """All of a tensor's storage, as a flat tensor that does not keep it allocated."""
+    """View all of a tensor's storage as a flat tensor that does not keep it allocated."""
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
         owner.data_ptr(), tensor.device, owner.nbytes()
@@ -122,7 +122,7 @@ def borrowed_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """The same elements, in a tensor that has no history and does not keep them allocated."""
+    """View the same elements in a tensor that has no history and does not keep them allocated."""
     layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     return reinterpret(borrowed_memory(tensor), *layout)
 
@@ -132,12 +132,12 @@ def saved_tensors_are_hooked() -> bool:
 
 
 def is_marked_static(tensor: torch.Tensor) -> bool:
-    """By `torch._dynamo.mark_static_address`, as a static KV cache is."""
+    """Whether `torch._dynamo.mark_static_address` has marked it, as it has a static KV cache."""
     return getattr(tensor, "_dynamo_static_input_type", None) is not None
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copies flat tensors of one type, in one launch."""
+    """Copy flat tensors of one type, in one launch."""
     if targets[0].dtype not in _COPIED_AS_THEY_ARE:
         targets, sources = ([x.view(torch.uint8) for x in each] for each in (targets, sources))
     torch._foreach_copy_(targets, sources)

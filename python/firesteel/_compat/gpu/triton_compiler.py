@@ -5,8 +5,10 @@ import linecache
 import re
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast
+
+_Kernel = TypeVar("_Kernel")
 
 # Triton's front end holds the GIL anyway, and `ast.parse` is not safe among threads on Python 3.11.
 _FRONT_END = threading.Lock()
@@ -30,14 +32,16 @@ class Binary(NamedTuple):
     hidden_pointers: int
 
 
-def define(source: TritonSource, jit: Callable[[Any], Any], names: dict[str, Any]) -> Any:
-    """Runs the text, with `jit` in the place of `triton.jit`, and returns its entry."""
+def define(
+    source: TritonSource, jit: Callable[[FunctionType], _Kernel], names: dict[str, object]
+) -> _Kernel:
+    """Run the text, with `jit` in the place of `triton.jit`, and return its entry."""
     # Triton reads a function's source back through `inspect`, which looks here.
     filename = f"<firesteel kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
     scope = {"__name__": "firesteel_kernel", "triton": SimpleNamespace(jit=jit), **names}
     exec(compile(source.text, filename, "exec"), scope)
-    return scope[source.entry]
+    return cast(_Kernel, scope[source.entry])
 
 
 def compile_source(source: TritonSource, capability: int) -> Binary:
@@ -45,7 +49,7 @@ def compile_source(source: TritonSource, capability: int) -> Binary:
 
 
 def compile_with_ptx(source: TritonSource, capability: int) -> tuple[Binary, str]:
-    """The stages of `triton.compile`, without its cache, whose first key takes seconds to hash."""
+    """Run the stages of `triton.compile` without its cache, whose first key takes seconds."""
     import triton.language as tl
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
@@ -75,7 +79,7 @@ def compile_with_ptx(source: TritonSource, capability: int) -> tuple[Binary, str
         function = define(source, JITFunction, {"tl": tl, "libdevice": libdevice})
         program = ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
         code = program.make_ir(target, options, functions, backend.get_module_map(), context)
-    stages: dict[str, Any] = {}
+    stages: dict[str, Callable[..., Any]] = {}
     backend.add_stages(stages, options, program.language)
     metadata = {"target": target, **vars(options)}
     results = {}

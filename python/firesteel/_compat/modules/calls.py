@@ -1,5 +1,6 @@
 """How a module is called, and how `torch.compile` wraps one."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,8 +11,8 @@ MODULE_CALL = nn.Module._call_impl.__code__
 REPLICATE = nn.Module._replicate_for_data_parallel.__name__
 
 
-def uncompiled(f: Any) -> Any:
-    """What was given to `torch.compile`, if `f` is its result."""
+def uncompiled(f: Callable[..., object]) -> Any:
+    """Unwrap a result of `torch.compile`, and leave anything else as it is."""
     while isinstance(f, OptimizedModule):
         f = f._orig_mod
     return f if isinstance(f, nn.Module) else innermost_fn(f)

@@ -21,22 +21,22 @@ def packed_weight(
     groups: int,
     input_size: Sequence[int],
 ) -> torch.Tensor:
-    """It serves inputs of any size, and is quickest for `input_size`."""
+    """Lay a weight out for oneDNN. It serves any input, and is quickest for `input_size`."""
     pack = torch.ops.mkldnn._reorder_convolution_weight
     padding, stride, dilation = ([each[0], each[-1]] for each in (padding, stride, dilation))
     return pack(weight.contiguous(), padding, stride, dilation, groups, input_size)
 
 
 def convolution_call(
-    x: Any,
-    weight: Any,
-    bias: Any,
+    x: object,
+    weight: object,
+    bias: object,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
 ) -> tuple[Any, ...]:
-    """The operator and then its arguments. It takes and gives channels-last images."""
+    """List the operator and then its arguments. It takes and gives channels-last images."""
     settings = [*padding], [*stride], [*dilation], groups
     return (
         torch.ops.mkldnn._convolution_pointwise.default,

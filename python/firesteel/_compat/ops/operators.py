@@ -1,7 +1,7 @@
 """What torch knows about an operator."""
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch._decomp import decomposition_table
@@ -12,12 +12,12 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDynamoException"]
 
 
-def is_operator(target: Any) -> TypeGuard[OpOverload]:
+def is_operator(target: object) -> TypeGuard[OpOverload]:
     return isinstance(target, OpOverload)
 
 
-def operator_path(target: Any) -> tuple[str, ...] | None:
-    """Where it is found below `torch.ops`; None for what is no operator."""
+def operator_path(target: object) -> tuple[str, ...] | None:
+    """Find an operator's path below `torch.ops`. None for what is no operator."""
     if isinstance(target, OpOverload):
         return (*target._schema.name.split("::"), target._overloadname)
     if isinstance(target, OpOverloadPacket):
@@ -27,8 +27,8 @@ def operator_path(target: Any) -> tuple[str, ...] | None:
     return None
 
 
-def operator_name(target: Any) -> str:
-    """As `stats()` lists it: `aten.add.Tensor`, `higher_order.cond`."""
+def operator_name(target: object) -> str:
+    """Name a node's target as `stats()` lists it: `aten.add.Tensor`, `higher_order.cond`."""
     path = operator_path(target)
     return ".".join(path) if path else getattr(target, "__qualname__", type(target).__name__)
 
@@ -37,14 +37,14 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def common_dtype(*operands: Any) -> torch.dtype:
-    """The type that eager compares these tensors and numbers in."""
+def common_dtype(*operands: object) -> torch.dtype:
+    """Find the type that eager compares these tensors and numbers in."""
     kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
     return elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
 
 
-def torch_decompositions(names: Collection[str]) -> dict[OpOverload, Callable[..., Any]]:
-    """torch's rewrites of the named ATen packets and overloads into simpler ops."""
+def torch_decompositions(names: Collection[str]) -> dict[OpOverload, Callable[..., object]]:
+    """Get torch's rewrites of the named ATen packets and overloads into simpler ops."""
     return {
         op: rewrite
         for op, rewrite in decomposition_table.items()

@@ -33,7 +33,7 @@ def is_shipped(namespace: str, name: str) -> bool:
 
 
 def replaced_kernels() -> list[str]:
-    """The ATen overloads, such as `aten::add.Tensor`, that have been given a kernel in Python."""
+    """List the ATen overloads, such as `aten::add.Tensor`, that were given a kernel in Python."""
     given = [x for x in torch.library._impls if x[:5] == "aten/" and not x.endswith("/Meta")]
     overloads = {f"aten::{entry.split('/')[1]}" for entry in given}
     return sorted(filter(_foreign_keys, overloads))
@@ -50,7 +50,7 @@ def has_replaced_kernel(operator: object) -> bool:
 
 
 def _foreign_keys(overload: str) -> list[str]:
-    """The dispatch keys that were registered outside torch. `debug` stands for the schema."""
+    """List the dispatch keys that were registered outside torch. `debug` stands for the schema."""
     return [
         key
         for key, file in _REGISTRATION.findall(torch._C._dispatch_dump(overload))

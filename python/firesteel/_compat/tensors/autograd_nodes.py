@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 # This thread numbers its nodes in order. One that accumulates into a leaf has the largest number.
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -14,11 +15,11 @@ _ACCUMULATE = vars(torch._C._functions)["AccumulateGrad"]
 Edge = tuple[Any, int]
 
 
-def nodes_since(first: int, values: Iterable[Any]) -> set[Any]:
-    """The nodes behind these values that this thread has made, from the number `first` on."""
+def nodes_since(first: int, values: Iterable[object]) -> set[Any]:
+    """Find the nodes behind these values that this thread has made, from the number `first` on."""
     made = range(first, next_node_number())
-    found: set[Any] = set()
-    waiting: list[Any] = [x.grad_fn for x in values if isinstance(x, torch.Tensor)]
+    found: set[Node] = set()
+    waiting: list[Node | None] = [x.grad_fn for x in values if isinstance(x, torch.Tensor)]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in found and node._sequence_nr() in made:
@@ -50,7 +51,7 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 
 
 def swap_keeping_hooks(kept: torch.Tensor, other: torch.Tensor) -> None:
-    """As `swap_tensors`, after which autograd would no longer call the hooks of `kept`."""
+    """Swap two tensors and keep the hooks of `kept`, which `swap_tensors` alone would silence."""
     names = ("_backward_hooks", "_post_accumulate_grad_hooks")
     tables = {name: hooks for name in names if (hooks := getattr(kept, name)) is not None}
     torch.utils.swap_tensors(kept, other)

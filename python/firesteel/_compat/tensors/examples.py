@@ -12,28 +12,28 @@ _UNKNOWN_SIZE = 2
 
 
 def example_of(node: Node) -> Any:
-    """Its result, in a graph of Dynamo's or of ATen ops."""
+    """Get the example of a node's result, in a graph of Dynamo's or of ATen ops."""
     meta = node.meta
     return meta["example_value"] if "example_value" in meta else meta.get("val")
 
 
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """A tensor and, if it is a wrapper subclass, the tensors inside it."""
+    """List a tensor and, if it is a wrapper subclass, the tensors inside it."""
     found = [tensor]
     for outer in found:
         found.extend(x for x in inner_values(outer) or () if isinstance(x, torch.Tensor))
     return found
 
 
-def inner_values(tensor: Any) -> list[Any] | None:
-    """What a wrapper subclass holds. None for any other tensor."""
+def inner_values(tensor: object) -> list[object] | None:
+    """List what a wrapper subclass holds. None for any other tensor."""
     if not is_traceable_wrapper_subclass(tensor):
         return None
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
-def storage_of(value: Any) -> int | None:
-    """A number that tensors share when they share memory. None for what has no plain memory."""
+def storage_of(value: object) -> int | None:
+    """Identify a tensor's memory by a number. None for what has no plain memory."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return None
     if is_traceable_wrapper_subclass(value) or not torch._C._has_storage(value):
@@ -42,7 +42,7 @@ def storage_of(value: Any) -> int | None:
 
 
 def plain_storage(tensor: torch.Tensor) -> int:
-    """As `storage_of`, without its checks."""
+    """Identify a plain tensor's memory, without the checks of `storage_of`."""
     return tensor.untyped_storage()._cdata
 
 
@@ -52,25 +52,26 @@ def may_overlap(tensors: list[torch.Tensor]) -> bool:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """What it is a view of, as far as autograd keeps track, or itself."""
+    """Find what a tensor is a view of, as far as autograd keeps track, or else itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often it, or a view of it, was written to. An inference tensor keeps no count."""
+    """Count the writes to a tensor and its views. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def example_size(size: Any) -> int:
-    """Its value in this call, or a plausible one if it depends on a tensor's data."""
+def example_size(size: int | torch.SymInt) -> int:
+    """Get a size's value in this call, or a plausible one if it depends on a tensor's data."""
     if isinstance(size, int):
         return size
     if size.node.hint is not None:
-        return size.node.hint
+        return int(size.node.hint)
+    assert size.node.shape_env is not None
     known = size.node.shape_env.backed_var_to_val
     expression = size.node.expr
     return int(expression.subs({s: known.get(s, _UNKNOWN_SIZE) for s in expression.free_symbols}))
 
 
-def belongs_to_a_trace(value: Any) -> bool:
+def belongs_to_a_trace(value: object) -> bool:
     return isinstance(value, (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool))

@@ -2,27 +2,32 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import cast
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import KeyPath
 
 __all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode"]
 
+# Where in a node's result each size that depends on data is found.
+_Bindings = dict[sympy.Symbol, KeyPath]
 
-def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
-    """The first fake tensor's mode, else the one that torch is tracing with, else a new one."""
+
+def fake_mode_of(values: Iterable[object]) -> FakeTensorMode:
+    """Find the first fake tensor's mode, else the one that torch traces with, else make one."""
     shape_env = None
     for value in values:
         if isinstance(value, torch.Tensor) and hasattr(value, "fake_mode"):
             return value.fake_mode
         if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
             shape_env = value.node.shape_env
-    tracing: Any = torch._guards.detect_fake_mode()
+    tracing = cast(FakeTensorMode | None, torch._guards.detect_fake_mode())
     return tracing or FakeTensorMode(shape_env=shape_env or ShapeEnv())
 
 
@@ -47,8 +52,8 @@ def faking(mode: FakeTensorMode, *, cached: bool = True) -> Iterator[None]:
             env.pending_fresh_unbacked_symbols[:] = waiting
 
 
-def bind_fresh_sizes(mode: FakeTensorMode, value: Any, former: dict[Any, Any]) -> dict[Any, Any]:
-    """The `unbacked_bindings` of a value just computed inside `faking`.
+def bind_fresh_sizes(mode: FakeTensorMode, value: object, former: _Bindings) -> _Bindings:
+    """Work out the `unbacked_bindings` of a value just computed inside `faking`.
 
     A fresh symbol is renamed to the one that `former` has in its place, since the rest of the graph
     and its run-time checks speak of that one.
