@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
@@ -18,15 +18,21 @@ from torch.utils._pytree import tree_map_only
 
 from ..patches import Patch
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
+
+    from .placements import DTensorSpec
+
 
 @dataclass(frozen=True, slots=True)
 class Redistribution:
     op: str
-    source: tuple[Any, ...]
-    target: tuple[Any, ...]
+    source: tuple["Placement", ...]
+    target: tuple["Placement", ...]
     communicates: bool
 
 
+_Result = TypeVar("_Result")
 Listener = Callable[[Redistribution], None]
 
 
@@ -55,7 +61,9 @@ def _install_hook() -> None:
         Patch.REDISTRIBUTION.for_good(staticmethod(functools.partial(_observe, observe)))
 
 
-def _observe(original: Callable[..., None], source: Any, target: Any, message: Any) -> None:
+def _observe(
+    original: Callable[..., None], source: "DTensorSpec", target: "DTensorSpec", message: Any
+) -> None:
     original(source, target, message)
     if _thread.listener is None:
         return
@@ -74,14 +82,14 @@ def _observe(original: Callable[..., None], source: Any, target: Any, message: A
     _thread.listener(Redistribution(str(op), source.placements, target.placements, communicates))
 
 
-def announcing(gm: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, made to tell a listener what the Dynamo graph `gm` redistributes."""
+def announcing(gm: GraphModule, compiled: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Wrap `compiled` to tell a listener what the Dynamo graph `gm` redistributes."""
     if not _has_dtensors(gm):
         return compiled
     found: list[Redistribution] | None = None
 
     @functools.wraps(compiled)
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> _Result:
         nonlocal found
         if (listener := _thread.listener) is not None:
             if found is None:
@@ -103,8 +111,8 @@ def _has_dtensors(gm: GraphModule) -> bool:
     )
 
 
-def _rehearse(gm: GraphModule, args: tuple[Any, ...]) -> list[Redistribution]:
-    """Run on fake tensors. What tracing saw will not do: a cache hit or a reused block skips it."""
+def _rehearse(gm: GraphModule, args: tuple[object, ...]) -> list[Redistribution]:
+    """Find the moves on fake tensors, since a cache hit or a reused block skips tracing."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 

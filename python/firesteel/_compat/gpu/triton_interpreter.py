@@ -9,12 +9,13 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import FunctionType
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 
 from ..patches import Patch
 from .triton_compiler import TritonSource, define
@@ -26,7 +27,7 @@ _RUNNING = threading.Lock()
 
 
 def interpret(source: TritonSource) -> Callable[..., set[str]]:
-    """A function of the number of programs and the arguments, with addresses for pointers.
+    """Make a function of the number of programs and the arguments, with addresses for pointers.
 
     It returns the messages of the asserts that failed.
     """
@@ -43,37 +44,39 @@ def interpret(source: TritonSource) -> Callable[..., set[str]]:
     return run
 
 
-def _plain(function: Any) -> Any:
-    function.fn = function  # Where a reduction looks for its combining function.
+def _plain(function: FunctionType) -> FunctionType:
+    vars(function)["fn"] = function  # Where a reduction looks for its combining function.
     return function
 
 
-def _argument(value: float, spelling: str) -> Any:
+def _argument(value: float, spelling: str) -> tl.tensor:
     kind = tl.str_to_ty(spelling, None)
     data = np.array([value], _NUMPY_TYPES.get(spelling, np.uint64))
-    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+    return tl.tensor(TensorHandle(data, kind), kind)
 
 
-def _range(*limits: Any) -> Iterator[Any]:
-    """Counts in the type that the compiler would."""
+def _range(*limits: tl.tensor | int) -> Iterator[tl.tensor]:
+    """Count in the type that the compiler would."""
     wide = any(isinstance(limit, tl.tensor) and limit.dtype == tl.int64 for limit in limits)
     for count in range(*[n.handle.data.item() if isinstance(n, tl.tensor) else n for n in limits]):
         yield _argument(count, "i64" if wide else "i32")
 
 
 class _Libdevice:
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., tl.tensor]:
         function = getattr(torch, _TORCH_NAMES.get(name, name))
 
-        def call(*args: Any) -> Any:
+        def call(*args: tl.tensor) -> tl.tensor:
             args = tl.broadcast(*args) if len(args) == 2 else args
             data = function(*[torch.from_numpy(arg.handle.data.copy()) for arg in args]).numpy()
-            return tl.tensor(interpreter.TensorHandle(data, args[0].dtype), args[0].type)
+            return tl.tensor(TensorHandle(data, args[0].dtype), args[0].type)
 
         return call
 
 
-def _assembly(text: str, constraints: str, args: Sequence[Any], *settings: Any) -> Any:
+def _assembly(
+    text: str, constraints: str, args: Sequence[tl.tensor], *settings: object
+) -> tl.tensor:
     name = {"ex2": "exp2", "rcp": "reciprocal"}[text.partition(".")[0]]
     return getattr(_Libdevice(), name)(*args)
 
@@ -82,7 +85,7 @@ def _assembly(text: str, constraints: str, args: Sequence[Any], *settings: Any) 
 def _mended(failed: set[str]) -> Iterator[None]:
     builder = interpreter.interpreter_builder
 
-    def record(condition: Any, message: str) -> None:
+    def record(condition: TensorHandle, message: str) -> None:
         if not condition.data.all():
             failed.add(message)
 
@@ -103,47 +106,53 @@ def _mended(failed: set[str]) -> Iterator[None]:
         yield
 
 
-def _cast(otherwise: Callable[..., Any], source: Any, kind: Any) -> Any:
+def _cast(
+    otherwise: Callable[..., TensorHandle], source: TensorHandle, kind: tl.dtype
+) -> TensorHandle:
     ends = source.dtype.scalar, kind.scalar
     if ends == (tl.float32, tl.bfloat16):
         bits = torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16).numpy()
-        return interpreter.TensorHandle(bits, tl.bfloat16)
+        return TensorHandle(bits, tl.bfloat16)
     if ends == (tl.bfloat16, tl.float32):
         wide = (source.data.astype(np.uint32) << 16).view(np.float32)
-        return interpreter.TensorHandle(wide, tl.float32)
+        return TensorHandle(wide, tl.float32)
     return otherwise(source, kind)
 
 
-def _splat(otherwise: Callable[..., Any], kind: Any, value: Any) -> Any:
-    """A comparison's result is labelled with its operands' type, and would be converted to it."""
+def _splat(
+    otherwise: Callable[..., TensorHandle], kind: tl.dtype, value: TensorHandle
+) -> TensorHandle:
+    """Broadcast a value, relabelling a comparison's result, which has its operands' type."""
     if value.data.dtype == np.bool_:
-        value = interpreter.TensorHandle(value.data, tl.int1)
+        value = TensorHandle(value.data, tl.int1)
     return otherwise(kind, value)
 
 
-def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
-    """As it comes, it takes the bits of a bfloat16 for an integer."""
+def _dot(a: TensorHandle, b: TensorHandle, total: TensorHandle, *precision: object) -> TensorHandle:
+    """Multiply in float32. Triton's own takes the bits of a bfloat16 for an integer."""
     left, right = (
         _cast(interpreter.interpreter_builder.cast_impl, x, tl.float32).data for x in (a, b)
     )
-    return interpreter.TensorHandle(left @ right + total.data, tl.float32)
+    return TensorHandle(left @ right + total.data, tl.float32)
 
 
-def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+def _fused_multiply_add(a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
     exact = a.data.astype(np.float64) * b.data + c.data
-    return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+    return TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
 
 
-def _all_ones(kind: Any) -> Any:
-    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(kind)), kind.scalar)
+def _all_ones(kind: tl.dtype) -> TensorHandle:
+    return TensorHandle(~np.zeros(1, interpreter._get_np_dtype(kind)), kind.scalar)
 
 
-def _combine(op: Any, earlier: Any, later: Any, dtype: Any) -> Any:
+def _combine(
+    op: interpreter.ReduceScanOpInterface, earlier: np.ndarray, later: np.ndarray, dtype: tl.dtype
+) -> np.ndarray:
     return op.combine_fn.fn(op.to_tensor(earlier, dtype), op.to_tensor(later, dtype)).handle.data
 
 
-def _reduce(op: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Along the last axis, which is kept."""
+def _reduce(op: interpreter.ReduceScanOpInterface, inputs: Sequence[tl.tensor]) -> list[tl.tensor]:
+    """Reduce along the last axis, which is kept."""
     (block,) = inputs
     data = block.handle.data
     while data.shape[-1] > 1:
@@ -151,8 +160,8 @@ def _reduce(op: Any, inputs: Sequence[Any]) -> list[Any]:
     return [op.to_tensor(data, block.dtype)]
 
 
-def _scan(op: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Along the last axis."""
+def _scan(op: interpreter.ReduceScanOpInterface, inputs: Sequence[tl.tensor]) -> list[tl.tensor]:
+    """Scan along the last axis."""
     (block,) = inputs
     data = block.handle.data
     for power in range(data.shape[-1].bit_length() - 1):

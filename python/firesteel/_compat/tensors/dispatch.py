@@ -1,13 +1,13 @@
 """What a tensor subclass needs from the dispatcher."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
+from torch._C import DispatchKey, DispatchKeySet
 from torch._decomp import meta_table
 from torch._dynamo.convert_frame import compile_lock
 from torch._library.custom_ops import _maybe_get_opdef
@@ -52,7 +52,7 @@ def is_composite(op: OpOverload) -> bool:
     return is_known and has_kernel(name, _COMPOSITE) and not has_kernel(name, DispatchKey.CPU)
 
 
-def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+def run_composite(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     # `op.decompose` prefers the Python rewrites that tracing uses, which are not eager's.
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
@@ -69,7 +69,7 @@ def has_shape_rule(op: OpOverload) -> bool:
 
 @functools.cache
 def written_arguments(op: OpOverload) -> frozenset[str]:
-    """With the running statistics that batch norm updates and does not declare."""
+    """Name the arguments that an op writes, with the statistics that batch norm leaves out."""
     facts = torch._C._SchemaInfo(op._schema)
     return frozenset(a.name for a in op._schema.arguments if facts.is_mutable(a.name))
 
@@ -80,13 +80,15 @@ def take_metadata(wrapper: torch.Tensor, source: torch.Tensor) -> None:
         torch._C.TensorBase.data.__set__(wrapper, source)  # type: ignore[attr-defined]
 
 
-def apply_to_tensors(module: torch.nn.Module, function: Callable[[Any], torch.Tensor]) -> None:
-    """As `Module.to` does. Recurrent modules take it as the cue to find their weights again."""
+def apply_to_tensors(
+    module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """Replace each tensor as `Module.to` does, so recurrent modules find their weights again."""
     module._apply(function)
 
 
 def tensors_in(storage: torch.UntypedStorage) -> int:
-    """How many lie in it, with those that only a NumPy array or a DLPack capsule holds."""
+    """Count a storage's tensors, with those that only a NumPy array or a DLPack capsule holds."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
@@ -96,7 +98,7 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 @contextmanager
 def resolving_bits() -> Iterator[None]:
-    """Inside `__torch_dispatch__`, kernels would otherwise ignore that a tensor is conjugated."""
+    """Have kernels heed that a tensor is conjugated, which in `__torch_dispatch__` they do not."""
     with ExitStack() as stack:
         for key in _LAZY_BITS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
@@ -105,7 +107,7 @@ def resolving_bits() -> Iterator[None]:
 
 @contextmanager
 def pristine_state() -> Iterator[None]:
-    """As in a new thread under `no_grad`: no mode, no autocast and no dispatch under way."""
+    """Run as in a new thread under `no_grad`: no mode, no autocast and no dispatch under way."""
     with ExitStack() as stack:
         if torch._C._len_torch_dispatch_stack():
             stack.enter_context(_disable_current_modes())
@@ -119,8 +121,8 @@ def pristine_state() -> Iterator[None]:
 
 
 @functools.cache
-def _first_keys() -> tuple[Any, Any]:
-    def read() -> tuple[Any, Any]:
+def _first_keys() -> tuple[DispatchKeySet, DispatchKeySet]:
+    def read() -> tuple[DispatchKeySet, DispatchKeySet]:
         included = torch._C._dispatch_tls_local_include_set()
         return included, torch._C._dispatch_tls_local_exclude_set()
 
@@ -128,6 +130,6 @@ def _first_keys() -> tuple[Any, Any]:
         return pool.submit(read).result()
 
 
-def quiet_fake_errors() -> AbstractContextManager[Any]:
-    """Fake tensors log each error that they raise."""
+def quiet_fake_errors() -> AbstractContextManager[object]:
+    """Keep fake tensors from logging each error that they raise."""
     return Patch.FAKE_ERRORS.to(True)

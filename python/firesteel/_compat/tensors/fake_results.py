@@ -25,6 +25,8 @@ aten = torch.ops.aten
 
 # Runs an op on fake tensors, as torch would.
 _Run = Callable[..., Any]
+_Args = Sequence[Any]
+_Kwargs = Mapping[str, object]
 
 _AUTOGRAD = torch.DispatchKey.Autograd
 _NO_REDUCTION = 0
@@ -43,46 +45,47 @@ def as_in_eager() -> Iterator[None]:
         stack.enter_context(_correcting_dispatch())
         # This op's rewrite has a dim too many for one sample and, in 2.11, counts padding.
         _rewrites_of(aten.multilabel_margin_loss_forward.default, stack).pop(_AUTOGRAD, None)
-        corrections = {getattr(aten, name).vec: _upsampled for name in _UPSAMPLINGS}
-        for op, correction in (*corrections.items(), (aten.dropout.default, _dropped_out)):
+        corrections: dict[OpOverload, _Run] = {aten.dropout.default: _dropped_out}
+        corrections |= {getattr(aten, name).vec: _upsampled for name in _UPSAMPLINGS}
+        for op, correction in corrections.items():
             rewrites = _rewrites_of(op, stack)
             for key in rewrites.keys() & {_AUTOGRAD, torch.DispatchKey.CompositeImplicitAutograd}:
                 rewrites[key] = functools.partial(correction, rewrites[key])
         yield
 
 
-def _rewrites_of(op: OpOverload, stack: ExitStack) -> dict[Any, Any]:
-    """What torch traces in its place, by dispatch key. Changes last until the stack closes."""
+def _rewrites_of(op: OpOverload, stack: ExitStack) -> dict[Any, _Run]:
+    """Get what torch traces for an op, by dispatch key. Changes last until the stack closes."""
     for context in rewrites_restored(op):
         stack.enter_context(context)
     return op.py_kernels
 
 
-def _dropped_out(rewrite: Callable[..., Any], x: torch.Tensor, p: float, train: bool) -> Any:
-    """With nothing to drop, eager returns its input, and torch 2.11 traces a copy."""
+def _dropped_out(rewrite: _Run, x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """Return the input if there is nothing to drop, as eager does. torch 2.11 traces a copy."""
     return rewrite(x, p, train) if train and p != 0 else x
 
 
-def _upsampled(rewrite: Callable[..., Any], x: torch.Tensor, *args: Any) -> Any:
+def _upsampled(rewrite: _Run, x: torch.Tensor, *args: object) -> torch.Tensor:
     result = rewrite(x, *args)
     if not _is_turned(x) or suggest_memory_format(x) is torch.contiguous_format:
         return result
     return result.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
-def _correcting_dispatch() -> AbstractContextManager[Any]:
+def _correcting_dispatch() -> AbstractContextManager[object]:
     dispatch = FakeTensorMode.dispatch
     # The ops into which torch decomposes another say nothing of its kernel.
     within_an_op: list[FakeTensorMode] = []
 
     def corrected(
         mode: FakeTensorMode,
-        op: Any,
+        op: OpOverload,
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        args: _Args = (),
+        kwargs: _Kwargs | None = None,
+    ) -> object:
+        def run(op: OpOverload, *args: object, **kwargs: object) -> object:
             return dispatch(mode, op, types, args, kwargs)
 
         kwargs = kwargs or {}
@@ -100,8 +103,8 @@ def _correcting_dispatch() -> AbstractContextManager[Any]:
     return Patch.FAKE_DISPATCH.to(corrected)
 
 
-def _unique(run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """torch mistakes a negative `dim`, the CPU's strides and, in 2.11, the type of the counts."""
+def _unique(run: _Run, op: OpOverload, args: _Args, kwargs: _Kwargs) -> object:
+    """Correct a negative `dim`, the CPU's strides and, in 2.11, the type of the counts."""
     x, at = args[0], 1 if op is aten.unique_dim.default else 3
     dim = args[at] if at < len(args) else None
     if dim is None or not -x.dim() <= dim < x.dim():
@@ -116,15 +119,13 @@ def _unique(run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str,
     return values, *[run(aten.new_empty.default, n, n.shape, dtype=torch.int64) for n in numbers]
 
 
-def _margin_loss(run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _margin_loss(run: _Run, op: OpOverload, args: _Args, kwargs: _Kwargs) -> object:
     x, target, reduction = args
     shape = x.shape[:-1] if reduction == _NO_REDUCTION else ()
     return run(aten.new_empty.default, x, shape), run(aten.new_empty.default, x, target.shape)
 
 
-def _margin_gradient(
-    run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def _margin_gradient(run: _Run, op: OpOverload, args: _Args, kwargs: _Kwargs) -> object:
     return run(aten.new_empty.default, args[1], args[1].shape)
 
 
@@ -137,7 +138,7 @@ _OWN_RULES = {
 
 
 @functools.cache
-def _follows_its_operands(op: Any) -> bool:
+def _follows_its_operands(op: OpOverload) -> bool:
     return (
         isinstance(op, OpOverload)
         and op.namespace == "aten"
@@ -147,13 +148,13 @@ def _follows_its_operands(op: Any) -> bool:
     )
 
 
-def _is_turned(x: Any) -> bool:
+def _is_turned(x: object) -> bool:
     """Whether it is images of one channel, or of one pixel, with the strides of channels-last.
 
     Their elements lie as in the contiguous layout. Only the strides of their dims of size 1 tell
     the two apart, and the next convolution lays out its whole result by those.
     """
-    if type(x) not in (FakeTensor, FunctionalTensor):
+    if type(x) is not FakeTensor and type(x) is not FunctionalTensor:
         return False
     if not 3 <= x.dim() <= 5 or x.layout is not torch.strided:
         return False
@@ -164,9 +165,9 @@ def _is_turned(x: Any) -> bool:
 
 
 def _with_eagers_strides(
-    run: _Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
-) -> Any:
-    """Asks ATen's CPU kernel. Pointwise ops have the same rules on every device."""
+    run: _Run, op: OpOverload, args: _Args, kwargs: _Kwargs, result: object
+) -> object:
+    """Lay the result out as ATen's CPU kernel does. Pointwise ops do the same on every device."""
     image = result[0] if isinstance(result, tuple) else result
     if type(image) is not FakeTensor or image.dim() < 3:
         return result
@@ -193,7 +194,7 @@ def _with_eagers_strides(
     return (image, *result[1:]) if isinstance(result, tuple) else image
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: object) -> object:
     if isinstance(value, torch.Tensor):
         sizes, strides = ([*map(example_size, each)] for each in (value.shape, value.stride()))
         room = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
