@@ -216,11 +216,11 @@ def from_fx_nodes(nodes, leaves):
 
 def whole_analysis(gm, inputs):
     """All that the backend does before it compiles the first block."""
-    from firesteel.blocks import boundary, flat, order, plan, safety
+    from firesteel.blocks import boundary, flat, order, pieces, safety
 
     graph = flat.flatten(gm, order.arrange(gm))
     limits = safety.find_limits(graph, inputs)
-    return plan.cut(gm, graph, limits, boundary.Boundaries(graph, limits, inputs))
+    return pieces.cut(gm, graph, limits, boundary.Boundaries(graph, limits, inputs))
 
 
 def timed(function, *args):

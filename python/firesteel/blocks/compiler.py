@@ -15,6 +15,7 @@ from ..context.session import Session
 from ..runtime.watching import FindWatcher
 from . import dtensors
 from .boundary import Boundaries
+from .cuda_graph import replayed_whole
 from .describe import LOCAL
 from .extract import piece_examples, piece_module
 from .flat import FlatGraph, flatten
@@ -24,11 +25,10 @@ from .known import KnownNumbers
 from .link import link, link_whole
 from .order import arrange
 from .overlaps import guarding_overlaps, written_storages
+from .pieces import Piece, cut, whole
 from .places import Places, numbered, sites_of
-from .plan import Piece, cut, whole
 from .safety import find_limits
 from .streams import compile_on_one_stream
-from .whole_call import replayed_whole
 
 
 @dataclass(frozen=True, slots=True)

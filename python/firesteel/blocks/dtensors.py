@@ -9,7 +9,7 @@ from .._compat.distributed.sharded import is_dtensor, local_of
 from .._compat.dynamo import nodes
 from ..aot import CompiledBlock
 from .flat import FlatGraph, storages_in
-from .plan import Piece
+from .pieces import Piece
 
 
 def able_to_cross(flat: FlatGraph) -> set[int]:

@@ -12,7 +12,7 @@ from .._compat.tensors import symbols
 from .boundary import is_size
 from .flat import FlatGraph
 from .order import Modes
-from .plan import Piece
+from .pieces import Piece
 
 
 def piece_examples(flat: FlatGraph, piece: Piece, example_inputs: Sequence[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ import torch
 from .._compat.dynamo import floats as dynamo_floats
 from .._compat.tensors import symbols
 from .flat import FlatGraph
-from .plan import Piece
+from .pieces import Piece
 
 
 class Floats:

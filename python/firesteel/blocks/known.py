@@ -16,7 +16,7 @@ from .._compat.tensors import symbols
 from .._compat.tensors.examples import example_of
 from .describe import local
 from .flat import FlatGraph
-from .plan import Piece
+from .pieces import Piece
 
 
 class KnownNumbers:

@@ -15,7 +15,7 @@ from ..runtime.watching import FindWatcher, call_watched
 from .boundary import is_size
 from .dtensors import with_contiguous_shard
 from .flat import FlatGraph
-from .plan import Piece
+from .pieces import Piece
 
 
 def link_whole(

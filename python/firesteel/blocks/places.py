@@ -21,7 +21,7 @@ from ..runtime import Program
 from ..runtime.program import Step
 from ..runtime.watching import KernelMismatch, Stepper
 from .flat import FlatGraph
-from .plan import Piece
+from .pieces import Piece
 from .scope import Scope, Scopes
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from .._compat.dynamo.fakes import hint_of
 from .._compat.dynamo.modes import CHECKS, MODE_SWITCHES
 from .._compat.dynamo.trace import Trace
 from .._compat.tensors.examples import example_of, storage_of, version_of
-from .layout import Metadata, current_modes
+from .metadata import Metadata, current_modes
 from .template import Template
 from .tracer import LayerCall, call_layer
 from .values import CannotShare

@@ -14,7 +14,7 @@ from .._compat.dynamo.reads import Reads, Real, Reals, node_of
 from .._compat.tensors.attributes import PRIVATE_TENSOR_STATE
 from .._compat.tensors.examples import example_of
 from .anatomy import within
-from .plan import Groups
+from .groups import Groups
 from .stand_in import StandIn
 from .values import CannotShare, Values
 

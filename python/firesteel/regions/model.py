@@ -13,7 +13,7 @@ from torch import nn
 
 from .._compat.dynamo.calls import lookup_backend, serve_call_handlers, without_ddp_split
 from .._compat.modules.calls import REPLICATE
-from .plan import find_layers
+from .groups import find_layers
 from .sharing import SharingBackend
 
 # Generation alone takes up to a dozen traces: prompt and decoding, fixed and dynamic sizes.

@@ -11,8 +11,8 @@ from torch import fx, nn
 from .._compat.dynamo.calls import CallHandler, ModuleCall, Variable
 from .._compat.dynamo.guards import Checks
 from .._compat.dynamo.trace import GraphBreak, Trace
+from .groups import find_layers
 from .pieces import compile_in_pieces
-from .plan import find_layers
 from .tracer import Frame, Tracer
 from .values import CannotShare
 

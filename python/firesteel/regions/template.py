@@ -22,10 +22,10 @@ from ..blocks.scope import TRACED_LAYER
 from ..pytree import tree_leaves
 from . import kv_cache
 from .footprint import Footprint, footprint_of, of_types
-from .layout import Metadata, current_modes, sharing_of
+from .groups import Groups
 from .likeness import Likeness, likeness_to
 from .lookups import lookups_in
-from .plan import Groups
+from .metadata import Metadata, current_modes, sharing_of
 from .stand_in import StandIn
 from .values import Built, CannotShare, Form, Values, Write
 

@@ -24,9 +24,9 @@ from .._compat.tensors.examples import example_of, storage_of
 from . import kv_cache
 from .anatomy import addresses_within
 from .footprint import of_types
-from .layout import Metadata, current_modes, sharing_of, unify
+from .groups import Groups
 from .likeness import Likeness
-from .plan import Groups
+from .metadata import Metadata, current_modes, sharing_of, unify
 from .template import Template, check_mutable, record
 from .values import Built, CannotShare, Values
 

@@ -10,7 +10,7 @@ from ..aot import CompiledBlock
 from ..runtime.replay import Capture, Replayer
 from ..runtime.training import TrainingReplayer
 from .flat import FlatGraph
-from .plan import Piece
+from .pieces import Piece
 
 
 def replayed_whole(
