@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.blocks.link import with_strides
+from firesteel.runtime.linked_loading import with_strides
 from tests.blocks.layers import counts, inputs, layer, stack
 from tests.support import compiled
 
@@ -158,8 +158,8 @@ def test_layers_inside_a_region_are_reused(region):
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
-@pytest.mark.parametrize("around_each, expected", [(True, (4, 1)), (False, (1, 1))])
-def test_a_choice_of_attention_kernel_is_not_cut(around_each, expected):
+@pytest.mark.parametrize("around_each", [True, False])
+def test_each_piece_keeps_the_choice_of_attention_kernel(around_each):
     def kernel(is_on):
         return sdpa_kernel(SDPBackend.MATH) if is_on else contextlib.nullcontext()
 
@@ -172,7 +172,21 @@ def test_a_choice_of_attention_kernel_is_not_cut(around_each, expected):
                 x = x[0, 0] * 2
         return x
 
-    assert counts(model, inputs()) == expected
+    assert counts(model, inputs()) == (4, 1)
+    assert not [op for op in firesteel.stats().library_ops if "attention" in op]
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_layers_inside_inference_mode_share_a_block():
+    def model(x, weights):
+        with torch.inference_mode():
+            return stack()(x, weights)
+
+    x, weights = inputs()
+    ours = torch.compile(model, backend="firesteel")(x, weights)
+    torch.testing.assert_close(ours, model(x, weights))
+    assert not ours.requires_grad and torch.is_grad_enabled()
+    assert (firesteel.stats().blocks, firesteel.stats().unique_blocks) == (4, 1)
 
 
 def test_layers_under_vmap_are_not_cut():

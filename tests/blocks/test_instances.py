@@ -1,12 +1,14 @@
 """Which repeats are found, and what is recorded of each. Nothing is compiled here."""
 
 import pickle
+import types
 
 import pytest
 import torch
 from torch import nn
 
-from firesteel import aot, blocks
+from firesteel import aot, driver
+from firesteel.blocks.instances import difference
 from firesteel.context.options import Options
 from firesteel.context.session import Session
 from tests.blocks.layers import inputs, layer, stack
@@ -28,9 +30,8 @@ def instances(monkeypatch):
         found = []
 
         def backend(gm, example_inputs):
-            run, pairs = blocks.compile_with_instances(gm, example_inputs, Options(), Session())
-            found.extend(pairs)
-            return run
+            observer = types.SimpleNamespace(cut=found.extend, watcher=lambda place: place)
+            return driver.compile_call(gm, example_inputs, Options(), Session(observer=observer))[0]
 
         got = torch.compile(model, backend=backend, fullgraph=True)(*args)
         torch.testing.assert_close(got, model(*args), rtol=0, atol=0)
@@ -109,8 +110,8 @@ def test_the_difference_between_near_equal_blocks_is_named(instances):
     model[7].up.weight.requires_grad_(False)
     found = instances(lambda x: model(x), torch.ones(2, 4, requires_grad=True))
     assert numbers(found) == "0001000200"
-    assert blocks.difference(found[0], found[1]) is None
-    constant = blocks.difference(found[0], found[3])
+    assert difference(found[0], found[1]) is None
+    constant = difference(found[0], found[3])
     assert "mul(_, 0.5)" in constant and "mul(_, 0.25)" in constant and __file__ in constant
-    frozen = blocks.difference(found[0], found[7])
+    frozen = difference(found[0], found[7])
     assert frozen.count("up_parameters_weight") == 2 and frozen.count("requires_grad") == 1

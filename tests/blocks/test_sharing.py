@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import firesteel
-from firesteel import aot, blocks
+from firesteel import aot, driver
 from firesteel.blocks.describe import LOCAL, Describer
 from firesteel.context.options import Options
 from firesteel.context.session import Session
@@ -64,7 +64,7 @@ def test_a_graph_of_aten_ops_from_outside_dynamo():
     gm = make_fx(model, tracing_mode="fake")(x, *weights)
     examples = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
     session = Session()
-    run = blocks.compile_graph(gm, examples, Options(), session)
+    run, _ = driver.compile_call(gm, examples, Options(), session)
     torch.testing.assert_close(run(x, *weights), model(x, *weights))
     stats = session.recorder.snapshot()
     assert (stats.blocks, stats.unique_blocks) == (4, 1)

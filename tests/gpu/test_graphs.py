@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import firesteel
-from firesteel.blocks import compiler
+from firesteel import driver
 from firesteel.runtime import recording
 from tests.gpu.support import (
     BF16,
@@ -51,7 +51,7 @@ def replays(monkeypatch):
 def test_training_with_each_attention_kernel(kernel, whole, replays, monkeypatch):
     """Block by block, what attention saves is copied, and its seed is a uint64."""
     if not whole:
-        monkeypatch.setattr(compiler, "replayed_whole", lambda run, *rest: run)
+        monkeypatch.setattr(driver, "joint_capture", lambda *_: None)
     model = transformer("cuda")
     with sdpa_kernel(kernel):
         assert_trains_like(compiled(model, GRAPHS), model, [model] * 2)

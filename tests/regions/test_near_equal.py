@@ -60,11 +60,12 @@ def complex_rows():
 
 @torch.no_grad()
 def test_one_argument_is_a_negated_view():
-    def loop(model, z):
-        return [layer(part.imag) for layer, part in zip(model.layers, (z, z.conj(), z))]
+    def loop(model, parts):
+        return [layer(part) for layer, part in zip(model.layers, parts)]
 
     model = stack(lambda block, x: x * block.linear.bias, loop, depth=3)
-    assert check(model, complex_rows(), backend="firesteel").count("tanh") == 2
+    parts = [complex_rows().imag, complex_rows().conj().imag, complex_rows().imag]
+    assert check(model, parts, backend="firesteel").count("tanh") == 2
 
 
 @torch.no_grad()

@@ -99,11 +99,11 @@ def test_generate_runs_compiled_code(cache, caplog):
     compiled = firesteel.compile(model, fullgraph=True)
     with caplog.at_level(logging.DEBUG, "firesteel.regions"):
         assert torch.equal(compiled.generate(TOKENS, **settings), expected)
-    # The prompt, a step, and for a cache that grows a step of any length. Each is three pieces.
+    # The prompt, a step, and for a cache that grows a step of any length.
     traces = 2 if cache == "static" else 3
     messages = [record.message for record in caplog.records if record.name.startswith("firesteel")]
     assert messages == ["Traced LlamaDecoderLayer for the layers like it."] * traces
-    assert firesteel.stats().graphs == 3 * traces
+    assert firesteel.stats().graphs == traces
     assert "_compiled_call" not in vars(model)
 
 

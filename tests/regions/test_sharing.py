@@ -328,14 +328,19 @@ class Updates(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("update", "traces"),
-    [(lambda x, y: x.add_(y), 1), (lambda x, y: x.add_(y)[:], 3), (lambda x, y: y[:, :], 1)],
-    ids=["in place", "view of the input", "view of its own"],
+    ("update", "keep", "traces"),
+    [
+        (lambda x, y: x.add_(y), torch.clone, 1),
+        (lambda x, y: x.add_(y), torch.detach, 3),
+        (lambda x, y: x.add_(y)[:], torch.clone, 3),
+        (lambda x, y: y[:, :], torch.detach, 1),
+    ],
+    ids=["in place", "in place, beside a view", "view of the input", "view of its own"],
 )
-def test_views_and_updates_cross_a_layer(update, traces):
+def test_views_and_updates_cross_a_layer(update, keep, traces):
     def loop(model, x):
         x = x * 2
-        corner = x[0]
+        corner = keep(x[0])
         for layer in model.layers:
             x = layer(x)
             x.mul_(0.5)
@@ -416,7 +421,7 @@ def test_an_error_inside_a_context_leaves_the_modes_as_they_were():
         with torch.no_grad():
             return model.layers[1](model.layers[0](x)[index])
 
-    compiled = firesteel.compile(stack(loop=loop, depth=2), backend="eager")
+    compiled = firesteel.compile(stack(loop=loop, depth=2))
     with pytest.raises(IndexError):
         compiled(rows(), torch.tensor([0, 1, 7]))
     assert torch.is_grad_enabled()

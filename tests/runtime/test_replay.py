@@ -105,8 +105,8 @@ def assert_same_gradients(model, twin):
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize("way_in, graphs", [(compiled, 1), (firesteel.compile, DEPTH)])
-def test_training_replays_with_several_forwards_pending(device, replays, way_in, graphs):
+@pytest.mark.parametrize("way_in", [compiled, firesteel.compile])
+def test_training_replays_with_several_forwards_pending(device, replays, way_in):
     model = stack(device)
     twin = copy.deepcopy(model)
     ours = way_in(model) if way_in is compiled else way_in(model, mode="reduce-overhead")
@@ -118,7 +118,7 @@ def test_training_replays_with_several_forwards_pending(device, replays, way_in,
             (first + second).backward()
             torch.optim.SGD(owner.parameters(), 0.01).step()
         assert_same_gradients(model, twin)
-    assert len(replays) == 5 * graphs
+    assert len(replays) == 5
 
 
 def test_a_training_loop_is_two_graphs_and_updates_its_buffers(device, replays):

@@ -9,7 +9,8 @@ from typing import Any
 from torch.fx import Node
 
 from .._compat.dynamo import nodes
-from .describe import Describer, is_torch_function
+from .describe import Describer, is_torch_function, local
+from .layers import call_layer, layer_call
 
 
 class CallKind(enum.IntEnum):
@@ -93,7 +94,13 @@ def call_name(target: Any) -> str:
 
 
 def study(node: Node) -> DescribedCall:
+    """Describe a call, and work out what it may do to its operands."""
     target, name = node.target, call_name(node.target)
+    if target is call_layer:
+        template = layer_call(node).template
+        updated = template.operands_among(template.updated)
+        effect = Effect.WRITES if updated else Effect.NONE
+        return DescribedCall(name, local(node), CallKind.SUBGRAPH, effect, updated, False)
     is_operator = isinstance(target, (nodes.Operator, nodes.OperatorPacket))
     is_higher_order = isinstance(target, nodes.HigherOrderOperator)
     is_known = node.op == "call_method" or is_torch_function(target)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from .._compat.distributed.sharded import is_dtensor, local_of
 from .._compat.dynamo import nodes
 from ..aot import CompiledBlock
@@ -37,15 +35,15 @@ def _is_simple(x: Any) -> bool:
 
 
 def gradients_fit(
-    flat: FlatGraph, pieces: Sequence[Piece], blocks: Sequence[CompiledBlock]
+    pieces: Sequence[tuple[FlatGraph, Piece]], blocks: Sequence[CompiledBlock]
 ) -> bool:
     """Whether each DTensor that crosses gets a gradient with its own placements.
 
     A block's backward is traced for such a gradient, and redistributes any other. The cut would
     then add a collective that a rank which cut elsewhere never joins.
     """
-    first = len(flat.order.leaves)
-    for piece, block in zip(pieces, blocks):
+    for (flat, piece), block in zip(pieces, blocks):
+        first = len(flat.order.leaves)
         values, found = piece.boundary.values, block.gradient_placements
         found = found[len(piece.boundary.sizes) :]
         for position, value in enumerate(values):
@@ -55,7 +53,3 @@ def gradients_fit(
             if len(found) != len(values) or found[position] != x.placements:
                 return False
     return True
-
-
-def with_contiguous_shard(x: torch.Tensor) -> torch.Tensor:
-    return x if local_of(x).is_contiguous() else x.clone(memory_format=torch.contiguous_format)

@@ -1,22 +1,24 @@
 """A piece as a graph of its own."""
 
-import bisect
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._compat.dynamo import nodes
 from .._compat.tensors import symbols
+from .._compat.tensors.examples import example_of
 from .boundary import is_size
 from .flat import FlatGraph
-from .order import Modes
+from .layers import Template, add_input
+from .order import KernelChoice, Modes
 from .pieces import Piece
 
 
-def piece_examples(flat: FlatGraph, piece: Piece, example_inputs: Sequence[Any]) -> list[Any]:
-    """An input of the graph is given as it came: its fake tensor may have been updated since."""
+def piece_examples(flat: FlatGraph, piece: Piece, example_inputs: Sequence[object]) -> list[object]:
+    """List a piece's inputs. The graph's own are as they came, since their fakes may be updated."""
     order = flat.order
     return [*piece.boundary.sizes.values()] + [
         example_inputs[value]
@@ -27,21 +29,16 @@ def piece_examples(flat: FlatGraph, piece: Piece, example_inputs: Sequence[Any])
 
 
 def piece_module(flat: FlatGraph, piece: Piece) -> GraphModule:
-    """Its nodes keep their `meta`, so an error still names the user's line."""
+    """Make a piece's graph. Its nodes keep their `meta`, so an error names the user's line."""
     order, graph = flat.order, Graph()
     leaf_count = len(order.leaves)
 
-    def placeholder(name: str, example: Any) -> Node:
-        node = graph.placeholder(name)
-        node.meta["example_value"] = example
-        return node
-
     sizes = {
-        expression: placeholder(f"size_{position}", size)
+        expression: _placeholder(graph, f"size_{position}", size)
         for position, (expression, size) in enumerate(piece.boundary.sizes.items())
     }
     outside: dict[int, Any] = {
-        value: placeholder(f"input_{position}", flat.examples[value])
+        value: _placeholder(graph, f"input_{position}", flat.examples[value])
         for position, value in enumerate(piece.boundary.values)
     }
     attributes: dict[str, Any] = {}
@@ -60,11 +57,12 @@ def piece_module(flat: FlatGraph, piece: Piece) -> GraphModule:
     switch = _ModeSwitch(graph, order.modes[0][1])
     copied = []
     for row in range(piece.start, piece.end):
-        switch.to(order.modes[bisect.bisect_right(order.modes, row, key=lambda m: m[0]) - 1][1])
+        switch.to(order.modes_at(row))
         copies[order.rows[row]] = copy = graph.node_copy(order.rows[row], copy_of)
         copied.append(copy)
     switch.to(order.modes[0][1])
-    graph.output(tuple(copied[row] for row in piece.outputs))
+    outputs = (_detached(copied[x]) if x in piece.detached else copied[x] for x in piece.outputs)
+    graph.output(tuple(outputs))
     return nodes.module_without_code(attributes, graph)
 
 
@@ -81,18 +79,73 @@ def _size_argument(example: Any, piece: Piece, sizes: dict[Any, Node]) -> Any:
     return next(sizes[key] for key, size in known if symbols.expression_of(size) == expression)
 
 
+def sizes_for(template: Template, flat: FlatGraph) -> list[torch.SymInt]:
+    """List the symbols of a template's inputs, since AOTAutograd wants each as an input."""
+    inputs = map(example_of, template.graph.find_nodes(op="placeholder"))
+    examples = [x for x in inputs if isinstance(x, torch.Tensor | torch.SymInt)]
+    given = {symbols.expression_of(x) for x in examples if isinstance(x, torch.SymInt)}
+    used = dict.fromkeys(symbol for x in examples for symbol in free_symbols(x))
+    sources = flat.order.sources
+    return [sources[symbol].example for symbol in used if symbol in sources and symbol not in given]
+
+
+def layer_module(
+    template: Template,
+    sizes: Sequence[torch.SymInt],
+    callers: Modes,
+    modes: Modes,
+    detached: Container[int],
+) -> GraphModule:
+    """Make the graph of a piece that calls a layer. It takes `sizes` last."""
+    graph = Graph()
+    copies = {node: add_input(graph, node) for node in template.graph.find_nodes(op="placeholder")}
+    for position, size in enumerate(sizes):
+        _placeholder(graph, f"size_{position}", size)
+    switch = _ModeSwitch(graph, callers)
+    switch.to(modes)
+    results: Sequence[Node] = graph.graph_copy(template.graph, copies)  # type: ignore[assignment]
+    switch.to(callers)
+    graph.output(tuple(_detached(x) if at in detached else x for at, x in enumerate(results)))
+    return nodes.module_without_code(template.attributes, graph)
+
+
+def _placeholder(graph: Graph, name: str, example: object) -> Node:
+    node = graph.placeholder(name)
+    node.meta["example_value"] = example
+    return node
+
+
+def _detached(node: Node) -> Node:
+    result = node.graph.call_method("detach", (node,))
+    result.meta = {**node.meta, "example_value": example_of(node).detach()}
+    return result
+
+
 class _ModeSwitch:
+    """Writes the nodes that lead from one set of modes to the next."""
+
     def __init__(self, graph: Graph, modes: Modes) -> None:
         self._graph = graph
-        self._grad = modes.grad
+        self._modes = modes
         self._entered: list[Node] = []
 
     def to(self, modes: Modes) -> None:
-        graph, entered = self._graph, self._entered
+        if modes == self._modes:
+            return
+        graph, entered, (grad, _, attention) = self._graph, self._entered, self._modes
         while tuple(node.args for node in entered) != modes.autocasts[: len(entered)]:
             graph.call_function(nodes.EXIT_AUTOCAST, (entered.pop(),))
         for arguments in modes.autocasts[len(entered) :]:
             entered.append(graph.call_function(nodes.ENTER_AUTOCAST, arguments))
-        if modes.grad != self._grad:
+        if modes.grad != grad:
             graph.call_function(nodes.SET_GRAD_ENABLED, (modes.grad,))
-            self._grad = modes.grad
+        if modes.attention is not None and modes.attention != attention:
+            self._choose(modes.attention[0])
+        elif modes.attention is None and attention is not None:
+            self._choose(attention[1])
+        self._modes = modes
+
+    def _choose(self, choice: KernelChoice) -> None:
+        call = self._graph.call_function
+        kernels = [call(nodes.ATTENTION_KERNEL_NAMED, (name,)) for name in choice.names]
+        call(nodes.SET_ATTENTION_KERNELS, (kernels, choice.is_ordered))

@@ -17,6 +17,7 @@ from .._compat.tensors.autograd_nodes import Edge, edge_of, edges_behind
 from .._compat.tensors.examples import example_of
 from .calls import Effect
 from .flat import FlatGraph, attribute_of, flatten_as_it_is, storages_of, tensors_in
+from .layers import call_layer, layer_call
 
 
 class Link(NamedTuple):
@@ -28,24 +29,23 @@ class Link(NamedTuple):
 
 
 class Gradients:
-    """Errs toward saying that a gradient reaches a value."""
+    """Tells which values a gradient reaches. In doubt, it says that one does."""
 
-    def __init__(
-        self,
-        flat: FlatGraph,
-        links: Mapping[Node, Link] | None = None,
-        results: Iterable[Any] | None = None,
-    ) -> None:
+    def __init__(self, flat: FlatGraph, results: Iterable[Any] | None = None) -> None:
         """Gradients start from `results`, or from all that the graph returns."""
         self._flat = flat
         self._rows = {node: row for row, node in enumerate(flat.order.rows)}
         self._last_writes: dict[int, int] = {}
         self._reached: set[Edge] = set()
         self._of_subgraphs: dict[Hashable, list[frozenset[int]]] = {}
-        links = dict(links or {})
-        self._find_writes(links)
+        for row, effect, storages in flat.writes():
+            if effect is not Effect.READS_PAST_VIEW:
+                self._last_writes.update(dict.fromkeys(storages, row))
+        links = {}
         for node, label in zip(flat.order.rows, flat.labels):
-            if flat.calls[label].effect is Effect.CALLS_SUBGRAPHS:
+            if node.target is call_layer:
+                links[node] = _through_layer(node)
+            elif flat.calls[label].effect is Effect.CALLS_SUBGRAPHS:
                 links[node] = self._through_subgraphs(node)
         # After a `detach_`, an example no longer shows what a linked call was given.
         self._is_known = not any(
@@ -63,18 +63,6 @@ class Gradients:
         if edge_of(example) in self._reached:
             return False
         return last is None or not self._is_written(example, after=self._rows[last])
-
-    def _find_writes(self, links: Mapping[Node, Link]) -> None:
-        rows = self._flat.order.rows
-        writes = [
-            (row, storages)
-            for row, effect, storages in self._flat.writes()
-            if effect is not Effect.READS_PAST_VIEW and rows[row] not in links
-        ]
-        for node, link in links.items():
-            writes.append((self._rows[node], storages_of(map(example_of, link.written))))
-        for row, storages in sorted(writes, key=lambda write: write[0]):
-            self._last_writes.update(dict.fromkeys(storages, row))
 
     def _is_written(self, example: Any, after: int = -1) -> bool:
         """An update in place gives a tensor, and every view of it, a new history."""
@@ -139,6 +127,17 @@ class Gradients:
             inner = flatten_as_it_is(module.graph, functools.partial(attribute_of, module))
             self._of_subgraphs[key] = inputs_behind(inner, results)
         return self._of_subgraphs[key]
+
+
+def _through_layer(node: Node) -> Link:
+    template = layer_call(node).template
+
+    def operands(positions: frozenset[int]) -> list[Any]:
+        return [node.args[at] for at in template.operands_among(positions)]
+
+    results = zip(template.gradient_sources, example_of(node))
+    sources = [operands(positions) for positions, x in results if isinstance(x, torch.Tensor)]
+    return Link(sources, operands(template.updated))
 
 
 def inputs_behind(flat: FlatGraph, results: Iterable[Any]) -> list[frozenset[int]]:

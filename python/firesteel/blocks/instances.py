@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from ..aot import CompiledBlock
+from ..profiling.scope import within_layer
 from .describe import LOCAL
+from .partition import Partition
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +36,31 @@ class Instance:
     wiring: bytes
 
 
-def record_operations(
-    rows: Sequence[Node], texts: Sequence[str]
+def instances_of(
+    partition: Partition, blocks: Sequence[CompiledBlock]
+) -> list[tuple[Instance, CompiledBlock]]:
+    """Describe each use, for a report."""
+    numbers: dict[int, int] = {}
+    found = []
+    for use, layer in zip(partition.call.uses, partition.layers):
+        block, compiled = partition.blocks[use.block], blocks[use.block]
+        flat, piece = block.flat, block.piece
+        rows, every_node = slice(piece.start, piece.end), flat.order.leaves + flat.order.rows
+        texts = [flat.texts[label] for label in flat.labels[rows]]
+        module, operations = _operations(flat.order.rows[rows], texts, layer)
+        inputs = tuple(zip([every_node[x].name for x in piece.inputs], piece.boundary.texts))
+        number = numbers.setdefault(id(compiled), len(numbers))
+        instance = Instance(number, module, operations, inputs, piece.outputs, piece.wiring)
+        found.append((instance, compiled))
+    return found
+
+
+def _operations(
+    rows: Sequence[Node], texts: Sequence[str], layer: str | None
 ) -> tuple[str, tuple[Operation, ...]]:
-    """The module that holds all of these nodes, and the nodes as plain values."""
-    stacks = [[path for path, _ in (n.meta.get("nn_module_stack") or {}).values()] for n in rows]
+    """Give the module that holds all of these nodes, and the nodes as plain values."""
+    modules = (within_layer(node.meta.get("nn_module_stack"), layer) or {} for node in rows)
+    stacks = [[path for path, _ in stack.values()] for stack in modules]
     levels = itertools.takewhile(lambda paths: len(set(paths)) == 1, zip(*stacks))
     shared = [paths[0] for paths in levels]
     operations = tuple(

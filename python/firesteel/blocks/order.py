@@ -4,9 +4,11 @@ Three kinds of node would tie a layer to the rest of the graph, and are taken ou
 
 - A size is a leaf, known by its expression. Which tensor it was read from does not matter.
 - Other scalars and constant tensors move to just before their readers.
-- Switches of grad mode and autocast become the `Modes` of the rows that they enclose.
+- Switches of grad mode, autocast, inference mode and attention kernels become the `Modes` of the
+  rows that they enclose.
 """
 
+import bisect
 import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from .._compat.dynamo import floats as dynamo_floats
 from .._compat.dynamo import nodes
 from .._compat.tensors import symbols
 from .._compat.tensors.examples import example_of
+from ..runtime.linked import SizeSource
 from .calls import call_name
 from .describe import is_torch_function
 
@@ -32,23 +35,31 @@ _SIZE_QUERIES = frozenset(
 _ARITHMETIC_MODULES = ("_operator", "math")
 
 
+class KernelChoice(NamedTuple):
+    """Names the attention kernels that may be used, and says whether their order counts."""
+
+    names: tuple[str, ...]
+    is_ordered: bool
+
+
 class Modes(NamedTuple):
     grad: bool
     # The arguments of each autocast that the graph has entered, outermost first.
     autocasts: tuple[tuple[Any, ...], ...] = ()
+    # The graph's choice, and then the caller's. None where the caller's holds.
+    attention: tuple[KernelChoice, KernelChoice] | None = None
 
 
 class SymbolSource(NamedTuple):
-    """Where a symbol's value is found: in an input, or in what `accessor` reads from it."""
+    """Says where among the inputs a symbol's value is found."""
 
-    position: int
-    accessor: str
+    where: SizeSource
     example: Any
 
 
 @dataclass(slots=True)
 class Order:
-    """Values are numbered as in `Table`. The first leaves are the graph's inputs."""
+    """A graph's leaves, its inputs first, and its rows. Values are numbered as in `Table`."""
 
     input_count: int = 0
     leaves: list[Node] = field(default_factory=list)
@@ -62,6 +73,15 @@ class Order:
     notes: dict[int, Any] = field(default_factory=dict)
     sources: dict[Any, SymbolSource] = field(default_factory=dict)
     has_data_dependent_sizes: bool = False
+
+    @property
+    def records_grad(self) -> bool:
+        """Whether any row runs in grad mode."""
+        ends = [*(start for start, _ in self.modes[1:]), len(self.rows)]
+        return any(modes.grad and start < end for (start, modes), end in zip(self.modes, ends))
+
+    def modes_at(self, row: int) -> Modes:
+        return self.modes[bisect.bisect_right(self.modes, row, key=lambda m: m[0]) - 1][1]
 
     def add_leaf(self, node: Node, example: Any) -> int:
         self.leaf_numbers[node] = number = len(self.leaves)
@@ -96,7 +116,9 @@ class _Arranger:
         # A scalar's nodes, ending in itself.
         self._scalars: dict[Node, list[Node]] = {}
         self._waiting: dict[Node, list[Node]] = {}
-        self._autocasts: list[object] = []
+        # The modes that held as each context was entered.
+        self._entered: dict[object, Modes] = {}
+        self._choices = _kernel_choices(gm.graph)
         for node in gm.graph.find_nodes(op="placeholder"):
             self._add_input(node)
         order.input_count = len(order.leaves)
@@ -129,14 +151,15 @@ class _Arranger:
         position = self.order.add_leaf(node, example)
         if isinstance(example, torch.SymInt):
             self._sizes.setdefault(symbols.expression_of(example), position)
-            self._add_source(SymbolSource(position, "", example))
+            self._add_source(SymbolSource(SizeSource(position), example))
         elif type(example) is nodes.PlainExample and nodes.has_symbolic_sizes(example):
             if example.layout != torch.strided:
                 return
             for dim, (size, stride) in enumerate(zip(example.shape, example.stride())):
-                self._add_source(SymbolSource(position, f".size({dim})", size))
-                self._add_source(SymbolSource(position, f".stride({dim})", stride))
-            self._add_source(SymbolSource(position, ".storage_offset()", example.storage_offset()))
+                self._add_source(SymbolSource(SizeSource(position, "size", dim), size))
+                self._add_source(SymbolSource(SizeSource(position, "stride", dim), stride))
+            offset = SizeSource(position, "storage_offset")
+            self._add_source(SymbolSource(offset, example.storage_offset()))
 
     def _add_source(self, source: SymbolSource) -> None:
         if isinstance(source.example, torch.SymInt):
@@ -178,15 +201,22 @@ class _Arranger:
         if node.target is nodes.SET_GRAD_ENABLED and not node.all_input_nodes:
             modes = modes._replace(grad=bool(node.args[0]))
         elif node.target is nodes.ENTER_AUTOCAST and not node.all_input_nodes:
-            self._autocasts.append(node)
+            self._entered[node] = modes
             modes = modes._replace(autocasts=(*modes.autocasts, node.args))
-        elif node.target is nodes.EXIT_AUTOCAST and node.args[0] in self._autocasts:
-            # Leaving an autocast restores what held when it was entered.
-            depth = self._autocasts.index(node.args[0])
-            del self._autocasts[depth:]
-            modes = modes._replace(autocasts=modes.autocasts[:depth])
+        elif node.target is nodes.ENTER_INFERENCE and not node.all_input_nodes:
+            # Grad mode is all that compiled code keeps of it.
+            self._entered[node] = modes
+            modes = modes._replace(grad=not node.args[0])
+        # Leaving a context restores what held when it was entered.
+        elif node.target is nodes.EXIT_AUTOCAST and node.args[0] in self._entered:
+            modes = modes._replace(autocasts=self._entered[node.args[0]].autocasts)
+        elif node.target is nodes.EXIT_INFERENCE and node.args[0] in self._entered:
+            modes = modes._replace(grad=self._entered[node.args[0]].grad)
+        elif node in self._choices:
+            choice, callers = self._choices[node], next(reversed(self._choices.values()))
+            modes = modes._replace(attention=None if choice == callers else (choice, callers))
         else:
-            return False
+            return node.target is nodes.ATTENTION_KERNEL_NAMED and bool(self._choices)
         self.order.modes.append((len(self.order.rows), modes))
         return True
 
@@ -233,6 +263,18 @@ class _Arranger:
     def _is_size(self, node: Node) -> bool:
         is_integer = isinstance(example_of(node), (int, tuple, torch.SymInt))
         return is_integer and node in self.order.leaf_numbers
+
+
+def _kernel_choices(graph: Graph) -> dict[Node, KernelChoice]:
+    """Read each choice of attention kernels. The last restores the caller's.
+
+    If only some of them set an order, that outlasts the next choice, and none is a mode.
+    """
+    choices = {}
+    for node in graph.find_nodes(op="call_function", target=nodes.SET_ATTENTION_KERNELS):
+        names = tuple(str(kernel.args[0]) for kernel in node.all_input_nodes)
+        choices[node] = KernelChoice(names, bool(node.args[1]))
+    return choices if len({choice.is_ordered for choice in choices.values()}) == 1 else {}
 
 
 def _is_size_query(node: Node) -> bool:

@@ -5,8 +5,7 @@ neither.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -14,20 +13,16 @@ from .._compat.dynamo import nodes
 from .._compat.dynamo.guards import Checks, Interrupts, guardable_input
 from .._compat.tensors.examples import base_of, may_overlap, plain_storage, storage_of
 from ..errors import CompileError
+from ..runtime.linked_loading import Run
 from .calls import Effect
 from .flat import FlatGraph
 from .foreign import hidden_overlaps
 
 
-def written_storages(flat: FlatGraph) -> set[int]:
+def guarding_overlaps(run: Run, flat: FlatGraph) -> Run:
+    """Install the guard, if the graph needs it. Call the result, not `run`."""
     writes = (found for _, effect, found in flat.writes() if effect is not Effect.READS_PAST_VIEW)
-    return set().union(*writes)
-
-
-def guarding_overlaps(
-    run: Callable[..., Any], flat: FlatGraph, written: Collection[int]
-) -> Callable[..., Any]:
-    """`written` has the storages of the examples that are updated. Call the result, not `run`."""
+    written = set[int]().union(*writes)
     updated, others = [], []
     for node, example in zip(flat.order.leaves[: flat.order.input_count], flat.examples):
         if written and storage_of(example) in written:
@@ -55,7 +50,7 @@ def guarding_overlaps(
         "the inputs that are updated in place overlap the others as they did",
     )
 
-    def run_unless_interrupted(*args: Any) -> Any:
+    def run_unless_interrupted(*args: object) -> Sequence[object]:
         interrupts.raise_pending()
         return run(*args)
 

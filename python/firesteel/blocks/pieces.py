@@ -1,8 +1,9 @@
 """Cutting a graph into pieces, and sorting those into blocks."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import GraphModule, Node
@@ -10,7 +11,8 @@ from torch.fx import GraphModule, Node
 from .._compat.dynamo import nodes
 from .boundary import Boundaries, Boundary
 from .flat import FlatGraph
-from .safety import Limits
+from .layers import call_layer, give_up, layer_call
+from .safety import Limits, forbidden_cuts
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,36 +24,68 @@ class Piece:
     # The rows that it returns, counted from `start`, and those of them that later pieces read.
     outputs: tuple[int, ...]
     feeds: tuple[int, ...]
+    # Those of them that no gradient comes back for. Only a call of a layer makes such a cut.
+    detached: tuple[int, ...]
     # Compares equal for pieces of one graph that are the same function of like inputs.
     form: Hashable
     wiring: bytes
 
     @property
     def block(self) -> Hashable:
-        return self.form, self.outputs
+        return self.form, self.outputs, self.detached
 
 
-def cut(gm: GraphModule, flat: FlatGraph, limits: Limits, boundaries: Boundaries) -> list[Piece]:
-    """The pieces in order, or none if the graph is best left whole."""
-    if not limits.may_cut or not _returns_flat_tuple(gm):
+def cut(
+    gm: GraphModule,
+    flat: FlatGraph,
+    limits: Limits,
+    boundaries: Boundaries,
+    finds_repeats: bool = True,
+    must_cut: bool = False,
+) -> list[Piece]:
+    """Give the pieces in order, or none if the graph stays whole. A layer's call is one."""
+    if not limits.may_cut or not _returns_flat_tuple(gm) or not flat.labels:
         return []
-    repeats = flat.table.find_repeats(
-        [call.kind for call in flat.calls], boundaries.tints(), limits.pinned, limits.together
-    )
-    repeats = [rows for rows in repeats if not _convolves_on_a_gpu(flat, *rows)]
-    if not repeats:
+    spans = _layer_spans(flat, limits) if must_cut else []
+    if finds_repeats:
+        kinds, pinned = [call.kind for call in flat.calls], [*limits.pinned, *limits.gradientless]
+        repeats = flat.table.find_repeats(kinds, boundaries.tints(), pinned, limits.together)
+        spans += [rows for rows in repeats if not _convolves_on_a_gpu(flat, *rows)]
+    if not spans and not must_cut:
         return []
-    cuts = sorted({0, len(flat.labels), *itertools.chain.from_iterable(repeats)})
-    pieces = [_piece(flat, boundaries, *rows) for rows in itertools.pairwise(cuts)]
-    pieces = _join_lone_pieces(flat, boundaries, _share_outputs(flat, pieces))
-    is_usable = len(pieces) > 1 and all(piece.boundary.is_complete for piece in pieces)
+    cuts = sorted({0, len(flat.labels), *itertools.chain.from_iterable(spans)})
+    make = functools.partial(_piece, flat, boundaries, limits.gradientless)
+    pieces = [make(*rows) for rows in itertools.pairwise(cuts)]
+    pieces = _join_lone_pieces(flat, make, _share_outputs(flat, pieces))
+    is_usable = (must_cut or len(pieces) > 1) and all(x.boundary.is_complete for x in pieces)
     return pieces if is_usable else []
 
 
+def _layer_spans(flat: FlatGraph, limits: Limits) -> list[tuple[int, int]]:
+    """Find the rows of each call of a layer: its node, and those that pick its results."""
+    rows, spans = flat.order.rows, {}
+    for start, node in enumerate(rows):
+        if node.target is call_layer:
+            picks = itertools.takewhile(
+                node.users.__contains__, rows[start + 1 : start + 1 + len(node.users)]
+            )
+            spans[node] = start, start + 1 + len([*picks])
+    forbidden = forbidden_cuts(flat, limits)
+    stuck = {
+        node: row for node, span in spans.items() for row in span if forbidden[row] is not None
+    }
+    if stuck:
+        row = forbidden[next(iter(stuck.values()))]
+        assert row is not None
+        reason = f"the graph cannot be cut around it, for the sake of {rows[row].name}"
+        give_up([*map(layer_call, stuck)], reason)
+    return [*spans.values()]
+
+
 def whole(flat: FlatGraph, boundaries: Boundaries) -> Piece:
-    """The graph as one piece, which reads every leaf."""
+    """Give the graph as one piece, which reads every leaf."""
     leaves = list(range(len(flat.order.leaves)))
-    piece = _piece(flat, boundaries, 0, len(flat.labels))
+    piece = _piece(flat, boundaries, (), 0, len(flat.labels))
     return replace(piece, inputs=leaves, boundary=boundaries.of(leaves))
 
 
@@ -70,12 +104,16 @@ def _returns_flat_tuple(gm: GraphModule) -> bool:
     )
 
 
-def _piece(flat: FlatGraph, boundaries: Boundaries, start: int, end: int) -> Piece:
+def _piece(
+    flat: FlatGraph, boundaries: Boundaries, gradientless: Container[int], start: int, end: int
+) -> Piece:
     inputs, feeds, results, wiring = flat.table.piece(start, end)
     boundary = boundaries.of(inputs)
     form = (tuple(flat.labels[start:end]), wiring, boundary.texts)
     outputs = tuple(sorted({*feeds, *results}))
-    return Piece(start, end, inputs, boundary, outputs, tuple(feeds), form, wiring)
+    first = len(flat.order.leaves) + start
+    detached = tuple(row for row in feeds if first + row in gradientless)
+    return Piece(start, end, inputs, boundary, outputs, tuple(feeds), detached, form, wiring)
 
 
 def _share_outputs(flat: FlatGraph, pieces: list[Piece]) -> list[Piece]:
@@ -101,15 +139,19 @@ def _share_outputs(flat: FlatGraph, pieces: list[Piece]) -> list[Piece]:
 
 
 def _join_lone_pieces(
-    flat: FlatGraph, boundaries: Boundaries, pieces: Sequence[Piece]
+    flat: FlatGraph, make: Callable[[int, int], Piece], pieces: Sequence[Piece]
 ) -> list[Piece]:
-    """A cut between two pieces that occur once each gains nothing."""
+    """Join neighbours that occur once each, since a cut between them gains nothing."""
     counts = Counter(piece.block for piece in pieces)
     joined = []
-    for is_lone, group in itertools.groupby(pieces, lambda piece: counts[piece.block] == 1):
+
+    def occurs_once(piece: Piece) -> bool:
+        return counts[piece.block] == 1 and flat.order.rows[piece.start].target is not call_layer
+
+    for is_lone, group in itertools.groupby(pieces, occurs_once):
         neighbours = list(group)
         if is_lone and len(neighbours) > 1:
-            joined.append(_piece(flat, boundaries, neighbours[0].start, neighbours[-1].end))
+            joined.append(make(neighbours[0].start, neighbours[-1].end))
         else:
             joined.extend(neighbours)
     return joined

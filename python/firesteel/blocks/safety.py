@@ -1,6 +1,5 @@
 """The cuts that could change a result."""
 
-import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -20,10 +19,14 @@ _FOREVER = sys.maxsize
 
 @dataclass(slots=True)
 class Limits:
-    """The first two are those of `Table.find_repeats`."""
+    """Says where a graph may not be cut."""
 
+    # Values that no cut may part from a row that reads them.
     pinned: list[int] = field(default_factory=list)
+    # Pairs of rows that stay together, with all between them.
     together: list[tuple[int, int]] = field(default_factory=list)
+    # Values that require a gradient and get none. They cross a cut only if it has to be made.
+    gradientless: set[int] = field(default_factory=set)
     may_cut: bool = True
     # Inputs that the graph updates. Their examples show them as they are afterwards.
     updated_inputs: set[int] = field(default_factory=set)
@@ -34,7 +37,7 @@ class Limits:
 def find_limits(
     flat: FlatGraph, example_inputs: Sequence[Any], crossing: Container[int] = ()
 ) -> Limits:
-    """`crossing` are values that may pass between pieces though they are not plain tensors."""
+    """Find the unsafe cuts. `crossing` values may pass, though they are no plain tensors."""
     order = flat.order
     limits = Limits(
         may_cut=order.modes[0][1] == order.modes[-1][1]
@@ -51,6 +54,19 @@ def find_limits(
     _limit_gradients(flat, limits)
     _limit_writes(flat, limits, example_inputs)
     return limits
+
+
+def forbidden_cuts(flat: FlatGraph, limits: Limits) -> list[int | None]:
+    """For the cut ahead of each row, and for the last: a row that forbids it, if any does."""
+    first, read_until = len(flat.order.leaves), flat.table.read_until()
+    spans = [*limits.together, *((v - first, read_until[v] - 1) for v in limits.pinned)]
+    forbidden: list[int | None] = [None] * (len(flat.labels) + 1)
+    reached = 0
+    for start, last in sorted(spans):
+        for cut in range(max(start, reached) + 1, last + 1):
+            forbidden[cut] = start
+        reached = max(reached, last)
+    return forbidden
 
 
 def _can_be_handed_on(example: Any) -> bool:
@@ -96,7 +112,6 @@ def _limit_state_changes(flat: FlatGraph, limits: Limits) -> None:
     """Rows that run under some global state stay with the rows that set and restore it."""
     order, first = flat.order, len(flat.order.leaves)
     paired: dict[str, list[int]] = defaultdict(list)
-    kernel_choices = []
     for row in (value - first for value in limits.pinned):
         call = flat.calls[flat.labels[row]]
         if not call.may_set_state:
@@ -104,24 +119,19 @@ def _limit_state_changes(flat: FlatGraph, limits: Limits) -> None:
         family = next((part for part in nodes.PAIRED_STATE_CHANGES if part in call.name), None)
         if family is not None:
             paired[family].append(row)
-        elif call.name == nodes.SET_ATTENTION_KERNELS:
-            kernels = [operand.args for operand in order.rows[row].all_input_nodes]
-            kernel_choices.append((row, kernels))
         elif order.row_examples[row] is None:
             limits.together.append((row, len(order.rows) - 1))
     limits.together += [(min(rows), max(rows)) for rows in paired.values()]
-    # The last choice restores the caller's.
-    for (row, kernels), (next_row, _) in itertools.pairwise(kernel_choices):
-        if kernels != kernel_choices[-1][1]:
-            limits.together.append((row, next_row))
 
 
 def _limit_gradients(flat: FlatGraph, limits: Limits) -> None:
-    """A value that no gradient comes back for stays with its readers."""
+    """Find the values that no gradient comes back for."""
     examples = flat.order.row_examples
     if limits.may_cut and any(getattr(x, "requires_grad", False) for x in examples):
         misses = Gradients(flat).misses
-        limits.pinned += [v for v, x in enumerate(examples, len(flat.order.leaves)) if misses(x)]
+        limits.gradientless = {
+            v for v, x in enumerate(examples, len(flat.order.leaves)) if misses(x)
+        }
 
 
 def _limit_writes(flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any]) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import blocks
 from .._compat.tensors.dispatch import pristine_state
 from ..backend import backend
 from ..cache.key import Keyed, memory_key
 from ..context.options import Options
+from ..driver import compile_call
 from .graph import build_graph
 from .layout import LazyLayout
 from .nodes import Scalar
@@ -97,9 +97,7 @@ def _compiled(trace: Tape, rows: list[int], results: list[int], digest: int) -> 
         counts.cache_hits += 1
         return session.blocks[key]
     counts.compiles += 1
-    with session.recorder.phase("other"):
-        compiled = blocks.compile_graph(*build_graph(trace, rows, results), _OPTIONS, session)
-    session.recorder.add(graphs=1)
+    compiled, _ = compile_call(*build_graph(trace, rows, results), _OPTIONS, session)
     session.blocks[key] = compiled
     return compiled
 

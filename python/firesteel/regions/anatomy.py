@@ -66,6 +66,11 @@ def attributes_of(owner: object) -> dict[str, Any] | None:
     return object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
 
 
+def dict_field(cls: type) -> Field:
+    """Find the descriptor that gives an instance's `__dict__`."""
+    return next(vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base))
+
+
 def within(values: Iterable[object]) -> dict[int, object]:
     """These values, and all that comparing, hashing or searching them looks at, by `id`."""
     found: dict[int, object] = {}

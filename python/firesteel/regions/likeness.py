@@ -12,10 +12,13 @@ from torch import nn
 
 from .._compat.modules.tables import TABLES
 from .._compat.tensors.examples import plain_storage
-from .anatomy import CONTAINERS, attributes_of, contents, fields_of, read
+from ..runtime.linked import Hop
+from .anatomy import CONTAINERS, attributes_of, contents, dict_field, fields_of, read
 from .footprint import Footprint
 from .kv_cache import OwnIndex
 from .stand_in import StandIn
+
+Path = tuple[Hop, ...]
 
 _ATOMS = (bool, int, str, bytes, torch.Size, torch.device)
 
@@ -25,10 +28,10 @@ class Likeness:
     # Takes the cache slot that the call was traced for, if any, a layer, and any number of sets
     # with the `id` of objects that may not be a part of it that the trace handled.
     holds_for: Callable[..., bool]
-    # These take a layer for which that holds. Its counterparts of the stand-in's tensors,
-    tensors_of: Callable[[nn.Module], tuple[torch.Tensor, ...]]
+    # These lead from a layer for which that holds to its counterparts of the stand-in's tensors,
+    tensor_paths: tuple[Path, ...]
     # and of all that is compared.
-    parts_of: Callable[[nn.Module], tuple[object, ...]]
+    part_paths: tuple[Path, ...]
     # The types of the parts that the trace handled, and so may have compared with other objects.
     handled_types: frozenset[type]
 
@@ -47,8 +50,8 @@ def likeness_to(
     exec(compile(source, "<firesteel layer check>", "exec"), writer.scope)
     return Likeness(
         writer.scope["holds_for"],
-        writer.getter([writer.paths[id(tensor)] for tensor in tensors]),
-        writer.getter([*writer.paths.values(), *writer.tables]),
+        tuple(writer.paths[id(tensor)] for tensor in tensors),
+        (*writer.paths.values(), *writer.tables),
         frozenset(map(type, handled)),
     )
 
@@ -60,8 +63,8 @@ class _Writer:
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {"__name__": __name__, "equivalent": equivalent}
         # The way from a layer to each part, and to each `__dict__` and empty container.
-        self.paths: dict[int, str] = {}
-        self.tables: list[str] = []
+        self.paths: dict[int, Path] = {}
+        self.tables: list[Path] = []
         # The parts that code can tell from their equals, each once.
         self.distinct: list[object] = []
         self._locals: dict[int, str] = {}
@@ -69,12 +72,7 @@ class _Writer:
         self._footprint = footprint
         self._words = self._constant(footprint.words)
         self._module_tables = {id(vars(x).get(key)) for x in stand_in.modules for key in TABLES}
-        self._part(stand_in.module, "layer", "layer")
-
-    def getter(self, paths: list[str]) -> Callable[[nn.Module], Any]:
-        source = f"def parts_of(layer): return ({''.join(path + ', ' for path in paths)})"
-        exec(compile(source, "<firesteel layer parts>", "exec"), self.scope)
-        return self.scope.pop("parts_of")
+        self._part(stand_in.module, "layer", ())
 
     def keep_apart(self, identity: Callable[[Any], int], parts: Collection[object]) -> None:
         """Refuse a layer in which two of these parts are tied."""
@@ -98,7 +96,7 @@ class _Writer:
     def _refuse_if(self, *conditions: str) -> None:
         self.lines.append(f"if {' or '.join(conditions)}: return False")
 
-    def _part(self, part: Any, expression: str, path: str) -> None:
+    def _part(self, part: Any, expression: str, path: Path) -> None:
         if type(part) is OwnIndex:
             self._refuse_if(f"{expression} != index")
         elif id(part) not in self._own:
@@ -146,17 +144,18 @@ class _Writer:
             f"not {self._words}.isdisjoint({name}.__dict__)",
         )
 
-    def _object(self, part: object, name: str, path: str) -> None:
+    def _object(self, part: object, name: str, path: Path) -> None:
         for field in fields_of(type(part)):
             getter = self._constant(functools.partial(read, field))
-            self._part(read(field, part), f"{getter}({name})", f"{getter}({path})")
+            self._part(read(field, part), f"{getter}({name})", (*path, Hop("field", field)))
         if (attributes := attributes_of(part)) is None:
             return
         is_module = issubclass(type(part), nn.Module)
         is_all_read = not is_module or id(part) in self._footprint.listed
         get = "{}.__dict__" if is_module else self._constant(attributes_of) + "({})"
         self.lines.append(f"{name}d = {get.format(name)}")
-        self.tables.append(path := get.format(path))
+        hop = Hop("attribute", "__dict__") if is_module else Hop("field", dict_field(type(part)))
+        self.tables.append(path := (*path, hop))
         self._refuse_if(f"tuple({name}d) != {self._constant(tuple(attributes))}")
         for key, value in attributes.items():
             is_table = is_module and key in TABLES
@@ -166,11 +165,11 @@ class _Writer:
             index = f"[{self._constant(key)}]"
             if is_table and not value:
                 self._refuse_if(f"{name}d{index}")
-                self.tables.append(path + index)
+                self.tables.append((*path, Hop("item", key)))
             else:
-                self._part(value, f"{name}d{index}", path + index)
+                self._part(value, f"{name}d{index}", (*path, Hop("item", key)))
 
-    def _container(self, container: Any, name: str, path: str) -> None:
+    def _container(self, container: Any, name: str, path: Path) -> None:
         items = contents(container)
         if type(container) is OrderedDict:
             self._refuse_if(f"{name}.__dict__")
@@ -185,7 +184,7 @@ class _Writer:
             return
         for key, value in items.items():
             index = f"[{self._constant(key)}]"
-            self._part(value, name + index, path + index)
+            self._part(value, name + index, (*path, Hop("item", key)))
 
 
 def equivalent(one: Any, other: Any) -> bool:

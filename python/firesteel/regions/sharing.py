@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import fx, nn
 
-from .._compat.dynamo.calls import CallHandler, ModuleCall, Variable
+from .._compat.dynamo.calls import CallHandler, ModuleCall, OwnBackend, Variable
 from .._compat.dynamo.guards import Checks
 from .._compat.dynamo.trace import GraphBreak, Trace
+from ..blocks.layers import layer_nodes
+from ..driver import compile_with_backend
 from .groups import find_layers
-from .pieces import compile_in_pieces
 from .tracer import Frame, Tracer
-from .values import CannotShare
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class SharingBackend(CallHandler):
     def before_gradient_hook(self, tx: Any) -> None:
         frame = self._frame_of(Trace(tx))
         if shared := frame.plan.groups.keys() - frame.unshared:
-            frame.give_up(shared, CannotShare("the model puts a hook on a tensor that it computes"))
+            frame.give_up(shared, "the model puts a hook on a tensor that it computes")
 
     def _frame_of(self, trace: Trace) -> Frame:
         model = self._model()
@@ -64,7 +64,10 @@ class SharingBackend(CallHandler):
             )
 
     def __call__(self, gm: fx.GraphModule, examples: list[Any], **options: Any) -> Any:
-        return compile_in_pieces(gm, examples, functools.partial(self._backend, **options))
+        backend = functools.partial(self._backend, **options)
+        if isinstance(self._backend, OwnBackend) or not layer_nodes(gm.graph):
+            return backend(gm, examples)
+        return compile_with_backend(gm, examples, backend)
 
     def reset(self) -> None:
         if hasattr(self._backend, "reset"):

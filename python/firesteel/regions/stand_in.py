@@ -19,7 +19,7 @@ from .anatomy import CONTAINERS, UNSET, attributes_of, contents, fields_of, is_p
 from .values import CannotShare
 
 # The steps from a layer to one of its parts.
-Path = tuple[Callable[[Any], Any], ...]
+_Steps = tuple[Callable[[Any], Any], ...]
 
 # What lies deeper is not copied. A layer's modules and tensors lie within a few steps each.
 _MAX_STEPS = 64
@@ -46,7 +46,7 @@ class StandIn:
         # The `id` of every part that is a copy.
         self.own = {id(copy) for address, copy in self._copies.items() if id(copy) != address}
 
-    def _copy(self, value: Any, path: Path) -> Any:
+    def _copy(self, value: Any, path: _Steps) -> Any:
         kind = type(value)
         if kind in (bool, int, float, str) or value is None:
             return value
@@ -66,7 +66,7 @@ class StandIn:
                 self._copy_object(value, path)
         return self._copies[id(value)]
 
-    def _each_has_its_own(self, value: object, path: Path) -> bool:
+    def _each_has_its_own(self, value: object, path: _Steps) -> bool:
         """Whether other layers have such an object in this place, and none has this one."""
         has_twin = False
         for peer in self._peers:
@@ -82,7 +82,7 @@ class StandIn:
             self._copies[id(tensor)] = alias = _alias(tensor)
             self.tensors.append(alias)
 
-    def _copy_container(self, container: Any, path: Path) -> None:
+    def _copy_container(self, container: Any, path: _Steps) -> None:
         kind = type(container)
         if kind is not tuple:
             self._copies[id(container)] = copy = kind()
@@ -100,7 +100,7 @@ class StandIn:
         elif not all(map(operator.is_, items.values(), container)):
             self._copies[id(container)] = tuple(items.values())
 
-    def _copy_module(self, module: nn.Module, path: Path) -> None:
+    def _copy_module(self, module: nn.Module, path: _Steps) -> None:
         try:
             copy = object.__new__(type(module))
         except TypeError:  # It is a dict or a list as well.
@@ -108,7 +108,7 @@ class StandIn:
         self.modules.append(copy)
         self._fill(copy, module, path)
 
-    def _copy_object(self, value: Any, path: Path) -> None:
+    def _copy_object(self, value: Any, path: _Steps) -> None:
         def part(name: str) -> Any:
             return self._copy(getattr(value, name), (*path, operator.attrgetter(name)))
 
@@ -129,7 +129,7 @@ class StandIn:
         else:
             self._fill(kind.__new__(kind), value, path)
 
-    def _fill(self, copy: object, value: object, path: Path) -> None:
+    def _fill(self, copy: object, value: object, path: _Steps) -> None:
         self._copies[id(value)] = copy
         for field in fields_of(type(value)):
             item = self._copy(read(field, value), (*path, functools.partial(read, field)))

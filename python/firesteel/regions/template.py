@@ -12,13 +12,15 @@ from .._compat.dynamo.effects import pending_effects
 from .._compat.dynamo.fakes import known_contents
 from .._compat.dynamo.reads import Reads, Real, Reals
 from .._compat.dynamo.shape_guards import guards_on_contents
+from .._compat.dynamo.streams import has_own_stream, stream_op
+from .._compat.dynamo.switches import is_switch
 from .._compat.dynamo.trace import RESTARTS, Trace
-from .._compat.dynamo.weights import WEIGHT, is_weight
 from .._compat.tensors import symbols
 from .._compat.tensors.examples import example_of, storage_of, version_of
 from ..blocks.flat import flatten_as_it_is
 from ..blocks.gradients import inputs_behind
-from ..blocks.scope import TRACED_LAYER
+from ..blocks.layers import Template, add_input
+from ..profiling.scope import TRACED_LAYER
 from ..pytree import tree_leaves
 from . import kv_cache
 from .footprint import Footprint, footprint_of, of_types
@@ -31,33 +33,26 @@ from .values import Built, CannotShare, Form, Values, Write
 
 
 @dataclass(eq=False, slots=True)
-class Template:
-    """The graph takes the layer's tensors, then the call's leaves, then `captured`."""
+class LayerTrace:
+    """A template, with all that says which calls it fits and what else a call does.
 
-    graph: fx.Graph
-    attributes: dict[str, object]
+    The template takes the layer's tensors, then the call's leaves, then `captured`.
+    """
+
+    template: Template
     likeness: Likeness
     footprint: Footprint
     # The objects that the trace handled and that could be, or hold, a part of a real layer.
     rivals: list[Real]
     # `footprint.ties` of the traced call.
     ties: tuple[int | None, ...]
-    own_count: int
     inputs: list[Metadata]
     # Nodes of the outer graph that every layer reads, such as a global tensor.
     captured: list[fx.Node]
     outputs: list[Metadata]
-    # For each output, the positions of the inputs that its gradient goes on to.
-    gradient_sources: list[frozenset[int]]
     result: Form
     writes: list[Write]
-    # The positions of the inputs that it updates in place.
-    updated: frozenset[int]
     uses: int = 0
-
-    @property
-    def mutates(self) -> bool:
-        return bool(self.updated)
 
 
 def argument(value: Any) -> Any:
@@ -65,7 +60,7 @@ def argument(value: Any) -> Any:
     return value
 
 
-def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Groups) -> Template:
+def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Groups) -> LayerTrace:
     """Trace the call on a stand-in, and move the nodes that this adds to a graph of their own."""
     layer = call.module.value
     peers = plan.groups[plan.group_of[id(layer)]]
@@ -82,7 +77,7 @@ class _Recording:
         self.stand_in = stand_in
         self.given = given
 
-    def run(self, call: ModuleCall, form: Built, plan: Groups) -> Template:
+    def run(self, call: ModuleCall, form: Built, plan: Groups) -> LayerTrace:
         trace, stand_in, given = self.trace, self.stand_in, self.given
         if given.cache_parts:
             counts = given.slot_counts
@@ -138,26 +133,25 @@ class _Recording:
             for node in body
             if isinstance(node.target, str) and node.op in ("get_attr", "call_module")
         }
-        template = Template(
-            graph=graph,
-            attributes=attributes,
+        if any(id(value) in stand_in.own for value in attributes.values()):
+            raise CannotShare("Dynamo makes a part of it a constant of the graph")
+        if any(map(_reaches_past_its_graph, _with_subgraphs(body, attributes))):
+            raise CannotShare("it sets one of torch's global switches, or uses a stream")
+        gradient_sources = _gradient_sources(graph, attributes, [*map(example_of, results)])
+        recorded = LayerTrace(
+            template=Template(graph, attributes, likeness.tensor_paths, gradient_sources, updated),
             likeness=likeness,
             footprint=footprint,
             rivals=of_types(footprint.others, likeness.handled_types, stand_in.own),
             ties=footprint.ties(given),
-            own_count=len(state),
             inputs=inputs,
             captured=captured,
             outputs=[Metadata.of(example_of(node)) for node in results],
-            gradient_sources=_gradient_sources(graph, attributes, [*map(example_of, results)]),
             result=result,
             writes=writes,
-            updated=updated,
         )
-        if any(id(value) in stand_in.own for value in template.attributes.values()):
-            raise CannotShare("Dynamo makes a part of it a constant of the graph")
         trace.erase(added)
-        return template
+        return recorded
 
     def _trace_call(
         self, call: ModuleCall, module: Any, own: Values, form: Built, reads: Reads
@@ -206,6 +200,16 @@ def _with_attributes(body: list[fx.Node]) -> list[fx.Node]:
     """Add the constants of the graph that were first read before this call."""
     read = (source for node in body for source in node.all_input_nodes)
     return list(dict.fromkeys([*(node for node in read if node.op == "get_attr"), *body]))
+
+
+def _with_subgraphs(body: list[fx.Node], attributes: dict[str, object]) -> list[fx.Node]:
+    outermost = (x for x in attributes.values() if isinstance(x, fx.GraphModule))
+    modules = (x for gm in outermost for x in gm.modules() if isinstance(x, fx.GraphModule))
+    return [*body, *(node for gm in modules for node in gm.graph.nodes)]
+
+
+def _reaches_past_its_graph(node: fx.Node) -> bool:
+    return is_switch(node) or stream_op(node) is not None or has_own_stream(node)
 
 
 def _check_graph(
@@ -271,13 +275,3 @@ def _copy_graph(sources: list[fx.Node], body: list[fx.Node], results: list[fx.No
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in results))
     return graph
-
-
-def add_input(graph: fx.Graph, like: fx.Node) -> fx.Node:
-    node = graph.placeholder(like.name)
-    node.target = node.name
-    node.meta = {
-        key: like.meta[key] for key in ("example_value", "tensor_dict") if key in like.meta
-    }
-    node.meta[WEIGHT] = is_weight(like)
-    return node

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from .._compat.ops.operators import operator_name, operator_path
-from ..blocks import Instance, difference
 from ..blocks.calls import call_name
-from ..blocks.places import main_module
+from ..blocks.instances import Instance, difference
 from ..graph.provenance import module_path
+from ..profiling.places import main_module
 from .findings import BlockFinding, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Work
 from .recording import Observations
 from .report import Report

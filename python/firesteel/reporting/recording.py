@@ -14,9 +14,9 @@ import torch
 from torch.fx import GraphModule
 
 from ..aot import CompiledBlock
-from ..blocks import Instance
-from ..blocks.places import Place
+from ..blocks.instances import Instance
 from ..ir.plan import Plan
+from ..profiling.places import Place
 from ..runtime import Program
 from ..runtime.program import Step
 from ..runtime.watching import Stepper, Watcher

@@ -16,6 +16,7 @@ from ..backend import Backend
 from ..context.session import Session
 from ..pytree import tree_leaves
 from ..regions.model import original_of
+from ..regions.sharing import SharingBackend
 from .gather import gather
 from .recording import Observations
 from .report import Report
@@ -39,7 +40,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         given = [*map(_expendable, args)]
         named = {name: _expendable(value) for name, value in kwargs.items()}
         with dynamo_visit.visiting(), dynamo_visit.graph_breaks() as breaks:
-            compiled = dynamo_visit.compile_apart(entry, backend)
+            # A module's repeated layers are traced once, as by `firesteel.compile`.
+            sharing = SharingBackend(f, backend, None) if isinstance(f, nn.Module) else backend
+            compiled = dynamo_visit.compile_apart(entry, sharing)
             start, first = time.perf_counter(), next_node_number()
             try:
                 results = compiled(*leading, *given, **named)

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch._dynamo import config, symbolic_convert, variables
 from torch._dynamo.backends.registry import lookup_backend as lookup_backend
+from torch._dynamo.convert_frame import compile_lock as compile_lock
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from ...context.collector import collection_postponed

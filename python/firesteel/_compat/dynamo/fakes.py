@@ -3,10 +3,6 @@
 from typing import Any
 
 import torch
-from torch import fx
-from torch._guards import TracingContext
-
-from ..tensors.examples import example_of
 
 Size = int | torch.SymInt
 
@@ -45,16 +41,3 @@ class _Computed(torch.autograd.Function):
     def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(result)
         return result
-
-
-def backend_input(node: fx.Node) -> Any:
-    """What a backend gets as the example for this node."""
-    value = example_of(node)
-    argument = node.meta.get("grapharg")
-    if argument is not None and (argument.pass_arg_as_tensor or not argument.is_tensor):
-        return argument.example
-    if isinstance(value, torch.Tensor):
-        mode = TracingContext.get().fake_mode
-        assert mode is not None
-        return mode.from_tensor(value)
-    return value

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.autograd import grad_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
+from torch.nn import attention
 
 from ..internals import name_of
 from ..tensors.examples import example_size
@@ -23,11 +25,18 @@ has_storage = torch._C._has_storage
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_INFERENCE = grad_mode._enter_inference_mode
+EXIT_INFERENCE = grad_mode._exit_inference_mode
+# It takes a list of kernels, each made from its name, and whether their order counts.
+SET_ATTENTION_KERNELS = attention._sdpa_kernel
+ATTENTION_KERNEL_NAMED = attention._backend_from_string
 LOG_API_USAGE = torch._C._log_api_usage_once
 
-# By name, since few of them exist in every version.
-SET_ATTENTION_KERNELS = "_sdpa_kernel"
+# In the `meta` of an input: the marks that Dynamo's decorators have put on the tensor.
+TENSOR_MARKS = "tensor_dict"
+
 # The calls at both ends of one of Dynamo's context managers have one of these in their names.
+# Few of them exist in every version, and any other unknown call is taken to last to the end.
 PAIRED_STATE_CHANGES = (
     "crement_nesting",
     "dual_level",
@@ -36,6 +45,7 @@ PAIRED_STATE_CHANGES = (
     "inference_mode",
     "inplace_requires_grad_allowed",
     "saved_tensors_hooks",
+    "sdpa_kernel",
 )
 STATELESS_CALLS = ("_assert", "_backend_from_string", "_check", "lazy_load_decompositions")
 CHECKPOINT = name_of("torch._higher_order_ops.wrap:tag_activation_checkpoint")
@@ -142,6 +152,13 @@ def module_without_code(attributes: dict[str, Any], graph: Graph) -> GraphModule
     for name, value in attributes.items():
         setattr(root, name, value)
     return _LazyGraphModule(root, graph)
+
+
+def copy_without_code(gm: GraphModule) -> GraphModule:
+    """Copy a graph, which Dynamo goes on reading after its backend has returned."""
+    graph = Graph()
+    graph.output(graph.graph_copy(gm.graph, {}))
+    return _LazyGraphModule(gm, graph)
 
 
 def has_other_size(example: torch.Tensor, given: torch.Tensor) -> bool:

@@ -54,6 +54,10 @@ def stream_numbered(number: int) -> torch.Stream:
     return cast(torch.Stream, get_external_object_by_index(number))
 
 
+def has_own_stream(node: Node) -> bool:
+    return "stream" in (node.meta.get("custom") or ())
+
+
 def take_stream_of(node: Node) -> int | None:
     """The number of the stream whose `with` the node was traced in. The node forgets it."""
     custom = node.meta.get("custom")

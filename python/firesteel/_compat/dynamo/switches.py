@@ -68,6 +68,10 @@ def switches_kept(gm: GraphModule) -> Iterator[None]:
         torch.set_deterministic_debug_mode(mode)
 
 
+def is_switch(node: Node) -> bool:
+    return node.op == "call_function" and node.target in _SETTERS
+
+
 def _add_op(switch: Node) -> None:
     name = _SETTERS[switch.target]
     given = [*switch.args, *switch.kwargs.values()]

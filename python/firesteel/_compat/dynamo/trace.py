@@ -106,13 +106,15 @@ class Trace:
         source = GlobalSource(self.output.install_global_by_id(name, value))
         return VariableBuilder(self.tx, source)(value)
 
-    def add_node(self, target: Callable[..., Any], *args: Any) -> fx.Node:
-        return self._add_proxy(target, args).node
+    def add_node(self, target: Callable[..., object], *args: object, **constants: int) -> fx.Node:
+        return self._add_proxy(target, args, **constants).node
 
-    def _add_proxy(self, target: Callable[..., Any], args: Sequence[Any]) -> fx.Proxy:
+    def _add_proxy(
+        self, target: Callable[..., object], args: Sequence[object], **constants: int
+    ) -> fx.Proxy:
         tracer = self.output.root_tracer
         proxies = tuple(fx.Proxy(arg, tracer) if isinstance(arg, fx.Node) else arg for arg in args)
-        return self.output.create_proxy("call_function", target, proxies, {})
+        return self.output.create_proxy("call_function", target, proxies, constants)
 
     def add_value(
         self, value: torch.Tensor | torch.SymInt, target: Callable[..., Any], *args: Any

@@ -10,6 +10,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ..internals import internal
 
+Expr = sympy.Expr
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 

@@ -1,20 +1,26 @@
 """Which of the model's modules is being called, read from the stack while a block is watched.
 
-A graph's module paths start at the frame that Dynamo traced. After a graph break in a layer, or
-under `firesteel.compile`, that frame is a layer's, and the graph serves every layer like it.
+A graph's module paths start at the frame that Dynamo traced. After a graph break in a layer,
+that frame is the layer's, and the graph serves every layer like it.
 """
 
+import functools
 import inspect
+import re
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from torch import nn
 
 from .._compat.modules.calls import MODULE_CALL, uncompiled
 
-# The global under which `firesteel.compile` traces one layer for all like it.
+# The global under which one layer is traced for all like it.
 TRACED_LAYER = "__firesteel_layer"
+_TRACED_LAYER = re.compile(rf"G\['{TRACED_LAYER}\w*'\]")
+
+# A node's `nn_module_stack`: the path and the class of each module that it is in.
+ModuleStack = Mapping[str, tuple[str, object]]
 
 
 class Scope(NamedTuple):
@@ -23,12 +29,12 @@ class Scope(NamedTuple):
 
     def resolve(self, traced: str) -> str:
         """The model's name for a module of the graph, whose path may start with a variable."""
-        variable, _, rest = traced.partition(".")
+        rest = traced.partition(".")[2]
         module = None if self.module is None else self.module()
         for path in (traced, rest):
             if module is not None and _holds(module, path):
                 return ".".join(filter(None, (self.path, path)))
-        return traced.replace(variable, "layer") if variable.startswith(TRACED_LAYER) else traced
+        return traced
 
 
 class Scopes:
@@ -49,9 +55,12 @@ class Scopes:
         return Scope(self._paths[key], weakref.ref(innermost))
 
 
-def call_for_layer(layer: nn.Module, compiled: Callable[..., Any], *args: Any) -> Any:
-    """Run code that stands for a call of `layer`. This frame is what tells a watcher so."""
-    return compiled(*args)
+def within_layer(stack: ModuleStack | None, layer: str | None) -> ModuleStack | None:
+    """Give the modules of a template's node as they are in the call of one layer."""
+    if not stack or layer is None:
+        return stack
+    named = functools.partial(_TRACED_LAYER.sub, lambda _: layer)
+    return {key: (named(path), kind) for key, (path, kind) in stack.items()}
 
 
 def _modules_being_called() -> list[nn.Module]:
@@ -60,7 +69,7 @@ def _modules_being_called() -> list[nn.Module]:
     frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
-        if code is MODULE_CALL or code is call_for_layer.__code__:
+        if code is MODULE_CALL:
             modules.append(uncompiled(frame.f_locals[code.co_varnames[0]]))
         frame = frame.f_back
     return modules

@@ -11,88 +11,68 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from .._compat.runtime import is_profiling, profiler_range
-from ..context.job import SITE
 from ..runtime import Program
 from ..runtime.program import Step
 from ..runtime.watching import KernelMismatch, Stepper
-from .flat import FlatGraph
-from .pieces import Piece
-from .scope import Scope, Scopes
+from .scope import ModuleStack, Scope, Scopes, within_layer
 
 if TYPE_CHECKING:
     from ..graph.provenance import Origin
 
 
-def sites_of(flat: FlatGraph, piece: Piece) -> list[Node]:
-    """Its operations, then those of its subgraphs. They pair up between instances of a block."""
-    sites = flat.order.rows[piece.start : piece.end]
-    for attribute in map(flat.attributes.get, piece.inputs if flat.attributes else ()):
-        if isinstance(attribute, GraphModule):
-            graphs = [m.graph for m in attribute.modules() if isinstance(m, GraphModule)]
-            sites += [node for graph in graphs for node in graph.nodes if node.op[0] == "c"]
-    return sites
+class Sites(NamedTuple):
+    """Says where each operation of a block was written. Nothing is parsed until it is watched."""
 
+    traces: Sequence[str | None]
+    modules: Sequence[ModuleStack | None]
+    targets: Sequence[object]
 
-@contextmanager
-def numbered(sites: Sequence[Node]) -> Iterator[None]:
-    """Annotate the nodes while they are traced. Annotations are part of a block's key."""
-    own = {node: node.meta.get("custom") for node in sites}
-    for number, node in enumerate(sites):
-        node.meta["custom"] = {**(own[node] or {}), SITE: number}
-    try:
-        yield
-    finally:
-        for node, annotations in own.items():
-            if annotations is None:
-                del node.meta["custom"]
-            else:
-                node.meta["custom"] = annotations
+    @classmethod
+    def of(cls, nodes: Sequence[Node]) -> "Sites":
+        return cls(
+            [node.meta.get("stack_trace") for node in nodes],
+            [node.meta.get("nn_module_stack") for node in nodes],
+            [node.target for node in nodes],
+        )
 
 
 class Places:
-    """Where one instance of a block was written. Nothing is parsed until it is watched."""
+    """Finds the place of one use of a block, which depends on the module being called."""
 
-    def __init__(self, sites: Sequence[Node]) -> None:
-        self._traces = [node.meta.get("stack_trace") for node in sites]
-        self._modules = [node.meta.get("nn_module_stack") for node in sites]
-        self._targets = [node.target for node in sites]
+    def __init__(self, sites: Sites, layer: str | None) -> None:
+        """`layer` is the one that this use stands for, if the sites are those of a template."""
+        self._sites = sites
+        self._layer = layer
         self._scopes = Scopes()
         self._places: dict[str, Place] = {}
 
     def current(self) -> "Place":
         scope = self._scopes.current()
         if scope.path not in self._places or self._places[scope.path].scope != scope:
-            self._places[scope.path] = Place(self._traces, self._modules, self._targets, scope)
+            self._places[scope.path] = Place(self._sites, self._layer, scope)
         return self._places[scope.path]
 
 
 class Place:
     """One instance of a block within one module's call, as the watcher of its programs."""
 
-    def __init__(
-        self,
-        traces: Sequence[str | None],
-        modules: Sequence[Any],
-        targets: Sequence[Any],
-        scope: Scope,
-    ) -> None:
-        self._traces = traces
-        self._modules = modules
-        self._targets = targets
+    def __init__(self, sites: Sites, layer: str | None, scope: Scope) -> None:
+        self._traces, self._modules, self._targets = sites
+        self._layer = layer
         self.scope = scope
         self._origins: dict[int, Origin] = {}
         self._labels: dict[tuple[str, Step], str] = {}
 
     def origins(self, program: Program, step: Step) -> dict[str, "Origin"]:
-        """Of each node of the step that has one. A sum of gradients has none."""
+        """Find the origin of each node of the step that has one. A sum of gradients has none."""
         return {name: self._origin(n) for name, n in self._numbers(program, step).items()}
 
-    def targets(self, program: Program, step: Step) -> list[Any]:
+    def targets(self, program: Program, step: Step) -> list[object]:
         """What the user's code called to cause the step."""
         return [self._targets[n] for n in self._numbers(program, step).values()]
 
@@ -111,11 +91,12 @@ class Place:
             # A warm start imports no stage of the compiler, unless it is watched.
             from ..graph.provenance import origin_in
 
-            origin = origin_in(self._modules[number], self._traces[number])
+            modules = within_layer(self._modules[number], self._layer)
+            origin = origin_in(modules, self._traces[number])
             self._origins[number] = replace(origin, module=self.scope.resolve(origin.module))
         return self._origins[number]
 
-    def __call__(self, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+    def __call__(self, program: Program, run: Stepper, args: list[object]) -> Sequence[object]:
         @contextmanager
         def around(step: Step) -> Iterator[None]:
             try:
@@ -130,7 +111,7 @@ class Place:
         return run(args, around)
 
     def _label(self, program: Program, step: Step) -> str:
-        """After the module that most of the step's ops are from, and the last of those ops."""
+        """Name a step after the module that most of its ops are from, and the last of those."""
         key = program.role, step
         if key not in self._labels:
             origins = list(self.origins(program, step).values())[::-1]
