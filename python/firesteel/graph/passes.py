@@ -12,8 +12,8 @@ from ..user_code import extensions
 from .attention import recognise_attention
 from .cse import merge_equal_nodes
 from .editing import ALIASES
-from .gpu_losses import recompute_log_probabilities
 from .gpu_matmuls import pad_matmuls
+from .losses.log_probabilities import recompute_log_probabilities
 
 
 def run_passes(

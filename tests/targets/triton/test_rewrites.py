@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from firesteel import pipeline
-from firesteel.graph import gpu_losses, gpu_matmuls
+from firesteel.graph import gpu_matmuls
+from firesteel.graph.losses import log_probabilities
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Call, View, leaves
 from firesteel.lowering import channels_last
@@ -45,7 +46,7 @@ def head_and_loss(hidden, weight, bias, labels):
 @pytest.mark.parametrize("grad, dynamic", [(False, False), (True, False), (True, True)])
 def test_a_padded_head_and_its_recomputed_loss(monkeypatch, plans, grad, dynamic):
     monkeypatch.setattr(gpu_matmuls, "SHORTEST_SIDE", 2)
-    monkeypatch.setattr(gpu_losses, "FEWEST_LOGITS", 1)
+    monkeypatch.setattr(log_probabilities, "FEWEST_LOGITS", 1)
     torch.manual_seed(0)
     args = [torch.randn(s, dtype=BF16, requires_grad=grad) for s in ((6, 11), (13, 11), (13,))]
     args[1:] = [nn.Parameter(x.detach(), grad) for x in args[1:]]
@@ -60,7 +61,7 @@ def test_a_padded_head_and_its_recomputed_loss(monkeypatch, plans, grad, dynamic
 
 
 def test_logits_may_change_before_backward(monkeypatch):
-    monkeypatch.setattr(gpu_losses, "FEWEST_LOGITS", 1)
+    monkeypatch.setattr(log_probabilities, "FEWEST_LOGITS", 1)
     gradients, labels = [], torch.tensor([1, 0, 4])
     for loss in (compiled(F.cross_entropy, **TRITON), F.cross_entropy):
         leaf = torch.arange(15.0).view(3, 5).sin().requires_grad_()

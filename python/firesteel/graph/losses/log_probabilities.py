@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from .._compat.tensors.examples import example_size, storage_of
-from ..ir.target import Targets
-from .editing import ALIASES, Inserter, arguments, erase_unused, example
-from .metadata import same_sizes
+from ..._compat.tensors.examples import example_size, storage_of
+from ...ir.target import Targets
+from ..editing import ALIASES, Inserter, arguments, erase_unused, example
+from ..metadata import same_sizes
 
 aten = torch.ops.aten
 
