@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel.aot import bits
+from firesteel.graph.losses import log_probabilities
 from tests.support import assert_matches_eager, compiled
 
 
@@ -25,3 +27,43 @@ def test_what_is_saved(side, indices):
         [torch.bool, indices],
         [indices, torch.bool],
     )
+
+
+@pytest.mark.parametrize(
+    "shape, dynamic", [((3, 16, 5), False), ((3, 5, 24), False), ((3, 5, 24), True)]
+)
+@pytest.mark.parametrize("target", ["llvm", "triton"])
+def test_a_dropouts_mask_is_saved_as_bits(monkeypatch, shape, dynamic, target):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(bits, "FEWEST_ELEMENTS", 1)
+    x = (torch.rand(shape) + 1).requires_grad_()
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 1)
+    dropout = torch.compile(
+        lambda x: torch.dropout(x, 0.5, True), backend="firesteel", options={"target": target}
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = dropout(x)
+    result.sum().backward()
+    assert [mask.nbytes for mask in saved] == [x.numel() // 8]
+    assert torch.equal(x.grad, (result != 0) * 2.0) and 0.3 < x.grad.mean() / 2 < 0.7
+
+
+@pytest.mark.parametrize("classes_last", [True, False])
+def test_whole_logits_are_saved_as_they_are(monkeypatch, classes_last):
+    monkeypatch.setattr(log_probabilities, "FEWEST_LOGITS", 1)
+
+    def loss(x, labels):
+        logits = (x * 2).float()
+        if classes_last:
+            return torch.nn.functional.cross_entropy(logits.view(-1, 40), labels.view(-1))
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels)
+
+    x = torch.randn(2, 3, 40, dtype=torch.bfloat16, requires_grad=True)
+    labels, saved = torch.randint(40, (2, 3)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        ours = torch.compile(loss, backend="firesteel")(x, labels)
+    assert [t.dtype for t in saved if t.numel() == x.numel()] == [torch.bfloat16]
+    results = [(y, *torch.autograd.grad(y, x)) for y in (ours, loss(x, labels))]
+    torch.testing.assert_close(*results)

@@ -1,7 +1,7 @@
 """A `Program` in the form that AOTAutograd calls and stores."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,17 +13,30 @@ from ..runtime.training import saved_tensors_are_needed_again
 from .reach import Reach
 
 
+class LeanBackward(NamedTuple):
+    """What runs in a backward's place while certain outputs have no gradient."""
+
+    program: runtime.Program
+    outputs: int  # A bit for each.
+    positions: tuple[int, ...]  # Of their gradients among the inputs. It takes None there.
+
+
 class ProgramGraph(CompiledGraph):
     def __init__(
-        self, program: runtime.Program, donated: frozenset[int], reach: Reach | None = None
+        self,
+        program: runtime.Program,
+        donated: frozenset[int],
+        reach: Reach | None = None,
+        lean: LeanBackward | None = None,
     ) -> None:
         super().__init__()
         self.program = program
         self.donated = donated
         self.reach = reach
+        self.lean = lean
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProgramGraph, (self.program, self.donated, self.reach)
+    def __reduce__(self) -> tuple[object, ...]:
+        return ProgramGraph, (self.program, self.donated, self.reach, self.lean)
 
     def __copy__(self) -> "ProgramGraph":
         return self
@@ -32,18 +45,25 @@ class ProgramGraph(CompiledGraph):
         self.run = runtime.load_replayed(self.program)
         if self.program.prologue:
             self.run = with_prologue(self.run, self.program.prologue)
+        if self.lean:
+            self._run_lean = runtime.load_replayed(self.lean.program)
         # Made now, since that cannot be done while a CUDA graph is captured.
         self._gates = [
             (outputs, torch.full((), True, device=device), torch.full((), False, device=device))
             for outputs, device in (self.reach.gates if self.reach else ())
         ]
 
-    def __call__(self, args: Any) -> Sequence[Any]:
+    def __call__(self, args: Any) -> Sequence[object]:
         if self.donated and saved_tensors_are_needed_again():
             # The program overwrites these, and with `retain_graph` they will be read again.
             for position in self.donated:
                 args[position] = args[position].clone()
-        if self._gates:
-            given = ~missing_gradients()
-            args += [opened if outputs & given else shut for outputs, opened, shut in self._gates]
-        return self.run(args)
+        if not self._gates and not self.lean:
+            return self.run(args)
+        given = ~missing_gradients()
+        args += [opened if outputs & given else shut for outputs, opened, shut in self._gates]
+        if not self.lean or self.lean.outputs & given:
+            return self.run(args)
+        for position in self.lean.positions:
+            args[position] = None
+        return self._run_lean(args)

@@ -2,17 +2,18 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._compat.tensors.examples import storage_of
-from ..graph.editing import ALIASES
+from ..graph.editing import ALIASES, Inserter, arguments, example
 from ..graph.fake_update import FakeUpdater
-from ..graph.strides import call_on
+from . import bits
 
 aten = torch.ops.aten
 
@@ -24,62 +25,64 @@ _POOLING_GRADIENTS = (
 )
 
 
+class _Shrinking(NamedTuple):
+    shrink: Callable[[Inserter, Node], Node]
+    restore: Callable[[Inserter, Node], Node]
+
+
 def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
-    """A ReLU's result becomes its mask, and a pool's indices take a narrow type."""
+    """Keep a ReLU's result as its mask, a dropout's mask as bits and a pool's indices narrow."""
     output = forward.graph.output_node()
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    results = list(arguments(output)[0])
     held = [*forward.graph.find_nodes(op="placeholder"), *output.all_input_nodes]
     holders = Counter(storage_of(node.meta.get("val")) for node in held)
     returned = Counter(node for node in results if isinstance(node, Node))
     received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     shrinkable = {
-        position: (saved, placeholder, dtype)
+        position: (saved, placeholder, shrinking)
         for position, saved in enumerate(results[first_saved:], first_saved)
         if isinstance(saved, Node)
         and returned[saved] == holders[storage_of(saved.meta.get("val"))] == 1
         and (placeholder := received.get(saved.name))
-        and (dtype := _smaller_type(saved, placeholder))
+        and (shrinking := _shrinking(saved, placeholder))
     }
     if not shrinkable:
         return
 
-    updater = FakeUpdater(forward)
-    with forward.graph.inserting_before(output):
-        for position, (saved, _, dtype) in shrinkable.items():
-            if dtype is torch.bool:
-                # Not `> 0`: a NaN lets its gradient through.
-                small = call_on(aten.logical_not.default, call_on(aten.le.Scalar, saved, 0))
-            else:
-                small = call_on(aten._to_copy.default, saved, dtype=dtype)
-            small.meta = saved.meta | {"val": None}
-            results[position] = small
-    output.args = (tuple(results),)
-    updater.update()
-
     updater = FakeUpdater(backward)
-    for position, (_, placeholder, _) in shrinkable.items():
-        users, dtype = list(placeholder.users), placeholder.meta["val"].dtype
-        with backward.graph.inserting_before(min(users)):
-            stand_in = call_on(aten._to_copy.default, placeholder, dtype=dtype)
+    for position, (saved, placeholder, shrinking) in shrinkable.items():
+        results[position] = small = shrinking.shrink(Inserter(output, like=saved), saved)
+        small.meta = saved.meta | {"val": example(small)}
+        users = list(placeholder.users)
+        placeholder.meta = placeholder.meta | {"val": example(small)}
+        stand_in = shrinking.restore(Inserter(min(users), like=placeholder), placeholder)
         for user in users:
             user.replace_input_with(placeholder, stand_in)
-        placeholder.meta["val"] = results[position].meta["val"]
+    output.args = (tuple(results),)
     updater.update()
     forward.recompile()
     backward.recompile()
 
 
-def _smaller_type(saved: Node, placeholder: Node) -> torch.dtype | None:
-    uses = list(_uses(placeholder))
-    if uses and all(_reads_only_the_sign(*use) for use in uses):
-        return torch.bool
-    if uses and saved.target is operator.getitem and saved.args[1] == 1:
+def _shrinking(saved: Node, placeholder: Node) -> _Shrinking | None:
+    if not (uses := list(_uses(placeholder))):
+        return None
+    if all(_reads_only_the_sign(*use) for use in uses):
+        return _Shrinking(_sign, partial(Inserter.cast, dtype=example(saved).dtype))
+    if (dim := bits.packing_dim(saved)) is not None:
+        return _Shrinking(partial(bits.packed, dim=dim), partial(bits.unpacked, dim=dim))
+    if saved.target is operator.getitem and saved.args[1] == 1:
         (pool,) = saved.all_input_nodes
         if pool.target is aten.max_pool2d_with_indices.default:
-            height, width = pool.all_input_nodes[0].meta["val"].shape[-2:]
-            fits = (t for t in (torch.int16, torch.int32) if _holds(t, height * width))
-            return next(fits, None)
+            height, width = example(pool.all_input_nodes[0]).shape[-2:]
+            for narrow in (t for t in (torch.int16, torch.int32) if _holds(t, height * width)):
+                return _Shrinking(*(partial(Inserter.cast, dtype=t) for t in (narrow, torch.int64)))
     return None
+
+
+def _sign(insert: Inserter, node: Node) -> Node:
+    # Not `> 0`: a NaN lets its gradient through.
+    return insert.call(aten.logical_not.default, insert.call(aten.le.Scalar, node, 0))
 
 
 def _holds(dtype: torch.dtype, count: int | torch.SymInt) -> bool:
@@ -87,7 +90,7 @@ def _holds(dtype: torch.dtype, count: int | torch.SymInt) -> bool:
 
 
 def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each user, behind any aliases, and the argument that it is given."""
+    """Yield each user, behind any aliases, and the argument that it is given."""
     for user in node.users:
         if user.target in ALIASES:
             yield from _uses(user)

@@ -16,9 +16,11 @@ from ..context.job import Job
 from ..context.options import Options
 from ..context.session import Session
 from ..graph.provenance import attribute_backward
+from ..runtime import Program
 from . import layouts
 from .gates import add_gates
-from .graphs import ProgramGraph
+from .graphs import LeanBackward, ProgramGraph
+from .lean import lean_backward
 from .partition import partition
 from .ranks import SharedPrograms
 
@@ -47,11 +49,18 @@ def trace_and_compile(
         if weights and role == "inference":
             job = replace(job, weights=traced_positions(graph.graph, weights))
         with session.recorder.phase("other"):
-            if shared is not None:
-                return ProgramGraph(
-                    shared.program(graph, job, pipeline.compile_graph), donated, reach
-                )
-            return ProgramGraph(pipeline.compile_graph(graph, job), donated, reach)
+            lean = lean_backward(graph) if role == "backward" else None
+            program = program_of(graph, job)
+            if lean is None:
+                return ProgramGraph(program, donated, reach)
+            lean_graph, outputs, positions = lean
+            usual = LeanBackward(program_of(lean_graph, job), outputs, positions)
+            return ProgramGraph(program, donated, reach, usual)
+
+    def program_of(graph: GraphModule, job: Job) -> Program:
+        if shared is not None:
+            return shared.program(graph, job, pipeline.compile_graph)
+        return pipeline.compile_graph(graph, job)
 
     with session.recorder.phase("import"):
         decompositions = pipeline.decompositions()

@@ -13,7 +13,9 @@ from .attention import recognise_attention
 from .cse import merge_equal_nodes
 from .editing import ALIASES
 from .gpu_matmuls import pad_matmuls
+from .losses.chunks import chunk_heads
 from .losses.log_probabilities import recompute_log_probabilities
+from .losses.training import plan_heads
 
 
 def run_passes(
@@ -23,7 +25,7 @@ def run_passes(
     is_called: Callable[[Node], bool],
     find_packable: Callable[[Graph], list[Node]],
 ) -> tuple[Recipe, ...]:
-    """Edits the graph in place. Only its nodes are kept current, not its Python code.
+    """Edit the graph in place. Only its nodes are kept current, not its Python code.
 
     Returns the recipes for the inputs that freezing has added.
     """
@@ -33,30 +35,33 @@ def run_passes(
         run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)
     recognise_attention(gm.graph)
-    if job.role == "inference":
-        _rewrite_for_targets(gm.graph, targets)
-    if not job.weights:
-        return ()
-    from .freezing import freeze
+    is_inference = job.role == "inference"
+    if is_inference:
+        pad_matmuls(gm.graph, targets)
+    recipes: tuple[Recipe, ...] = ()
+    if job.weights:
+        from .freezing import freeze
 
-    return freeze(gm, job.weights, find_packable)
+        recipes = freeze(gm, job.weights, find_packable)
+    chunk_heads(gm, targets, is_inference)
+    if is_inference:
+        recompute_log_probabilities(gm.graph)
+    return recipes
 
 
 def run_joint_passes(graph: Graph, targets: Targets) -> None:
-    """Those that change what forward saves, and so come before it is split from backward."""
+    """Run the passes that change what forward saves, before it is split from backward."""
     examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    used = {targets(x.device) for x in examples if isinstance(x, torch.Tensor)}
-    if not any(target.pads_matmuls or target.recomputes_log_probabilities for target in used):
-        return
+    if any(targets(x.device).pads_matmuls for x in examples if isinstance(x, torch.Tensor)):
+        _pad_joint_matmuls(graph, targets)
+    recompute_log_probabilities(graph, besides=plan_heads(graph, targets))
+
+
+def _pad_joint_matmuls(graph: Graph, targets: Targets) -> None:
     # Autocast converts an input once for each op that reads it, and each copy would be saved.
     merge_equal_nodes(graph, only=torch.ops.aten._to_copy.default)
     # Autograd's aliases of what it saves would pin the layout of an image.
     for target in ALIASES:
         for node in graph.find_nodes(op="call_function", target=target):
             node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
-    _rewrite_for_targets(graph, targets)
-
-
-def _rewrite_for_targets(graph: Graph, targets: Targets) -> None:
     pad_matmuls(graph, targets)
-    recompute_log_probabilities(graph, targets)

@@ -21,6 +21,16 @@ def same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
     return same_sizes([first.stride(dim) for dim in dims], [second.stride(dim) for dim in dims])
 
 
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Tell whether that is certain, without a guard."""
+    step: int | torch.SymInt = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
+        if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
+            return False
+        step = step * size
+    return True
+
+
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """All dims, outermost first, if the elements certainly fill a range once."""
     left, step = _long_dims(tensor), 1

@@ -57,8 +57,10 @@ class Target(ABC):
     fuses_random_bits = False
     # Its library's matmul is much quicker if rows are whole vectors.
     pads_matmuls = False
-    # Arithmetic is so much cheaper than memory that backward computes a softmax again.
-    recomputes_log_probabilities = False
+    # With fewer rows at a time, a matmul waits for its other operand to come from memory.
+    fewest_chunk_rows = 128
+    # How much of a matmul takes as long as reading a byte.
+    flops_per_byte = 8
 
     @abstractmethod
     def compile_kernels(

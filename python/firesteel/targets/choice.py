@@ -32,7 +32,8 @@ class Llvm(Target):
 class Triton(Target):
     appetite = Appetite(1024, 1 << 12, 32, merges_variances=True, splits_scans=True)
     scatters_with_atomics = has_flex_attention = fuses_random_bits = True
-    pads_matmuls = recomputes_log_probabilities = True
+    pads_matmuls = True
+    fewest_chunk_rows, flops_per_byte = 512, 200
 
     def compile_kernels(
         self, requests: Sequence[KernelRequest], options: Options

@@ -7,9 +7,9 @@ from torch import nn
 
 from firesteel import pipeline
 from firesteel.graph import gpu_matmuls
-from firesteel.graph.losses import log_probabilities
+from firesteel.graph.losses import chunks, log_probabilities
 from firesteel.ir.kernel import Kernel
-from firesteel.ir.plan import Call, View, leaves
+from firesteel.ir.plan import Allocate, Call, View, leaves
 from firesteel.lowering import channels_last
 from firesteel.lowering.ops import convolution
 from firesteel.targets.choice import Llvm, Triton
@@ -71,12 +71,28 @@ def test_logits_may_change_before_backward(monkeypatch):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_large_loss_saves_its_logits_once_and_narrow(plans):
+def plan_a_large_loss():
     with torch.device("meta"):
         shapes = (4096, 768), (50257, 768), (50257,)
         args = [torch.empty(shape, dtype=BF16, requires_grad=True) for shape in shapes]
         labels = torch.zeros(4096, dtype=torch.int64)
     programs_for(H100, lambda *args: head_and_loss(*args)[1], *args, labels)
+
+
+def test_a_large_loss_runs_in_chunks_of_padded_rows(plans):
+    plan_a_large_loss()
+    body, *others = (
+        [plan.buffers[s.buffer] for s in plan.steps if type(s) is Allocate and not s.reuses]
+        for plan in plans
+    )
+    large = [(b.dtype, b.sizes) for b in body if b.view().numel > 512 * 50000]
+    assert large == [(BF16, (512, 50264))] * 2
+    assert max(b.view().numel for buffers in others for b in buffers) == 50264 * 768
+
+
+def test_whole_logits_are_saved_once_and_narrow(monkeypatch, plans):
+    monkeypatch.setattr(chunks, "FEWEST_CLASSES", 1 << 20)
+    plan_a_large_loss()
     for plan in plans:
         touched = {i.attr.buffer for kernel in kernels(plan) for i in kernel.accesses()}
         large = [b for b in map(plan.buffers.get, touched) if b.view().numel > 4096 * 50000]

@@ -18,6 +18,7 @@ _TAG = "partitioner_tag"
 PLACEMENT_KEYS = (_TAG, "recompute", "ac_graph_id")
 # With a budget of exactly 0 the partitioner saves the inputs alone, whatever is marked.
 _LEAST_BUDGET = 1e-9
+_SAVED = "firesteel_saved"
 
 
 def min_cut(
@@ -34,7 +35,8 @@ def min_cut(
     choose = partitioners.choose_saved_values_set
 
     def choose_within(graph: torch.fx.Graph, facts: Any, memory_budget: float) -> list[Node]:
-        return choose(graph, facts, memory_budget or least)
+        chosen = choose(graph, facts, memory_budget or least)
+        return [*chosen, *(x for x in graph.nodes if x.meta.get(_SAVED) and x not in chosen)]
 
     with Patch.SAVED_VALUES.to(choose_within):
         forward, backward = partitioners.min_cut_rematerialization_partition(
@@ -43,6 +45,20 @@ def min_cut(
     _describe_replayed_random_ops(forward.graph)
     _describe_replayed_random_ops(backward.graph)
     return forward, backward
+
+
+def mark_saved(node: Node) -> None:
+    """Have forward compute a node of the joint graph and save it, though only backward needs it."""
+    node.meta[_SAVED] = True
+
+
+def mark_recomputed(node: Node) -> None:
+    """Forbid saving a node of the joint graph."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def is_gradient_input(node: Node) -> bool:
+    return bool(partitioners._is_tangent(node)) and isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def runs_in_eagers_backward(node: Node) -> bool:
