@@ -94,7 +94,7 @@ def _unwidened(insert: Inserter, node: Node) -> Node:
     source = _unwidened(insert, arguments(node)[0])
     if source is node.args[0]:
         return node
-    return insert.call(node.target, source, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+    return insert.call(node.target, source, *node.args[1:], **node.kwargs)
 
 
 def _uncopied(logits: Node) -> Node:
