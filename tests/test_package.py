@@ -115,10 +115,10 @@ def test_the_dump_folder_gets_each_stage_of_each_graph(tmp_path, monkeypatch):
     folders = {path.name.split("-")[1]: path for path in (tmp_path / "dump").iterdir()}
     assert set(folders) == {"forward", "backward"}
     for role, function in (("forward", "sin"), ("backward", "cos")):
-        aten, lowered, scheduled, kernel, launcher = sorted(folders[role].iterdir())
-        names = [path.name for path in (aten, lowered, scheduled, launcher)]
-        assert names == ["1-aten.py", "2-lowered.txt", "3-scheduled.txt", "5-launcher.py"]
+        aten, lowered, scheduled, kernel, program = sorted(folders[role].iterdir())
+        names = [path.name for path in (aten, lowered, scheduled, program)]
+        assert names == ["1-aten.py", "2-lowered.txt", "3-scheduled.txt", "5-program.txt"]
         for path in (aten, lowered, scheduled):
             assert function in path.read_text()
         assert "define " in kernel.read_text()
-        compile(launcher.read_text(), launcher.name, "exec")
+        assert f"\n{kernel.stem[2:]}(" in program.read_text()

@@ -9,7 +9,9 @@ from torch._functorch._aot_autograd import descriptors
 from firesteel import aot, cache, pipeline, runtime
 from firesteel.context.options import Options
 from firesteel.context.session import Session
-from firesteel.runtime.program import Loadable
+from firesteel.runtime.actions import Invoke
+from firesteel.runtime.expressions import Variable
+from firesteel.runtime.program import Loadable, OperatorName
 from tests.aot.scenario import gradients, inputs, stack
 
 aten = torch.ops.aten
@@ -58,6 +60,14 @@ def test_graphs_arrive_with_their_role_descriptors_and_origins(intercept):
     assert sine["seq_nr"] == cosine["seq_nr"] and "x.sin()" in cosine["stack_trace"]
 
 
+def calling(function, like=None):
+    """A program that hands the list of its inputs to a function. By default it has one of each."""
+    inputs = like.inputs if like else ("x",)
+    results = tuple(f"result{at}" for at in range(len(like.outputs) if like else 1))
+    call = Invoke(Variable("f"), ([*map(Variable, inputs)],), {}, results)
+    return runtime.Program(inputs, (call,), tuple(map(Variable, results)), {"f": function})
+
+
 @dataclasses.dataclass
 class Spoiling(Loadable):
     """A program that makes the worst use of what is donated to it."""
@@ -83,7 +93,7 @@ def test_donated_tensors_may_be_overwritten_even_when_the_graph_is_retained(inte
     def around(graph, job, compile_graph):
         donations[job.role] = job.donated
         inner = Spoiling(compile_graph(graph, job), job.donated)
-        return runtime.Program("def run(args): return inner(args)", {"inner": inner})
+        return calling(inner, inner.program)
 
     def observe(run):
         x, weights = inputs()
@@ -217,18 +227,16 @@ def test_a_block_that_writes_to_shared_memory_serves_nothing_else():
 
 
 def test_what_cannot_be_pickled_runs_and_is_not_stored(intercept):
-    intercept(
-        lambda *_: runtime.Program("def run(args): return [f(*args)]", {"f": lambda x: x + 1})
-    )
+    intercept(lambda *_: calling(lambda args: [args[0] + 1]))
     out, _ = compile_as_one_block(lambda x: x + 1, torch.zeros(2), key=b"key")
     assert torch.equal(out, torch.ones(2))
     assert cache.open_store().usage().entries == 0
 
 
 def test_an_entry_names_memory_formats_through_torch_alone(intercept):
-    constants = {"layout": torch.channels_last}
-    source = "def run(args): return [args[0].contiguous(memory_format=layout) + 1]"
-    intercept(lambda *_: runtime.Program(source, constants))
+    clone = Invoke(Variable("f"), (Variable("x"),), {"memory_format": torch.channels_last}, "y")
+    constants = {"f": OperatorName(("aten", "clone", "default"))}
+    intercept(lambda *_: runtime.Program(("x",), (clone,), (Variable("y"),), constants))
     compile_as_one_block(lambda x: x + 1, torch.zeros(1, 1, 1, 1), key=b"key")
     (entry,) = cache.open_store().folder.glob("blocks/*")
     assert b"torch:channels_last" in entry.read_bytes()

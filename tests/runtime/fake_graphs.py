@@ -15,10 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firesteel._compat.gpu import cuda_graphs
 from firesteel._compat.runtime import reinterpret
-from firesteel.runtime import loading
+from firesteel.runtime import native
 from firesteel.runtime.cpu import CpuKernel
-from firesteel.runtime.tensors import LAUNCHER_NAMES
-from firesteel.targets import sequences
 
 
 def at_this_address(tensor):
@@ -33,7 +31,7 @@ class FakeGraphs:
         self.reserved = self.growth = 0
         self.written = defaultdict(list)  # By pool: the storages that were made while capturing.
         self.pool = None
-        world, load, empty = self, CpuKernel.load, LAUNCHER_NAMES["empty_cpu"]
+        world, load, empty = self, CpuKernel.load, native.empty_strided_cpu
 
         class Graph:
             def capture_begin(self, pool, capture_error_mode):
@@ -66,9 +64,8 @@ class FakeGraphs:
         def load_kernel(kernel):
             return lambda *args, launch=load(kernel): self.launch(launch, args)  # noqa: B008
 
-        monkeypatch.setattr(loading, "LAUNCHER_NAMES", {**LAUNCHER_NAMES, "empty_cpu": allocate})
+        monkeypatch.setattr(native, "empty_strided_cpu", allocate)
         monkeypatch.setattr(CpuKernel, "load", load_kernel)
-        monkeypatch.setattr(sequences, "MOST_LAUNCHES", 1)
         monkeypatch.setattr(cuda_graphs, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(cuda_graphs, "current_stream", lambda device: id(self))
         monkeypatch.setattr(cuda_graphs, "_leave_capture", lambda device, pool: None)

@@ -22,6 +22,11 @@ def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
 
+def bare_function(function: object) -> object:
+    """Skips the Python frame that an operator puts around its C++ function."""
+    return function._op if type(function) is torch._ops.OpOverload else function
+
+
 def backward_keeps_graph() -> bool:
     """Whether the backward that is running was asked to retain the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -1,12 +1,11 @@
 from collections import abc
+from contextlib import AbstractContextManager
 from typing import Any, Self, final
 
-__all__ = ["ARENA_BYTES", "GpuLaunch", "Launch", "MemoryCheck", "Sequence", "matmul_address"]
+__all__ = ["GpuLaunch", "Launch", "MemoryCheck", "Runner", "matmul_address"]
 
 def matmul_address(instruction_set: str) -> int | None:
     """Where the built-in matmul for an instruction set starts, if this CPU can run one."""
-
-ARENA_BYTES: int
 
 @final
 class GpuLaunch:
@@ -33,10 +32,10 @@ class Launch:
         arity: tuple[int, int, int],
         parts: int | None,
         failures: abc.Sequence[tuple[type[BaseException], str]],
-        pool: tuple[int, int, int, int] | None,
+        pool: abc.Sequence[int] | None,
         direct: tuple[int, int, abc.Sequence[type]] | None = None,
     ) -> Self: ...
-    def __call__(self, *args: Any) -> None: ...
+    def __call__(self, *args: object) -> None: ...
 
 @final
 class MemoryCheck:
@@ -49,16 +48,26 @@ class MemoryCheck:
         plain: abc.Sequence[type],
         examine: abc.Callable[[Any], None],
     ) -> Self: ...
-    def __call__(self, *tensors: Any) -> None: ...
+    def __call__(self, *tensors: object) -> None: ...
 
 @final
-class Sequence:
-    """Runs launches in order, up to the first that fails. It takes arguments as a launch does."""
+class Runner:
+    """Runs a program on a list of its inputs, which it empties so that they die early."""
 
     def __new__(
         cls,
-        arity: tuple[int, int, int],
-        steps: abc.Sequence[tuple[Launch, abc.Sequence[tuple[int | None, int]]]],
+        inputs: abc.Sequence[str],
+        steps: abc.Sequence[tuple[object, ...]],
+        outputs: tuple[object, ...],
+        constants: dict[str, object],
+        slack: int,
+        scratch: abc.Callable[[int], object],
+        direct: tuple[int, int, abc.Sequence[type]] | None,
     ) -> Self: ...
-    def __call__(self, *args: Any) -> None: ...
-    def step(self, number: int, arena: Any, /, *args: Any) -> None: ...
+    def __call__(
+        self,
+        args: list[Any],
+        around: abc.Callable[[int], AbstractContextManager[object]] | None = None,
+        /,
+    ) -> tuple[Any, ...]:
+        """With `around`, each marked step runs alone, in the context that it makes of the mark."""

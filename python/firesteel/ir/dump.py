@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from ..errors import CompileError
 from ..runtime import Program
+from ..runtime.listing import format_program
 from .plan import Plan
 
 
@@ -43,7 +44,7 @@ class Dump:
         if self._folder:
             for name, text in kernels.items():
                 _write(self._folder / f"4-{name}.txt", text)
-            _write(self._folder / "5-launcher.py", program.source)
+            _write(self._folder / "5-program.txt", format_program(program))
 
 
 def _write(path: Path, text: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .._core.index import Expr, dot, evaluate, symbols
+from ..runtime.actions import Results
 from ..runtime.expressions import Expression, variables_of
 from .kernel import WRITES, Index, Kernel, kernel_indices, signature
 
@@ -76,8 +77,6 @@ class Ref:
     name: str
 
 
-# The names that a call's result is unpacked into; None ignores a part.
-Results = str | None | tuple["Results", ...]
 CallKind = Literal["library", "fallback", "glue", "collective", "wait"]
 
 

@@ -13,7 +13,7 @@ _LARGE = 1e28
 
 
 def hides_later_keys(bias: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> bool:
-    """Whether the kernel may skip all that lies above the diagonal, which is up to half its work.
+    """Says whether the kernel may skip all above the diagonal, which is up to half its work.
 
     It may not if a NaN or an infinity there would reach the result.
     """
@@ -35,11 +35,11 @@ def redo_doubtful_rows(
     fill: float,
     fills_on: bool,
 ) -> Tensor:
-    """`totals` has the logsumexp of each row's scores, which tells the rows to compute by hand.
+    """Computes by hand the rows for which the kernel may differ from `softmax`.
 
-    It is 0 for a row that is all masked, which the kernel makes zeros and `softmax` does not. It is
-    NaN if a score was, even one that `fill` would have replaced. And near a finite `fill`, or a
-    bias that hides, masked scores have some weight.
+    `totals` has the logsumexp of each row's scores. It is 0 for a row that is all masked, which the
+    kernel makes zeros and `softmax` does not. It is NaN if a score was, even one that `fill` would
+    have replaced. And near a finite `fill`, or a bias that hides, masked scores have some weight.
     """
     is_sure = (totals != 0) & (totals > max(fill + _NEGLIGIBLE, -2 * _LARGE)) & (totals < math.inf)
     if is_sure.all():

@@ -1,4 +1,4 @@
-"""What launchers call to check numbers that tracing could not."""
+"""What programs call to check numbers that tracing could not."""
 
 import builtins
 
@@ -11,6 +11,6 @@ def require_order(numbers: tuple[int, ...], error: str, message: str) -> None:
 
 
 def require_range(number: float, low: float, high: float, dtype: torch.dtype) -> None:
-    """Outside the type's range ATen decides, since it lets an infinity pass and some integers."""
+    """Raises if a number overflows a type. ATen decides, since it lets some of them pass."""
     if not low <= number <= high:
         torch.full((2,), number, dtype=dtype, device="cpu")

@@ -10,20 +10,20 @@ from .replay import Boxed
 Values = Sequence[Any]
 
 
-def invoke(body: Boxed, *operands: Any) -> Values:
+def invoke(body: Boxed, *operands: object) -> Values:
     return body(list(operands))
 
 
-def invoke_after(dependencies: Any, body: Boxed, single: bool, *operands: Any) -> Any:
+def invoke_after(dependencies: object, body: Boxed, single: bool, *operands: object) -> object:
     results = body(list(operands))
     return results[0] if single else results
 
 
-def cond(predicate: Any, if_true: Boxed, if_false: Boxed, operands: Values) -> Values:
+def cond(predicate: object, if_true: Boxed, if_false: Boxed, operands: Values) -> Values:
     return (if_true if predicate else if_false)(list(operands))
 
 
-def switch(index: Any, branches: Sequence[Boxed], operands: Values) -> Values:
+def switch(index: int | torch.Tensor, branches: Sequence[Boxed], operands: Values) -> Values:
     return branches[min(max(int(index), 0), len(branches) - 1)](list(operands))
 
 
@@ -35,7 +35,7 @@ def while_loop(condition: Boxed, body: Boxed, start: Values, captured: Values) -
 
 
 def while_loop_history(condition: Boxed, body: Boxed, start: Values, captured: Values) -> Values:
-    """Every iteration's values, stacked, for backward; with no iteration, those at the start."""
+    """Stacks every iteration's values for backward; with no iteration, those at the start."""
     history, carried = [], start
     while condition([*carried, *captured])[0]:
         history.append(carried := body([*carried, *captured]))
@@ -43,7 +43,7 @@ def while_loop_history(condition: Boxed, body: Boxed, start: Values, captured: V
 
 
 def scan(body: Boxed, start: Values, sequences: Values, captured: Values) -> Values:
-    """Over at least one step."""
+    """Carries values over at least one step, and stacks what else each step gives."""
     history, carried = [], start
     for step in zip(*sequences):
         results = body([*carried, *step, *captured])
@@ -57,7 +57,7 @@ def map_rows(body: Boxed, sequences: Values, captured: Values) -> Values:
 
 
 def associative_scan(combine: Boxed, sequences: Values, captured: Values) -> Values:
-    """From left to right, since the function need not commute."""
+    """Combines from left to right, since the function need not commute."""
     steps = zip(*sequences)
     history: list[Values] = [next(steps)]
     for step in steps:

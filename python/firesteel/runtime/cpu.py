@@ -42,7 +42,7 @@ class CpuKernel(CompiledKernel):
         return Launch(bytes(code), self.arity, self.parts, failures, pool, direct)
 
 
-def _thread_pool() -> tuple[int, int, int, int] | None:
+def _thread_pool() -> tuple[int, ...] | None:
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", THREAD_COUNT)
-    run, number, team, wanted = map(address_of, names)
-    return (run, number, team, wanted) if run and number and team and wanted else None
+    found = tuple(address_of(name) or 0 for name in (*names, "GOMP_barrier"))
+    return found if all(found) else None

@@ -16,7 +16,7 @@ def batch_norm(
     variance: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a layer that includes the norm. `dim` has the weight's outputs."""
+    """Folds a norm into a layer's weight and bias. `dim` has the weight's outputs."""
     scale = (1 if gain is None else gain) / (variance + eps).sqrt()
     shift = (-mean if bias is None else bias - mean) * scale
     along_outputs = [-1 if d == dim else 1 for d in range(weight.dim())]
@@ -24,5 +24,5 @@ def batch_norm(
 
 
 def joined_columns(weights: Sequence[Tensor]) -> Tensor:
-    """Matrices side by side, with each column contiguous."""
+    """Puts matrices side by side, with each column contiguous."""
     return torch.cat([weight.t() for weight in weights]).contiguous().t()

@@ -1,85 +1,71 @@
-"""The step from a program, which is data, to a callable."""
+"""Turns a program, which is data, into a callable."""
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from .._compat.runtime import is_profiling, mark_boxed, profiler_range
-from .._core import launch
+from .._core.launch import Runner
+from .native import runner_for
 from .program import Loadable, Program
 from .replay import Boxed, Replayer
-from .tensors import LAUNCHER_NAMES
-from .watching import Stepper, current_watcher
+from .watching import Around, Stepper, current_watcher
 
 
 def load(program: Program) -> Boxed:
-    """The program as a function that takes one list, and empties it so that inputs die early."""
-    names: dict[str, Any] = dict(LAUNCHER_NAMES)
-    for name, value in program.constants.items():
-        names[name] = _loaded(value)
-    for name, (arity, kernels, _) in program.sequences.items():
-        names[name] = launch.Sequence(arity, [(names[kernel], words) for kernel, words in kernels])
-
-    def define(source: str) -> Any:
-        exec(compile(source, "<firesteel launcher>", "exec"), names)
-        # Left among its own globals, the function would keep its constants alive in a cycle.
-        return names.pop("run")
-
-    plain: Boxed = define(program.source)
-    stepper: Stepper | None = None
-
-    def watched(args: list[Any]) -> Sequence[Any]:
-        nonlocal stepper
-        if stepper is None:
-            names["watched_steps"] = program.steps
-            stepper = define(_stepwise(program))
-        return (current_watcher() or _without_a_place)(program, stepper, args)
-
-    def unwatched(args: list[Any]) -> Sequence[Any]:
-        return watched(args) if is_profiling() else plain(args)
-
-    call = watched if program.is_always_watched else unwatched
-    mark_boxed(call)
-    return call
+    """Makes a function that takes one list of inputs, and empties it so that they die early."""
+    return _Loaded(program).function()
 
 
 def load_replayed(program: Program) -> Boxed:
-    """As `load`, but as a CUDA graph if the program allows that."""
+    """Loads a program to run as a CUDA graph, if it allows that."""
     run, capture = load(program), program.capture
     if capture is None or capture.obstacle or program.is_always_watched:
         return run
     return Replayer(run, capture)
 
 
+class _Loaded:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._constants = {name: _loaded(value) for name, value in program.constants.items()}
+        self._plain = self._runner(lambda nested: nested._plain)
+
+    def function(self) -> Boxed:
+        program, plain = self._program, self._plain
+
+        def watched(args: list[Any]) -> Sequence[Any]:
+            return (current_watcher() or _without_a_place)(program, self._step_by_step, args)
+
+        def unwatched(args: list[Any]) -> Sequence[Any]:
+            return watched(args) if is_profiling() else plain(args)
+
+        call = watched if program.is_always_watched else unwatched
+        mark_boxed(call)
+        return call
+
+    def _step_by_step(self, args: list[Any], around: Around) -> Sequence[Any]:
+        return self._watched(args, lambda number: around(self._program.steps[number]))
+
+    @functools.cached_property
+    def _watched(self) -> Runner:
+        return self._runner(_Loaded.function)
+
+    def _runner(self, callable_of: Callable[["_Loaded"], object]) -> Runner:
+        constants = {
+            name: callable_of(value) if isinstance(value, _Loaded) else value
+            for name, value in self._constants.items()
+        }
+        return runner_for(self._program, constants)
+
+
 def _loaded(constant: object) -> object:
-    if isinstance(constant, Program):  # A branch or the body of a loop.
-        return load(constant)
+    if isinstance(constant, Program):  # A block, a branch or the body of a loop.
+        return _Loaded(constant)
     return constant.load() if isinstance(constant, Loadable) else constant
 
 
-def _stepwise(program: Program) -> str:
-    lines = program.source.split("\n")
-    lines[0] = "def run(args, around):"
-    for line, group in itertools.groupby(enumerate(program.steps), lambda pair: pair[1].line):
-        numbers, text = [number for number, _ in group], lines[line].lstrip()
-        name, _, rest = text.partition("(")
-        if sequence := program.sequences.get(name):
-            # As a tensor, the arena outlives a step, and the profiler counts it.
-            stepwise = [f"arena = empty_cpu(({sequence.arena_bytes},), (1,), torch.uint8)"]
-            for at, number in enumerate(numbers):
-                stepwise.append(_watched_line(number, f"{name}.step({at}, arena, {rest}"))
-            stepwise.append("del arena")
-        else:
-            stepwise = [_watched_line(numbers[0], text)]
-        lines[line] = "\n".join(f"    {each}" for each in stepwise)
-    return "\n".join(lines)
-
-
-def _watched_line(number: int, call: str) -> str:
-    return f"with around(watched_steps[{number}]): {call}"
-
-
 def _without_a_place(program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
-    """As when the profiler starts between a forward and its backward."""
+    """Watches for the profiler alone, as when it starts between a forward and its backward."""
     return run(args, lambda step: profiler_range(step.name) if is_profiling() else nullcontext())

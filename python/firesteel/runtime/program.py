@@ -2,65 +2,67 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from .actions import Action, Argument
 from .prologue import Recipe
 from .replay import Capture
+from .routines import ROUTINES
 
 
 class Loadable(ABC):
     """Picklable data that stands for something that is not: machine code, or an operator."""
 
     @abstractmethod
-    def load(self) -> Any: ...
+    def load(self) -> object: ...
 
 
 class CompiledKernel(Loadable):
     """Loads as a function of the kernel's tensors, then its integers, then its floats."""
+
+    @abstractmethod
+    def load(self) -> Callable[..., None]: ...
 
 
 @dataclass(frozen=True)
 class OperatorName(Loadable):
     path: tuple[str, ...]  # Below `torch.ops`.
 
-    def load(self) -> Any:
+    def load(self) -> object:
         return functools.reduce(getattr, self.path, torch.ops)
 
 
-# A kernel's argument: the number of one of its sequence's, or None, and a constant to add. The
-# arena's address comes after the sequence's arguments.
-Word = tuple[int | None, int]
+@dataclass(frozen=True)
+class RoutineName(Loadable):
+    name: str  # In `ROUTINES`.
 
-
-class KernelSequence(NamedTuple):
-    """CPU kernels that one call launches."""
-
-    arity: tuple[int, int, int]  # How many tensors, integers and floats it takes.
-    kernels: tuple[tuple[str, tuple[Word, ...]], ...]  # Each is named among a program's constants.
-    arena_bytes: int
+    def load(self) -> object:
+        return ROUTINES[self.name]
 
 
 class Step(NamedTuple):
     """A launch of a kernel, or a call of an op's own kernel."""
 
     name: str
-    line: int  # Of the launcher, counted from 0. The kernels of a sequence share one.
+    action: int  # Among the program's.
     position: int  # Among the steps of the plan.
     nodes: tuple[str, ...]  # The ATen nodes that it computes.
 
 
 @dataclass(frozen=True)
 class Program:
-    source: str  # Python that defines `run(args)`.
-    constants: Mapping[str, object]  # The globals of `source`, its kernels among them.
+    inputs: tuple[str, ...]
+    actions: tuple[Action, ...]
+    outputs: tuple[Argument, ...]
+    # The other variables that it starts with: kernels, functions, tensors and nested programs.
+    constants: Mapping[str, object]
     kernel_count: int = 0
     fallback_ops: Mapping[str, int] = field(default_factory=dict)
     library_ops: Mapping[str, int] = field(default_factory=dict)
-    sequences: Mapping[str, KernelSequence] = field(default_factory=dict)  # More globals.
     capture: Capture | None = None  # In the modes that use CUDA graphs, for a program on a GPU.
     # With frozen weights: the recipes whose results it takes after its other inputs.
     prologue: tuple[Recipe, ...] = ()

@@ -1,17 +1,13 @@
-"""What launchers call to make, check and mend tensors."""
+"""What programs call to make, check and mend tensors."""
 
-import math
 from collections.abc import Callable
-from types import MappingProxyType
 
 import torch
 
-from .._compat.gpu.cuda import empty_strided_cuda
 from .._compat.native import TENSOR_QUERIES, address_of, advise_huge_pages, direct_data_pointers
-from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros, reinterpret
+from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros
 from .._compat.tensors.examples import storage_of
 from .._core.launch import MemoryCheck
-from .expressions import FUNCTIONS
 
 Ints = tuple[int, ...]
 
@@ -19,7 +15,7 @@ HUGE_PAGE = 2 << 20
 
 
 def empty_huge(sizes: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
-    """A large CPU tensor. If its memory is fresh, it takes one page fault in place of each 512."""
+    """Allocates a large CPU tensor, whose fresh memory takes one page fault in place of 512."""
     tensor: torch.Tensor = empty_strided_cpu(sizes, strides, dtype)
     # Only the pages that lie wholly inside it, so that the process holds no more than before.
     start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
@@ -29,10 +25,16 @@ def empty_huge(sizes: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
+def empty_bytes(count: int) -> torch.Tensor:
+    """Allocates an arena."""
+    empty = empty_huge if count >= 2 * HUGE_PAGE else empty_strided_cpu
+    return empty((count,), (1,), torch.uint8)
+
+
 def conform(
     tensor: torch.Tensor, sizes: Ints, strides: Ints, dtype: torch.dtype, source: str
 ) -> torch.Tensor:
-    """The tensor with the strides that kernels were compiled for; a copy only if it must be."""
+    """Gives a tensor the strides that kernels were compiled for, by a copy only if it must."""
     if tensor.dtype is dtype and not tensor.is_neg() and not is_unallocated_zeros(tensor):
         try:
             assert_layout(tensor, sizes, strides)
@@ -52,7 +54,7 @@ def conform(
 
 
 def span_of(tensor: torch.Tensor) -> int:
-    """How many elements lie from its first to its last."""
+    """Counts the elements from a tensor's first to its last."""
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
 
 
@@ -77,17 +79,3 @@ def _memory_check() -> Callable[..., None]:
 
 # Raises if one of the tensors reaches beyond its storage.
 require_memory = _memory_check()
-
-LAUNCHER_NAMES = MappingProxyType(
-    {
-        **FUNCTIONS,
-        "math": math,
-        "torch": torch,
-        "conform": conform,
-        "empty_cpu": empty_strided_cpu,
-        "empty_huge": empty_huge,
-        "empty_cuda": empty_strided_cuda,
-        "reinterpret": reinterpret,
-        "require_memory": require_memory,
-    }
-)

@@ -12,8 +12,9 @@ from typing import Any
 from .._compat.tensors.autograd_nodes import next_node_number, nodes_since, running_node
 from .program import Program, Step
 
-# Runs the launcher on its arguments, with each step inside the context that is made for it.
-Stepper = Callable[[list[Any], Callable[[Step], AbstractContextManager[Any]]], Sequence[Any]]
+Around = Callable[[Step], AbstractContextManager[Any]]
+# Runs a program on its arguments, with each step inside the context that is made for it.
+Stepper = Callable[[list[Any], Around], Sequence[Any]]
 Watcher = Callable[[Program, Stepper, list[Any]], Sequence[Any]]
 FindWatcher = Callable[[], Watcher]
 

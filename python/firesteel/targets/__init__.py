@@ -1,1 +1,1 @@
-"""Code generation: a kernel for each device, and the launcher that runs a plan."""
+"""Code generation: a kernel for each device, and the program that runs a plan."""

@@ -29,7 +29,7 @@ _STRAIGHT_LINE = (control.invoke, control.invoke_after)
 
 
 def study_capture(plan: Plan, gm: GraphModule, donated: frozenset[int]) -> Capture | None:
-    """None for a plan that does nothing on a GPU."""
+    """Finds out how a plan can be captured. None if it does nothing on a GPU."""
     # Attention's seeds are traced on `meta`.
     devices = {buffer.device for buffer in plan.buffers.values() if buffer.device.type != "meta"}
     if not any(device.type == cuda_graphs.DEVICE_TYPE for device in devices):
@@ -86,8 +86,8 @@ def _obstacle(call: Call) -> str | None:
     return None
 
 
-def _is_plain(function: Any) -> bool:
-    """Arithmetic on sizes, or a check of them."""
+def _is_plain(function: object) -> bool:
+    """Says whether it is arithmetic on sizes, or a check of them."""
     home = getattr(function, "__module__", None) or ""
     return home.partition(".")[0] in ("_operator", "builtins", "math", "torch", "firesteel")
 
@@ -98,7 +98,7 @@ def _argument(call: Call, name: str) -> Any:
 
 
 def _addressed_inputs(gm: GraphModule) -> frozenset[int]:
-    """Those whose storage an op may reach into, beyond the elements that they span."""
+    """Finds the inputs whose storage an op may reach into, beyond the elements that they span."""
     reached = {
         storage_of(source.meta.get("val"))
         for node in gm.graph.nodes

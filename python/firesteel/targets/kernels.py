@@ -65,6 +65,6 @@ def compile_launches(
 
 
 def _name(kernel: Kernel, number: int) -> str:
-    """After its ops, for profiles."""
+    """Names a kernel after its ops, for profiles."""
     ops = dict.fromkeys(re.sub(r"^_+|_+\d*$|[^\w]", "", o, flags=re.ASCII) for o in kernel.origins)
     return "_".join(["fused", *list(ops)[:_OPS_IN_A_NAME], str(number)])

@@ -1,45 +1,52 @@
-"""Writes the Python function that runs a plan."""
+"""Writes the program that runs a plan."""
 
-import keyword
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
-from .._compat.ops.operators import operator_name, operator_path
+from .._compat.ops.operators import operator_path
 from .._core.index import Expr, symbols
-from ..ir.kernel import Kernel
+from ..ir.expressions import from_index
+from ..ir.kernel import Index, Kernel
 from ..ir.layout import is_dense
-from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, View, leaves
+from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, View, leaves
 from ..ir.target import Launch
+from ..runtime.actions import (
+    Action,
+    Argument,
+    Assign,
+    Conform,
+    Drop,
+    Handover,
+    Invoke,
+    NewTensor,
+    RequireMemory,
+    RunKernel,
+    Sizes,
+    Strided,
+)
 from ..runtime.cpu import CpuKernel
-from ..runtime.program import CompiledKernel, KernelSequence, OperatorName, Program, Step
+from ..runtime.expressions import Variable
+from ..runtime.program import CompiledKernel, OperatorName, Program, RoutineName, Step
+from ..runtime.routines import routine_name
 from ..runtime.tensors import HUGE_PAGE
 from .layouts import Shape, shape_of, tensor_shapes
 from .memory_checks import memory_checks
-from .sequences import find_sequences, pack
 
-# torch's own Python bindings parse their arguments in a third of the time that `torch.ops` takes.
-_BINDINGS = {f"aten.{op}.out": f"torch.{op}" for op in ("mm", "addmm", "bmm", "baddbmm")}
+_LITERALS = (type(None), bool, int, float, complex, str)
+_TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool) -> Program:
-    """`launches` has an entry for each kernel, by its position among the steps."""
+    """Turns a scheduled plan into a program. `launches` has each kernel, by its position."""
     writer = _Writer(plan, {**launches, **_native_calls(plan)}, trust_inputs)
-    sequences = {span.start: span for span in find_sequences(plan, writer.launches)}
-    checks, position = memory_checks(plan), 0
-    while position < len(plan.steps):
+    checks = memory_checks(plan)
+    for position in range(len(plan.steps)):
         if position in checks:
-            writer.lines.append(f"require_memory({', '.join(checks[position])})")
-        if span := sequences.get(position):
-            writer.sequence(span)
-            position = span.stop
-        else:
-            writer.step(position)
-            position += 1
-    writer.lines.append(f"return {writer.argument(plan.outputs, exact_layout=True)}")
+            writer.actions.append(RequireMemory(tuple(checks[position])))
+        writer.step(position)
+    outputs = tuple(writer.argument(output, exact_layout=True) for output in plan.outputs)
 
     calls = [step for step in plan.steps if isinstance(step, Call)]
     nested = [value for value in writer.constants.values() if isinstance(value, Program)]
@@ -50,18 +57,19 @@ def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool
         library_ops.update(program.library_ops)
     kernel_count = len({launch.name for launch in launches.values()})
     return Program(
-        "def run(args):\n" + "".join(f"    {line}\n" for line in writer.lines),
+        plan.inputs,
+        tuple(writer.actions),
+        outputs,
         writer.constants,
         kernel_count + sum(program.kernel_count for program in nested),
         dict(fallback_ops),
         dict(library_ops),
-        sequences=writer.sequences,
         steps=tuple(writer.steps),
     )
 
 
 def _native_calls(plan: Plan) -> dict[int, Launch]:
-    """The calls that are launches of CPU kernels: they take whole buffers, then integers."""
+    """Finds the calls that are launches of CPU kernels: they take whole buffers, then integers."""
     found = {}
     names: dict[int, str] = {}
     for position, call in enumerate(plan.steps):
@@ -78,11 +86,10 @@ def _native_calls(plan: Plan) -> dict[int, Launch]:
 class _Writer:
     def __init__(self, plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool) -> None:
         self.plan, self.launches = plan, launches
+        self.actions: list[Action] = []
         self.steps: list[Step] = []
-        self.sequences: dict[str, KernelSequence] = {}
-        self._shapes = tensor_shapes(plan, launches)
         self.constants = dict(plan.constants)
-        self.lines = [f"{_tuple(plan.inputs)} = args", "args.clear()"]
+        self._shapes = tensor_shapes(plan, launches)
         self._constant_names: dict[int, str] = {}
         # The buffers whose layout is yet to be checked, and where each came from.
         self._unchecked = {} if trust_inputs else dict.fromkeys(plan.inputs, "its caller")
@@ -90,133 +97,95 @@ class _Writer:
     def step(self, position: int) -> None:
         match step := self.plan.steps[position]:
             case _ if position in self.launches:
-                self.launch(self.launches[position])
+                self.actions.append(self.launch(self.launches[position]))
                 self._note(position)
             case Call():
-                self.call(step)
+                self.actions.append(self.call(step))
                 self._note(position)
             case Let():
-                self.lines.append(f"{step.name} = {step.value}")
+                self.actions.append(Assign(step.name, step.value))
             case Allocate():
-                self.allocate(step)
+                self.actions.append(self.allocate(step))
             case Release():
-                self.lines.append(f"del {', '.join(step.names)}")
-
-    def sequence(self, span: range) -> None:
-        name = f"sequence_{len(self.sequences)}"
-        launches = {at: self.launches[at] for at in span if at in self.launches}
-        packed = pack(self.plan, span, list(launches.values()))
-        self.sequences[name] = packed.sequence
-        released = []
-        for position in span:
-            step = self.plan.steps[position]
-            if isinstance(step, Release):
-                released += [buffer for buffer in step.names if buffer not in packed.in_arena]
-            elif launch := launches.get(position):
-                self.constants[launch.name] = launch.kernel
-                for buffer in launch.buffers:
-                    self._checked(buffer)
-            elif not (isinstance(step, Allocate) and step.buffer in packed.in_arena):
-                self.step(position)
-        kernels = ", ".join(launch.name for launch in launches.values())
-        self.lines.append(f"{name}({', '.join(packed.arguments)})  # {kernels}")
-        for position in launches:
-            self._note(position)
-        if released:
-            self.lines.append(f"del {', '.join(released)}")
+                self.actions.append(Drop(step.names))
 
     def _note(self, position: int) -> None:
-        """Tells watchers that the last line runs this step."""
-        step = self.plan.steps[position]
+        """Tells watchers that the last action runs this step."""
+        step, last = self.plan.steps[position], len(self.actions) - 1
         if isinstance(step, Kernel):
-            name = self.launches[position].name
-            self.steps.append(Step(name, len(self.lines), position, step.origins))
+            self.steps.append(Step(self.launches[position].name, last, position, step.origins))
         elif isinstance(step, Call) and (step.kind != "glue" or position in self.launches):
-            self.steps.append(Step(step.op, len(self.lines), position, step.origins))
+            self.steps.append(Step(step.op, last, position, step.origins))
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch) -> RunKernel:
         self.constants[launch.name] = launch.kernel
-        arguments = [*map(self._checked, launch.buffers), *map(str, launch.numbers)]
-        self.lines.append(f"{launch.name}({', '.join(arguments)})")
+        numbers = [Variable(x) if isinstance(x, str) else from_index(x) for x in launch.numbers]
+        return RunKernel(launch.name, tuple(map(self._checked, launch.buffers)), tuple(numbers))
 
-    def call(self, call: Call) -> None:
+    def call(self, call: Call) -> Invoke:
         # A kernel gets bare pointers, so the strides have to be the traced ones.
         exact = isinstance(call.target, CompiledKernel)
-        arguments = [self.argument(arg, exact) for arg in call.args]
-        for name, value in call.kwargs.items():
-            if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
-                arguments.append(f"{name}={self.argument(value)}")
-            else:
-                arguments.append(f"**{{{name!r}: {self.argument(value)}}}")
-        function = _BINDINGS.get(operator_name(call.target)) or self.argument(call.target)
-        text = f"{function}({', '.join(arguments)})"
-        self.lines.append(f"{_pattern(call.results)} = {text}" if call.results else text)
+        args = tuple(self.argument(arg, exact) for arg in call.args)
+        kwargs = {name: self.argument(value) for name, value in call.kwargs.items()}
         self._unchecked.update(dict.fromkeys(leaves(call.results), call.op))
+        target = call.target
+        function = Variable(target.name) if isinstance(target, Ref) else self._constant(target)
+        return Invoke(function, args, kwargs, call.results)
 
-    def allocate(self, step: Allocate) -> None:
-        buffer = self.plan.buffers[step.buffer]
-        shape = self._shape(buffer.name)
-        layout = f"{_tuple(shape.sizes)}, {_tuple(shape.strides)}"
+    def allocate(self, step: Allocate) -> NewTensor | Handover:
+        buffer, shape = self.plan.buffers[step.buffer], self._shape(step.buffer)
         if step.reuses is not None:
-            old = self.plan.buffers[step.reuses]
-            text = self._checked(old.name)
-            if self._shape(old.name) != shape:
-                text = f"reinterpret({text}, {layout}, 0)"
-            text += f"; del {old.name}"
-        elif buffer.device.type == "cpu":
-            empty = "empty_huge" if _fills_huge_pages(self.plan, buffer) else "empty_cpu"
-            text = f"{empty}({layout}, {self.argument(buffer.dtype)})"
-        elif buffer.device.type == "cuda":
-            text = f"empty_cuda({layout}, {self.argument(buffer.dtype)}, {buffer.device.index})"
-        else:
-            kind = f"dtype={self.argument(buffer.dtype)}, device={self.argument(buffer.device)}"
-            text = f"torch.empty_strided({layout}, {kind})"
-        self.lines.append(f"{buffer.name} = {text}")
+            is_same = self._shape(step.reuses) == shape
+            layout = None if is_same else _layout(shape)
+            return Handover(buffer.name, self._checked(step.reuses), layout)
+        is_huge = buffer.device.type == "cpu" and _fills_huge_pages(self.plan, buffer)
+        return NewTensor(buffer.name, buffer.dtype, buffer.device, *_layout(shape), is_huge)
 
-    def argument(self, value: Any, exact_layout: bool = False) -> str:
-        if isinstance(value, View):
-            if value.offset == 0 and shape_of(value) == self._shape(value.buffer):
-                return self._checked(value.buffer) if exact_layout else value.buffer
-            layout = f"{_tuple(value.sizes)}, {_tuple(value.strides)}, {value.offset}"
-            return f"reinterpret({self._checked(value.buffer)}, {layout})"
-        if isinstance(value, Ref):
-            return value.name
-        if isinstance(value, list | tuple):
-            items = [self.argument(item, exact_layout) for item in value]
-            return f"[{', '.join(items)}]" if isinstance(value, list) else _tuple(items)
-        if isinstance(value, dict):
-            pairs = [
-                f"{self.argument(key)}: {self.argument(item, exact_layout)}"
-                for key, item in value.items()
-            ]
-            return f"{{{', '.join(pairs)}}}"
-        if isinstance(value, Expr):
-            return str(value)
-        if value is None or type(value) in (bool, int, str):
-            return repr(value)
-        if type(value) is float and math.isfinite(value):
-            return repr(value)
-        return self._constant(value)
+    def argument(self, value: object, exact_layout: bool = False) -> Argument:
+        match value:
+            case View():
+                if value.offset == 0 and shape_of(value) == self._shape(value.buffer):
+                    return Variable(self._checked(value.buffer) if exact_layout else value.buffer)
+                name, offset = self._checked(value.buffer), from_index(value.offset)
+                return Strided(name, *_layout(shape_of(value)), offset)
+            case Ref():
+                return Variable(value.name)
+            case list() | tuple():
+                items = [self.argument(item, exact_layout) for item in value]
+                return items if isinstance(value, list) else tuple(items)
+            case dict():
+                return {self.argument(k): self.argument(v, exact_layout) for k, v in value.items()}
+            case Expr():
+                return from_index(value)
+        is_literal = type(value) in _LITERALS or isinstance(value, _TORCH_LITERALS)
+        return value if is_literal else self._constant(value)
 
     def _shape(self, name: str) -> Shape:
         return self._shapes.get(name) or shape_of(self.plan.buffers[name])
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: object) -> Variable:
         if id(value) not in self._constant_names:
-            path = operator_path(value)
-            label = str(value) if isinstance(value, torch.dtype) else "_".join(path or ["value"])
-            name = self._constant_names[id(value)] = f"{_label(label)}_{len(self._constant_names)}"
-            self.constants[name] = OperatorName(path) if path else value
-        return self._constant_names[id(value)]
+            path, routine = operator_path(value), routine_name(value)
+            label = _label(routine or "_".join(path or ["value"]))
+            name = self._constant_names[id(value)] = f"{label}_{len(self._constant_names)}"
+            by_name = OperatorName(path) if path else routine and RoutineName(routine)
+            self.constants[name] = by_name or value
+        return Variable(self._constant_names[id(value)])
 
     def _checked(self, name: str) -> str:
-        """The buffer, once it is certain to have the layout that the plan assumes."""
+        """Makes certain that a buffer has the layout that the plan assumes."""
         if source := self._unchecked.pop(name, None):
             buffer = self.plan.buffers[name]
-            layout = f"{_tuple(buffer.sizes)}, {_tuple(buffer.strides)}"
-            dtype = self.argument(buffer.dtype)
-            self.lines.append(f"{name} = conform({name}, {layout}, {dtype}, {source!r})")
+            self.actions.append(Conform(name, buffer.dtype, *_layout(shape_of(buffer)), source))
         return name
+
+
+def _layout(shape: Shape) -> tuple[Sizes, Sizes]:
+    return _expressions(shape.sizes), _expressions(shape.strides)
+
+
+def _expressions(indices: Sequence[Index]) -> Sizes:
+    return tuple(map(from_index, indices))
 
 
 def _fills_huge_pages(plan: Plan, buffer: Buffer) -> bool:
@@ -230,13 +199,3 @@ def _fills_huge_pages(plan: Plan, buffer: Buffer) -> bool:
 
 def _label(text: str) -> str:
     return "".join(c if c.isascii() and c.isalnum() else "_" for c in text)
-
-
-def _tuple(items: Sequence[object]) -> str:
-    return f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
-
-
-def _pattern(results: Results) -> str:
-    if isinstance(results, tuple):
-        return _tuple([_pattern(part) for part in results])
-    return results or "_"

@@ -1,4 +1,4 @@
-"""The sizes and strides that the launcher gives each tensor that it allocates.
+"""The sizes and strides that a program gives each tensor that it allocates.
 
 A CPU kernel takes only a pointer. So a tensor can have, from the start, the layout in which a
 library or the caller will get it, and keep any layout while only kernels use it.
@@ -24,7 +24,7 @@ def shape_of(tensor: Buffer | View) -> Shape:
 
 
 def tensor_shapes(plan: Plan, launches: Mapping[int, Launch]) -> dict[str, Shape]:
-    """Of each allocated buffer."""
+    """Chooses the layout of each allocated buffer."""
     wanted = _wanted(plan, launches)
     allocations = [step for step in plan.steps if isinstance(step, Allocate)]
     for step in reversed(allocations):
@@ -39,7 +39,7 @@ def tensor_shapes(plan: Plan, launches: Mapping[int, Launch]) -> dict[str, Shape
 
 
 def _wanted(plan: Plan, launches: Mapping[int, Launch]) -> dict[str, Shape]:
-    """A buffer that is left out can have any layout."""
+    """Finds the layouts that matter. A buffer that is left out can have any."""
     as_planned = {name for name, buffer in plan.buffers.items() if buffer.device.type != "cpu"}
     shown = []
     for position, step in enumerate(plan.steps):

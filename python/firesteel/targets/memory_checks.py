@@ -1,4 +1,4 @@
-"""Where a launcher checks that its inputs still have their memory, which FSDP for one frees."""
+"""Where a program checks that its inputs still have their memory, which FSDP for one frees."""
 
 import torch
 
@@ -8,7 +8,7 @@ from ..ir.plan import Allocate, Call, Plan, Ref, Step, View, leaves
 
 
 def memory_checks(plan: Plan) -> dict[int, list[str]]:
-    """By the position of a step: the inputs to check before it.
+    """Lists the inputs to check before a step, by its position.
 
     One check serves all steps up to a fallback with an effect, which may free or allocate memory.
     """
@@ -30,7 +30,7 @@ def _may_resize(call: Call) -> bool:
 
 
 def _touched(plan: Plan, step: Step) -> set[str]:
-    """The buffers whose elements it reads or writes."""
+    """Finds the buffers whose elements a step reads or writes."""
     if isinstance(step, Allocate):
         return {step.reuses} if step.reuses else set()
     if isinstance(step, Kernel):

@@ -61,19 +61,21 @@ impl MemoryCheck {
 
     #[pyo3(signature = (*tensors))]
     fn __call__(&self, tensors: &Bound<'_, PyTuple>) -> PyResult<()> {
-        for tensor in tensors.iter_borrowed() {
-            let class = tensor.get_type_ptr().cast();
-            let is_plain = self.plain.iter().any(|plain| plain.as_ptr() == class);
-            // SAFETY: the loader has checked the offset on an object of this type.
-            if !(is_plain && unsafe { self.fits(tensor.as_ptr().byte_add(self.offset).cast()) }) {
-                self.examine.bind(tensors.py()).call1((tensor,))?;
-            }
-        }
-        Ok(())
+        tensors.iter_borrowed().try_for_each(|x| self.require(&x))
     }
 }
 
 impl MemoryCheck {
+    pub(super) fn require(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        let class = tensor.get_type_ptr().cast();
+        let is_plain = self.plain.iter().any(|plain| plain.as_ptr() == class);
+        // SAFETY: the loader has checked the offset on an object of this type.
+        if !(is_plain && unsafe { self.fits(tensor.as_ptr().byte_add(self.offset).cast()) }) {
+            self.examine.bind(tensor.py()).call1((tensor,))?;
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// `tensor` points to an `at::Tensor`.
     unsafe fn fits(&self, tensor: *const c_void) -> bool {

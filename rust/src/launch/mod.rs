@@ -1,6 +1,8 @@
+mod calls;
 mod gpu;
+mod host;
 mod memory;
 pub mod python;
-mod sequence;
+mod reader;
+mod runner;
 mod tensors;
-mod threads;

@@ -3,15 +3,14 @@
 use std::ffi::c_void;
 use std::mem::transmute;
 
+use firesteel_runner::Arity;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 use smallvec::SmallVec;
 
-/// How many tensors, integers and floats.
-pub type Arity = (usize, usize, usize);
-pub type Words = SmallVec<[i64; 32]>;
+type Words = SmallVec<[i64; 32]>;
 
 /// Takes a pointer to an `at::Tensor`. Returns 0 on success, and never throws.
 type Read = unsafe extern "C" fn(tensor: *const c_void, pointer: *mut i64) -> i32;

@@ -42,11 +42,11 @@ def set_threads():
 @pytest.fixture
 def workers(monkeypatch):
     """The threads that have taken a share, seen as each asks OpenMP for its number."""
-    run, number, team, wanted = cpu._thread_pool()
+    run, number, *rest = cpu._thread_pool()
     query, seen = ctypes.CFUNCTYPE(ctypes.c_int), set()
     spy = query(lambda: seen.add(threading.get_native_id()) or query(number)())
     monkeypatch.setattr(
-        cpu, "_thread_pool", lambda: (run, ctypes.cast(spy, ctypes.c_void_p).value, team, wanted)
+        cpu, "_thread_pool", lambda: (run, ctypes.cast(spy, ctypes.c_void_p).value, *rest)
     )
     return seen
 

@@ -3,6 +3,7 @@ import torch
 
 from firesteel import pipeline
 from firesteel._compat.machine import instruction_set
+from firesteel.runtime.listing import format_program
 from tests.support import assert_all_match_eager, assert_matches_eager, compiled, recorded_results
 
 pytestmark = pytest.mark.skipif(
@@ -25,7 +26,7 @@ def test_a_linear_layer_and_its_gradients_skip_the_library(programs):
     args = [x.requires_grad_() for x in args]
     stats = assert_matches_eager(torch.nn.functional.linear, *args, atol=1e-4, rtol=1e-5)
     assert stats.library_ops == {"aten.addmm.default": 1, "aten.mm.default": 2}
-    assert len(programs) == 2 and not any("out=" in program.source for program in programs)
+    assert len(programs) == 2 and not any("out=" in format_program(program) for program in programs)
 
 
 def test_views_batches_and_every_shape_of_bias(programs):
@@ -46,7 +47,7 @@ def test_views_batches_and_every_shape_of_bias(programs):
 
     args = integers(3, 13, 22), integers(3, 22, 37), integers(13, 37)
     assert_matches_eager(products, *args, atol=0, rtol=0)
-    assert "out=" not in programs[0].source
+    assert "out=" not in format_program(programs[0])
 
 
 def test_dynamic_sizes():
@@ -78,4 +79,4 @@ def test_other_products_stay_with_the_library(programs):
         return torch.addmm(a, a, a, alpha=2), a.double() @ a.double(), a @ b
 
     assert_matches_eager(products, integers(80, 80), integers(80, 3))
-    assert programs[0].source.count("out=") == 3
+    assert format_program(programs[0]).count("out=") == 3

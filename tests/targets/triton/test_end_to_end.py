@@ -11,6 +11,7 @@ import firesteel
 from firesteel import pipeline
 from firesteel.ir.kernel import Kernel
 from firesteel.reporting.costs import _kernel_traffic
+from firesteel.runtime.listing import format_program
 from firesteel.targets.triton.device import H100, Gpu
 from tests.support import (
     assert_all_match_eager,
@@ -181,7 +182,7 @@ def test_a_decoder_layer_compiles_for_a_gpu(
     for program, most in zip(programs, most_launches, strict=True):
         kernels = kernels_of(pickle.loads(pickle.dumps(program)))
         assert not program.fallback_ops and len(kernels) == program.kernel_count
-        assert sum(program.source.count(f" {name}(") for name in kernels) <= most
+        assert sum(format_program(program).count(f"\n{name}(") for name in kernels) <= most
         for name, kernel in kernels.items():
             binary = kernel.variants[0].binary
             machine_code = cuobjdump(binary, "-sass")

@@ -15,11 +15,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from firesteel._compat import machine
+from firesteel._compat.gpu.cuda import empty_strided_cuda
 from firesteel._compat.gpu.triton_compiler import compile_source
 from firesteel.context.options import Options
 from firesteel.errors import CompileError
 from firesteel.runtime import cuda_driver, gpu
-from firesteel.runtime.tensors import LAUNCHER_NAMES
 from firesteel.targets import triton as target
 from firesteel.targets.triton import autotune, building, device
 from tests.ir.kernels import BY_NAME, assert_matches_interpreter, case
@@ -230,7 +230,7 @@ def test_other_devices_are_refused():
 def test_memory_is_allocated_on_the_device_that_is_named(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *args: "current")
-    allocate = functools.partial(LAUNCHER_NAMES["empty_cuda"], (2, 3), (1, 2), torch.int8)
+    allocate = functools.partial(empty_strided_cuda, (2, 3), (1, 2), torch.int8)
     with FakeTensorMode():
         assert allocate(1) == "current"
         other = allocate(0)

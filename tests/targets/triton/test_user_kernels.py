@@ -1,13 +1,13 @@
 """Users' own Triton kernels inside a compiled graph, against the same launches in eager."""
 
 import pickle
-import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from firesteel import pipeline
+from firesteel.runtime.actions import NewTensor
 from tests.support import assert_all_match_eager, assert_matches_eager, recorded_results
 from tests.targets.triton.support import triton
 
@@ -75,7 +75,7 @@ def scaled(x, factor=3):
 
 
 def allocations(program):
-    return len(re.findall(r"= empty_cpu", program.source))
+    return sum(isinstance(action, NewTensor) for action in program.actions)
 
 
 def test_results_are_written_where_they_stay(programs):

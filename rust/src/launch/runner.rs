@@ -1,0 +1,89 @@
+//! A loaded program, as a Python callable.
+
+use firesteel_runner::{Program, Register, Value};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
+
+use super::calls::{Argument, Call};
+use super::host::{Native, PythonHost};
+use super::reader::Reader;
+use super::tensors::Direct;
+
+/// Runs a program on a list of its inputs, which it empties so that they die early.
+#[pyclass(frozen, module = "firesteel._core.launch")]
+pub struct Runner {
+    program: Program<Native, Call>,
+    names: Vec<String>,
+    inputs: Vec<Register>,
+    constants: Vec<(Register, Py<PyAny>)>,
+    outputs: Argument,
+    scratch: Py<PyAny>,
+    direct: Option<Direct>,
+}
+
+#[pymethods]
+impl Runner {
+    #[new]
+    fn new(
+        inputs: &Bound<'_, PyAny>,
+        steps: &Bound<'_, PyAny>,
+        outputs: &Bound<'_, PyAny>,
+        constants: &Bound<'_, PyDict>,
+        slack: u32,
+        scratch: Py<PyAny>,
+        direct: Option<Direct>,
+    ) -> PyResult<Self> {
+        let mut reader = Reader::default();
+        let inputs = reader.each(inputs, Reader::register)?;
+        let program = Program::new(reader.each(steps, Reader::step)?, slack.into());
+        let outputs = reader.argument(outputs)?;
+        let mut used = Vec::new();
+        for (register, name) in reader.names.iter().enumerate() {
+            used.extend(constants.get_item(name)?.map(|x| (register, x.unbind())));
+        }
+        Ok(Self {
+            program,
+            names: reader.names,
+            inputs,
+            constants: used,
+            outputs,
+            scratch,
+            direct,
+        })
+    }
+
+    /// With `around`, each marked step runs alone, inside the context that it makes of the mark.
+    #[pyo3(signature = (args, around = None, /))]
+    fn __call__<'py>(
+        &self,
+        args: &Bound<'py, PyList>,
+        around: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = args.py();
+        if args.len() != self.inputs.len() {
+            let (wanted, given) = (self.inputs.len(), args.len());
+            let message = format!("The program takes {wanted} inputs, not {given}.");
+            return Err(PyValueError::new_err(message));
+        }
+        let mut frame = Vec::new();
+        frame.resize_with(self.names.len(), || Value::Unset);
+        for (register, constant) in &self.constants {
+            frame[*register] = Value::Object(constant.bind(py).clone());
+        }
+        for (register, arg) in self.inputs.iter().zip(args) {
+            frame[*register] = Value::Object(arg);
+        }
+        args.del_slice(0, self.inputs.len())?;
+        let host = PythonHost {
+            py,
+            names: &self.names,
+            direct: self.direct.as_ref(),
+            scratch: &self.scratch,
+            around,
+        };
+        // SAFETY: the reader numbered the registers, and the compiler wrote the steps.
+        unsafe { self.program.run(&host, &mut frame)? };
+        self.outputs.build(&host, &frame)
+    }
+}
