@@ -63,6 +63,8 @@ def check(program, **options):
 )
 @given(program=st.randoms(use_true_random=True).map(random_program))
 def test_a_random_program_matches_eager(target, monkeypatch, program):
-    monkeypatch.setattr(pipeline, "targets_for", lambda options: lambda device: TARGETS[target])
+    monkeypatch.setattr(
+        pipeline, "targets_for", lambda options: lambda device: TARGETS[target](options)
+    )
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     check(program)

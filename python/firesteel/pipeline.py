@@ -41,7 +41,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         plan = lower(gm, options, targets, compile_subgraph)
         dump.plan("2-lowered", plan)
     with phase("scheduling"):
-        own_kernels = partial(with_own_kernels, options=options, compiled=job.kernels)
+        own_kernels = partial(with_own_kernels, targets=targets, compiled=job.kernels)
         plan = schedule(plan, targets, job.donated, own_kernels)
         dump.plan("3-scheduled", plan)
     with phase("codegen"):

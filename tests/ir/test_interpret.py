@@ -3,10 +3,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 
-from firesteel.ir.interpret import UndefinedBehaviour, run_kernel
+from firesteel.ir.interpret import UndefinedBehaviour, run_contraction, run_kernel
+from firesteel.ir.text import parse_plan
 from firesteel.targets import reference
 from tests.ir.kernels import BY_NAME, CASES, assert_matches_interpreter, case
 from tests.ir.random_kernels import random_cases, seeded
+from tests.ir.test_text import CONTRACTIONS
 
 
 def last_wins(at, rows, out):
@@ -98,3 +100,12 @@ def test_the_comparison_notices_a_wrong_target():
 
     with pytest.raises(AssertionError, match="Mismatched elements: 1 /"):
         assert_matches_interpreter(off_by_one, BY_NAME["tail"])
+
+
+def test_a_contraction_runs_its_formulas_its_sums_and_its_epilogue():
+    x, f, b = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 2, 2), torch.randn(4)
+    q, y, z = torch.randint(-9, 9, (8, 20), dtype=torch.int8), torch.empty(80), torch.empty(4, 8)
+    for step in parse_plan(CONTRACTIONS).steps:
+        run_contraction(step, {"x": x, "f": f, "q": q, "b": b, "y": y, "z": z})
+    pixels = torch.conv2d(x, f, b, (2, 1), (0, 1), (1, 2)).permute(0, 2, 3, 1)
+    torch.testing.assert_close(z, -pixels.reshape(4, 20) @ q.float().T, atol=1e-3, rtol=1e-4)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 
 from firesteel._core.index import bounds
-from firesteel.ir.plan import Allocate, Call, Let, Ref, Release
+from firesteel.ir.plan import Allocate, Call, Let, Ref, Release, reads, writes
 from firesteel.ir.text import format_kernel, format_plan, parse_kernel, parse_plan
 from firesteel.ir.verify import verify_plan
 from firesteel.runtime.expressions import Variable, apply
@@ -37,6 +37,30 @@ outputs(r, ref(n), s0 + 1, None)
 """
 
 
+CONTRACTIONS = """\
+x = input(f32, [2, 3, 5, 5])
+f = input(f32, [4, 3, 2, 2])
+q = input(i8, [8, 20])
+b = input(f32, [4])
+y = temporary(f32, [2, 4, 2, 5], [40, 1, 20, 4])
+w = temporary(f32, [8, 20])
+s = temporary(f32, [4, 8])
+z = temporary(f32, [4, 8])
+inputs(x, f, q, b)
+contraction(y, x, f, bias=b, window=([2, 1], [0, 1], [1, 2], 1), origins=["convolution"])
+with contraction(s, view(y, [4, 20], [20, 1], 0), view(w, [20, 8], [1, 20], 0), keeps_result=False):
+    with formula("cpu"), outer(i0=160):
+        v0 = load(i8, q[i0])
+        v1 = cast(f32, v0)
+        store(w[i0], v1)
+    with epilogue("cpu", origins=["neg"]), outer(i0=32):
+        v0 = load(f32, s[i0])
+        v1 = neg(v0)
+        store(z[i0], v1)
+outputs(z)
+"""
+
+
 def assert_round_trips(kernel):
     text = format_kernel(kernel)
     assert parse_kernel(text) == kernel, text
@@ -64,6 +88,15 @@ def test_a_plan_round_trips():
     assert call.kwargs == {"out": plan.buffers["a"].view()}
     assert fallback.results == ("r", (None, "n")) and fallback.args[4] == Ref("k")
     assert bounds(plan.buffers["x"].sizes[0]) == (2, None) and plan.hints == {"s0": 8}
+
+
+def test_contractions_round_trip():
+    plan = parse_plan(CONTRACTIONS)
+    verify_plan(plan)
+    assert format_plan(plan) == CONTRACTIONS
+    convolution, product = plan.steps
+    assert (convolution.op, product.op) == ("aten.convolution.default", "aten.mm.default")
+    assert (reads(product), writes(product)) == ({"y", "q"}, {"z"})
 
 
 def test_handwritten_text_nests_and_takes_numbers():

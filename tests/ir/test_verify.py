@@ -9,6 +9,7 @@ from firesteel.ir.kernel import Access, Instr
 from firesteel.ir.text import parse_plan
 from firesteel.ir.verify import InvalidIR, verify_kernel, verify_plan
 from tests.ir.kernels import BY_NAME, case
+from tests.ir.test_text import CONTRACTIONS
 
 
 def kernel_of(body):
@@ -87,3 +88,22 @@ def test_a_bad_step_is_named(steps, complaint):
     verify_plan(parse_plan(f"{declared}{COPY}outputs(t)"))
     with pytest.raises(InvalidIR, match=complaint):
         verify_plan(parse_plan(declared + steps))
+
+
+@pytest.mark.parametrize(
+    "old, new, complaint",
+    [
+        ("outputs(z)", "outputs(s)", "s is not defined"),
+        ("outputs(z)", "outputs(w)", "w is not defined"),
+        ("b = input(f32", "b = input(f64", "b is torch.float64"),
+        ("[20, 8], [1, 20]", "[10, 16], [1, 10]", "sizes 8 and 16 differ"),
+        ("([2, 1], [0, 1]", "([2], [0, 1]", "window has another rank"),
+        ("outer(i0=160)", "outer(i0=159)", "does not just store each element of w"),
+        ("store(w[i0]", "store(z[i0]", "does not fill one operand"),
+        ("s[i0]", "s[i0 // 2]", "does not load each sum once"),
+        ("store(z[i0]", "store(y[i0]", "writes to the operand y"),
+    ],
+)
+def test_a_bad_contraction_is_named(old, new, complaint):
+    with pytest.raises(InvalidIR, match=complaint):
+        verify_plan(parse_plan(CONTRACTIONS.replace(old, new)))

@@ -26,6 +26,8 @@ def test_case(path):
             rewrite = partial(rewrite, donated=frozenset())
         if name == "split_long_rows":
             rewrite = partial(rewrite, targets=targets_for(Options()))
+        if name in ("fuse_operands", "fuse_epilogues"):
+            rewrite = partial(rewrite, targets=targets_for(Options(target="interpreter")))
         plan = rewrite(plan)
         verify_plan(plan)
     if os.environ.get("UPDATE_EXPECTED"):

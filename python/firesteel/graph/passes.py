@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..context.job import Job
-from ..ir.target import Targets
+from ..ir.target import Packing, Targets
 from ..runtime.prologue import Recipe
 from ..user_code import extensions
 from .attention import recognise_attention
@@ -23,7 +23,7 @@ def run_passes(
     job: Job,
     targets: Targets,
     is_called: Callable[[Node], bool],
-    find_packable: Callable[[Graph], list[Node]],
+    find_packable: Callable[[Graph, Targets], dict[Node, Packing]],
 ) -> tuple[Recipe, ...]:
     """Edit the graph in place. Only its nodes are kept current, not its Python code.
 
@@ -42,7 +42,7 @@ def run_passes(
     if job.weights:
         from .freezing import freeze
 
-        recipes = freeze(gm, job.weights, find_packable)
+        recipes = freeze(gm, job.weights, lambda graph: find_packable(graph, targets))
     chunk_heads(gm, targets, is_inference)
     if is_inference:
         recompute_log_probabilities(gm.graph)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .._core.index import Expr, evaluate, symbols, variables
-from .dtypes import convert
+from .contraction import formula_for
+from .dtypes import Number, convert
 from .kernel import (
     WRITES,
     Index,
@@ -25,6 +26,7 @@ from .kernel import (
     signature,
 )
 from .ops import IDENTITIES, OPS
+from .plan import Contraction, View
 from .printer import format_instr
 from .rows import dependencies
 
@@ -46,12 +48,50 @@ class UndefinedBehaviour(Exception):
 
 def run_kernel(kernel: Kernel, *args: Any) -> None:
     """Takes the tensors, the integers and the floats of `signature(kernel)`."""
-    buffers, sizes, scalars = signature(kernel)
-    names = [*buffers, *[size.name for size in sizes], *scalars]
+    names = _parameters(kernel)
     if len(args) != len(names):
         raise TypeError(f"the kernel takes ({', '.join(names)}), not {len(args)} arguments")
     with torch.no_grad(), torch.device(kernel.device):
         _Run(kernel, dict(zip(names, args))).run()
+
+
+def run_contraction(step: Contraction, given: Mapping[str, Tensor | Number]) -> None:
+    """Takes the tensors and the numbers that the step reads and writes, by name."""
+    values = dict(given)
+    sizes = {name: value for name, value in given.items() if isinstance(value, int)}
+    inside = [x for x in (step.left, step.right) if formula_for(step, x)]
+    for x in inside if step.keeps_result else [*inside, step.result]:
+        values[x.buffer] = torch.empty(evaluate(x.numel, sizes), dtype=x.dtype, device=x.device)
+
+    def tensor(x: View) -> Tensor:
+        whole = values[x.buffer]
+        assert isinstance(whole, Tensor)
+        shape, strides = ([evaluate(n, sizes) for n in each] for each in (x.sizes, x.strides))
+        return whole.as_strided(shape, strides, whole.storage_offset() + evaluate(x.offset, sizes))
+
+    def run(kernel: Kernel) -> None:
+        run_kernel(kernel, *[values[name] for name in _parameters(kernel)])
+
+    for formula in step.formulas:
+        run(formula)
+    with torch.no_grad():
+        # In 64 bits, so that the order of the sums hardly shows.
+        wide = torch.float64 if step.result.dtype.is_floating_point else torch.int64
+        left, right, *bias = (tensor(x).to(wide) for x in step.operands)
+        if step.window:
+            stride, padding, dilation, groups = step.window
+            settings = stride, padding, dilation, False, [0] * len(stride), groups
+            sums = torch.convolution(left, right, bias[0] if bias else None, *settings)
+        else:
+            sums = sum(bias, left @ right)
+        tensor(step.result).copy_(sums)
+    if step.epilogue:
+        run(step.epilogue)
+
+
+def _parameters(kernel: Kernel) -> list[str]:
+    buffers, sizes, scalars = signature(kernel)
+    return [*buffers, *[size.name for size in sizes], *scalars]
 
 
 class _Run:

@@ -14,7 +14,20 @@ from .dtypes import compute_type
 from .kernel import Access, Failure, Index, Instr, Kernel, bound_var, const
 from .layout import row_major
 from .ops import OPS
-from .plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, Step, View
+from .plan import (
+    Allocate,
+    Buffer,
+    Call,
+    Contraction,
+    Let,
+    Plan,
+    Ref,
+    Release,
+    Results,
+    Step,
+    View,
+    Window,
+)
 from .printer import TYPE_NAMES, Opaque
 
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
@@ -135,11 +148,11 @@ class _KernelReader:
         self.positions: dict[str, int] = {}
         self.body: list[Instr] = []
 
-    def kernel(self, block: ast.With) -> Kernel:
+    def kernel(self, block: ast.With, name: str = "kernel") -> Kernel:
         head, *nests = [item.context_expr for item in block.items]
         function, args, words = _call(head)
-        if function != "kernel" or len(args) > 1 or words.keys() - {"origins"}:
-            raise _expected("kernel(device, origins=[...])", head)
+        if function != name or len(args) > 1 or words.keys() - {"origins"}:
+            raise _expected(f"{name}(device, origins=[...])", head)
         loops: dict[str, tuple[Expr, ...]] = {"outer": (), "inner": ()}
         for nest in nests:
             role, unnamed, extents = _call(nest)
@@ -245,6 +258,10 @@ class _PlanReader:
 
     def statement(self, statement: ast.stmt) -> None:
         match statement:
+            case ast.With([ast.withitem(ast.Call(ast.Name("contraction")) as head)], blocks):
+                self.steps.append(self.contraction(head, blocks))
+            case ast.Expr(ast.Call(ast.Name("contraction")) as head):
+                self.steps.append(self.contraction(head, []))
             case ast.With():
                 self.steps.append(_KernelReader(self.symbols).kernel(statement))
             case ast.Assign([target], node):
@@ -309,6 +326,36 @@ class _PlanReader:
             tuple(map(_string, _items(words.pop("origins", None)))),
         )
 
+    def contraction(self, head: ast.Call, blocks: list[ast.stmt]) -> Contraction:
+        _, args, words = _call(head)
+        if len(args) != 3 or words.keys() - {"bias", "window", "keeps_result", "origins"}:
+            raise _expected("contraction(result, left, right, ...)", head)
+        formulas, epilogue = [], None
+        for block in blocks:
+            if not isinstance(block, ast.With) or epilogue:
+                raise _expected("formulas, and then at most one epilogue", block)
+            if _call(block.items[0].context_expr)[0] == "formula":
+                formulas.append(_KernelReader(self.symbols).kernel(block, "formula"))
+            else:
+                epilogue = _KernelReader(self.symbols).kernel(block, "epilogue")
+        result, left, right = map(self.view, args)
+        return Contraction(
+            result,
+            left,
+            right,
+            self.view(words["bias"]) if "bias" in words else None,
+            _window(words["window"]) if "window" in words else None,
+            tuple(formulas),
+            epilogue,
+            bool(_number(words["keeps_result"])) if "keeps_result" in words else True,
+            tuple(map(_string, _items(words.get("origins")))),
+        )
+
+    def view(self, node: ast.expr) -> View:
+        if not isinstance(view := self.argument(node), View):
+            raise _expected("a buffer or a view of one", node)
+        return view
+
     def indices(self, node: ast.expr) -> tuple[Index, ...]:
         return tuple(_index(item, self.symbols) for item in _items(node))
 
@@ -344,6 +391,14 @@ class _PlanReader:
                 layout = self.indices(sizes), self.indices(strides), _index(offset, self.symbols)
                 return View(name, dtype, buffer.device, *layout)
         return _index(node, self.symbols)
+
+
+def _window(node: ast.expr) -> Window:
+    match node:
+        case ast.Tuple([*settings, ast.Constant(int(groups))]) if len(settings) == 3:
+            stride, padding, dilation = (tuple(map(_number, _items(each))) for each in settings)
+            return Window(stride, padding, dilation, groups)
+    raise _expected("(stride, padding, dilation, groups)", node)
 
 
 def _results(node: ast.expr) -> Results:

@@ -100,6 +100,51 @@ class Call:
     code: str = field(default="", repr=False)  # Of a kernel that a target wrote, for people.
 
 
+class Window(NamedTuple):
+    """What makes a contraction a convolution. Each tuple has an entry for each spatial dim."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True, slots=True)
+class Contraction:
+    """Fills `result` with `left @ right + bias`, or with a window convolves `left` with `right`.
+
+    All have one type, and a sum is rounded to it once. `result` is a fresh buffer. The step does
+    what its formulas, its sums and its epilogue would do in turn, but a target may interleave them.
+    """
+
+    result: View
+    left: View
+    right: View
+    bias: View | None = None  # Broadcast to a matmul's result; of a convolution, one per filter.
+    window: Window | None = None
+    # Each stores one element of an operand at each point. That operand's buffer is never allocated.
+    formulas: tuple[Kernel, ...] = ()
+    # It loads one element of the result at each point, and writes to no operand.
+    epilogue: Kernel | None = None
+    keeps_result: bool = True  # Otherwise only the epilogue sees the result.
+    origins: tuple[str, ...] = ()
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.left, self.right) if self.bias is None else (self.left, self.right, self.bias)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self.formulas if self.epilogue is None else (*self.formulas, self.epilogue)
+
+    @property
+    def op(self) -> str:
+        """The name of ATen's op, under which it is counted."""
+        plain, biased = ("mm", "addmm") if self.result.rank == 2 else ("bmm", "baddbmm")
+        name = "convolution" if self.window else plain if self.bias is None else biased
+        return f"aten.{name}.default"
+
+
 @dataclass(frozen=True, slots=True)
 class Let:
     """Names a number that is computed from other numbers, or from a tensor's sizes."""
@@ -123,7 +168,7 @@ class Release:
     names: tuple[str, ...]
 
 
-Step = Kernel | Call | Let | Allocate | Release
+Step = Kernel | Contraction | Call | Let | Allocate | Release
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +226,9 @@ def plan_indices(plan: Plan) -> Iterator[Index]:
     for step in plan.steps:
         if isinstance(step, Kernel):
             yield from kernel_indices(step)
+        elif isinstance(step, Contraction):
+            arguments.append((step.result, step.operands))
+            yield from (index for kernel in step.kernels for index in kernel_indices(kernel))
         elif isinstance(step, Call):
             arguments.append((step.args, step.kwargs))
     for leaf in leaves(arguments):
@@ -196,6 +244,9 @@ def reads(step: Step) -> set[str]:
         _, sizes, scalars = signature(step)
         loaded = {instr.attr.buffer for instr in step.body if instr.op == "load"}
         return loaded.union(scalars, [size.name for size in sizes])
+    if isinstance(step, Contraction):
+        inside = {step.result.buffer}.union(*map(writes, step.formulas))
+        return names_in((step.result, step.operands)).union(*map(reads, step.kernels)) - inside
     if isinstance(step, Call):
         return names_in((step.target, step.args, step.kwargs))
     return set(step.uses) if isinstance(step, Let) else set()
@@ -205,6 +256,9 @@ def writes(step: Step) -> set[str]:
     """The variables that a step defines, and the buffers that it changes."""
     if isinstance(step, Kernel):
         return {instr.attr.buffer for instr in step.accesses(WRITES)}
+    if isinstance(step, Contraction):
+        kept = {step.result.buffer} if step.keeps_result else set()
+        return kept | writes(step.epilogue) if step.epilogue else kept
     if isinstance(step, Call):
         return {name for name in leaves(step.results) if name} | step.writes
     return {step.name} if isinstance(step, Let) else set()

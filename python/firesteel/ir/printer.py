@@ -11,7 +11,20 @@ import torch
 from .._core.index import Expr, bounds, symbols
 from .kernel import EFFECTS, Index, Instr, Kernel, const_value, kernel_indices
 from .layout import row_major
-from .plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, Results, Step, View, plan_indices
+from .plan import (
+    Allocate,
+    Buffer,
+    Call,
+    Contraction,
+    Let,
+    Plan,
+    Ref,
+    Release,
+    Results,
+    Step,
+    View,
+    plan_indices,
+)
 
 TYPE_NAMES = {
     torch.bool: "bool",
@@ -52,6 +65,8 @@ def format_step(step: Step, plan: Plan) -> str:
     match step:
         case Kernel():
             return "\n".join(_kernel(step))
+        case Contraction():
+            return "\n".join(_contraction(step, plan))
         case Allocate(buffer, reuses):
             return _call("allocate", buffer, reuses=reuses)
         case Release(names):
@@ -130,13 +145,27 @@ def _symbols(indices: Iterable[Index], hints: Mapping[str, int]) -> list[str]:
     return lines
 
 
-def _kernel(kernel: Kernel) -> list[str]:
-    heads = [_call("kernel", _quoted(str(kernel.device)), origins=_origins(kernel.origins))]
+def _kernel(kernel: Kernel, head: str = "kernel") -> list[str]:
+    heads = [_call(head, _quoted(str(kernel.device)), origins=_origins(kernel.origins))]
     for role, loops in (("outer", kernel.outer), ("inner", kernel.inner)):
         if loops:
             heads.append(_call(role, *[f"{loop.name}={loop.extent}" for loop in loops]))
     body = [format_instr(position, instr) for position, instr in enumerate(kernel.body)]
     return [f"with {', '.join(heads)}:", *[f"    {line}" for line in body or ["pass"]]]
+
+
+def _contraction(step: Contraction, plan: Plan) -> list[str]:
+    head = _call(
+        "contraction",
+        *[_view(x, plan) for x in (step.result, step.left, step.right)],
+        bias=_view(step.bias, plan) if step.bias else None,
+        window=step.window and _tuple([*map(_list, step.window[:3]), str(step.window.groups)]),
+        keeps_result=None if step.keeps_result else "False",
+        origins=_origins(step.origins),
+    )
+    lines = [line for formula in step.formulas for line in _kernel(formula, "formula")]
+    lines += _kernel(step.epilogue, "epilogue") if step.epilogue else []
+    return [f"with {head}:", *[f"    {line}" for line in lines]] if lines else [head]
 
 
 def _buffer(buffer: Buffer) -> str:

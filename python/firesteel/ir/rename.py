@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from .kernel import ACCESSES, Kernel
-from .plan import Call, Ref, Step, View
+from .plan import Call, Contraction, Ref, Step, View
 
 _Step = TypeVar("_Step", bound=Step)
 
@@ -20,6 +20,21 @@ def rename_buffers(step: _Step, names: Mapping[str, str]) -> _Step:
             for instr in step.body
         ]
         return replace(step, body=tuple(body))
+    if isinstance(step, Contraction):
+        result, left, right, bias = rename_views(
+            (step.result, step.left, step.right, step.bias), names
+        )
+        formulas = tuple([rename_buffers(formula, names) for formula in step.formulas])
+        epilogue = step.epilogue and rename_buffers(step.epilogue, names)
+        return replace(
+            step,
+            result=result,
+            left=left,
+            right=right,
+            bias=bias,
+            formulas=formulas,
+            epilogue=epilogue,
+        )
     if isinstance(step, Call):
         args, kwargs = rename_views((step.args, step.kwargs), names)
         written = frozenset(names.get(name, name) for name in step.writes)

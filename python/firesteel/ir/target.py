@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from ..context.options import Options
 from ..runtime.program import CompiledKernel
 from .kernel import Index, Kernel
-from .plan import Plan
+from .plan import Call, Contraction, Plan
 
 
 class KernelRequest(NamedTuple):
@@ -46,6 +46,12 @@ class Appetite(NamedTuple):
     splits_scans: bool  # That reads each row twice.
 
 
+# How a frozen weight is packed: in panels of so many filters, or as oneDNN likes.
+Packing = int | Literal["onednn"]
+# Says whether a device's kernels are a certain target's.
+Serves = Callable[[torch.device], bool]
+
+
 class Target(ABC):
     """A way to run kernels. Stages ask it what it can do, and never which one it is."""
 
@@ -62,13 +68,34 @@ class Target(ABC):
     # How much of a matmul takes as long as reading a byte.
     flops_per_byte = 8
 
-    @abstractmethod
-    def compile_kernels(
-        self, requests: Sequence[KernelRequest], options: Options
-    ) -> list[Generated]: ...
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
-    def with_own_kernels(self, plan: Plan, options: Options, compiled: KernelTable) -> Plan:
-        """The scheduled plan, with steps replaced where this target has a better kernel."""
+    @abstractmethod
+    def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]: ...
+
+    def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
+        """Whether a matmul is quicker in float32, with conversions around it."""
+        return False
+
+    def convolves(self, weight: Sequence[int], groups: int) -> bool:
+        """Whether its own kernel takes channels-last float32 convolutions with such a weight."""
+        return False
+
+    def panel_width(self, weight: Sequence[int], groups: int) -> int | None:
+        """Says how many filters its own kernel reads side by side, if this weight can lie so."""
+        return None
+
+    def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:
+        """Whether it can run a contraction with its formulas and epilogue, and may gain by that."""
+        return False
+
+    def own_contraction(self, plan: Plan, step: Contraction, compiled: KernelTable) -> Call | None:
+        """Builds the launch of its own kernel. None leaves the sums to the library."""
+        return None
+
+    def with_own_kernels(self, plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
+        """Replaces steps of the scheduled plan where this target has a better kernel."""
         return plan
 
 

@@ -14,6 +14,15 @@
     release(y)
     outputs(view(z, [n0, 1], [1, 1], 0))
 
+A contraction is one line, or a block around its kernels:
+
+    contraction(y, image, filters, bias=b, window=([1, 1], [0, 0], [1, 1], 1))
+    with contraction(y, x, w, keeps_result=False):
+        with formula(), outer(i0=4096):
+            store(w[i0], cast(f32, load(i8, q[i0])))
+        with epilogue(), outer(i0=512):
+            store(z[i0], maximum(load(f32, y[i0]), 0))
+
 A kernel's text is its symbols and its `with` block. The instructions are spelled
 `const(f32, 1.5)`, `index(i0 + 1)`, `scalar(x0)`, `bind(v, extent)`, `load(f32, p[i], mask)`,
 `cast(f16, v)`, `bitcast(i32, v)`, `where(mask, a, b)`, `reduce(v, "add")`, `scan(v, "add")`,

@@ -2,10 +2,12 @@
 
 import builtins
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from .._core.index import Expr, symbols, variables
+from .contraction import formula_for, over_elements
 from .dtypes import NARROW_FLOATS, STORABLE
 from .kernel import (
     ACCESSES,
@@ -22,7 +24,19 @@ from .kernel import (
     signature,
 )
 from .ops import IDENTITIES, OPS
-from .plan import Allocate, Call, Plan, Release, Step, leaves, names_in, plan_indices, reads, writes
+from .plan import (
+    Allocate,
+    Call,
+    Contraction,
+    Plan,
+    Release,
+    Step,
+    leaves,
+    names_in,
+    plan_indices,
+    reads,
+    writes,
+)
 from .printer import format_instr, format_step
 
 _SCATTER_COMBINES = ("add", "mul", "minimum", "maximum")
@@ -135,6 +149,36 @@ def _verify_access(instr: Instr, earlier: list[Instr]) -> None:
         _require(in_place, f"{buffer} is loaded and stored at different indices")
 
 
+def verify_contraction(step: Contraction) -> None:
+    result, left, right = step.result, step.left, step.right
+    for x in step.operands:
+        _require(x.dtype is result.dtype, f"{x.buffer} is {x.dtype}, not {result.dtype}")
+        _require(x.device == result.device, f"{x.buffer} is on {x.device}")
+        _require(x.buffer != result.buffer, f"{x.buffer} is both an operand and the result")
+    _require(left.rank == right.rank == result.rank, "its matrices differ in rank")
+    if step.window:
+        _require({*map(len, step.window[:3])} == {result.rank - 2}, "its window has another rank")
+        pairs = [(result.sizes[0], left.sizes[0]), (result.sizes[1], right.sizes[0])]
+    else:
+        _require(result.rank in (2, 3), "a matmul has two dims, or a batch of them")
+        wanted = (*left.sizes[:-1], right.sizes[-1])
+        pairs = [*zip(result.sizes, wanted), (left.sizes[-1], right.sizes[-2])]
+    for a, b in pairs:
+        _require(a == b or Expr in (type(a), type(b)), f"the sizes {a} and {b} differ")
+    computed = [(x, formula) for x in (left, right) if (formula := formula_for(step, x))]
+    _require(len(computed) == len(step.formulas), "a formula does not fill one operand")
+    for x, formula in computed:
+        fills = writes(formula) == {x.buffer} and over_elements(formula, x, "store")
+        _require(fills, f"its formula does not just store each element of {x.buffer}")
+    _require(step.keeps_result or step.epilogue, "nothing sees its result")
+    if step.epilogue:
+        _require(
+            over_elements(step.epilogue, result, "load"), "its epilogue does not load each sum once"
+        )
+        for name in writes(step.epilogue) & reads(replace(step, epilogue=None)):
+            raise InvalidIR(f"its epilogue writes to the operand {name}")
+
+
 def verify_plan(plan: Plan) -> None:
     """A plan with no `Allocate` is taken to be one whose memory is not planned yet."""
     for name, buffer in plan.buffers.items():
@@ -185,12 +229,16 @@ class _Names:
             for name in step.names:
                 self.release(name)
         elif isinstance(step, Kernel):
-            verify_kernel(step)
-            for name in signature(step).buffers:
-                _require(name in self.buffers, f"{name} is not a buffer")
-                device = self.buffers[name].device
-                _require(device == step.device, f"{name} is on {device}")
+            self.kernel(step)
             self.use(reads(step) | writes(step))
+        elif isinstance(step, Contraction):
+            for kernel in step.kernels:
+                self.kernel(kernel)
+            verify_contraction(step)
+            self.use(reads(step) | writes(step))
+            # What lives only inside it must not be used later.
+            inside = {step.result.buffer}.union(*map(writes, step.formulas)) - writes(step)
+            self.live -= inside
         elif isinstance(step, Call):
             self.use(reads(step) | step.writes)
             for name in filter(None, leaves(step.results)):
@@ -198,6 +246,13 @@ class _Names:
         else:
             self.use(step.uses)
             self.define(step.name)
+
+    def kernel(self, kernel: Kernel) -> None:
+        verify_kernel(kernel)
+        for name in signature(kernel).buffers:
+            _require(name in self.buffers, f"{name} is not a buffer")
+            device = self.buffers[name].device
+            _require(device == kernel.device, f"{name} is on {device}")
 
     def allocate(self, step: Allocate) -> None:
         buffer = self.buffers.get(step.buffer)

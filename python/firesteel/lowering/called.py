@@ -4,10 +4,11 @@ import torch
 from torch.fx import Graph, Node
 
 from .._compat.ops.operators import is_operator
+from ..ir.target import Packing, Targets
 from . import user
 from .channels_last import choose_layouts
 from .ops.attention import cpu_attention
-from .ops.convolution import convolution, convolution_backward, takes_packed_weight
+from .ops.convolution import convolution, convolution_backward, packing_of
 from .ops.library import library_call, matmul
 from .ops.products import is_matrix_by_vector
 from .table import find_lowering, tensors_of
@@ -23,8 +24,8 @@ def is_called(node: Node) -> bool:
     return lowering in (None, *libraries)
 
 
-def packable_convolutions(graph: Graph) -> list[Node]:
-    """Those whose weights are worth packing, if they are frozen."""
+def packable_convolutions(graph: Graph, targets: Targets) -> dict[Node, Packing]:
+    """Finds those whose weights are worth packing if they are frozen, and says how."""
     nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
     layouts = choose_layouts(graph)
-    return [node for node in nodes if takes_packed_weight(node, layouts)]
+    return {node: packing for node in nodes if (packing := packing_of(node, layouts, targets))}

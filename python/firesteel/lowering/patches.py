@@ -8,14 +8,13 @@ import torch
 
 from .._core.index import dot
 from ..ir.kernel import Index
-from ..ir.plan import Call, View, product
+from ..ir.plan import View, product
+from .contractions import contract
 from .image_memory import fresh, laid
 from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, lies_in
 from .loop import Loop, both
 from .op import Op
 from .shapes import typical
-
-aten = torch.ops.aten
 
 # From this many pixels on, a matmul for each image is as quick as one for the whole batch.
 LARGE_PLANE = 128
@@ -179,8 +178,4 @@ def _multiply(op: Op, a: View, b: View, bias: View | None, target: View) -> None
     if target.strides[-1] != 1:
         a, b, target = _transposed(b), _transposed(a), _transposed(target)
         bias = bias and bias.restrided(bias.sizes[:1], bias.strides[:1])
-    plain, biased = (aten.mm, aten.addmm) if target.rank == 2 else (aten.bmm, aten.baddbmm)
-    packet, args = (plain, (a, b)) if bias is None else (biased, (bias, a, b))
-    name, written = str(packet.default), frozenset({target.buffer})
-    origins = (op.node.name,)
-    op.emit(Call(packet.out, args, {"out": target}, None, "library", name, written, True, origins))
+    contract(op, target, a, b, bias)

@@ -26,3 +26,12 @@ def batch_norm(
 def joined_columns(weights: Sequence[Tensor]) -> Tensor:
     """Puts matrices side by side, with each column contiguous."""
     return torch.cat([weight.t() for weight in weights]).contiguous().t()
+
+
+def panels(filters: Tensor, width: int) -> Tensor:
+    """Lays filters out as [filter // width, row, column, channel, filter % width]."""
+    return (
+        filters.unflatten(0, (-1, width))
+        .permute(0, 3, 4, 2, 1)
+        .clone(memory_format=torch.contiguous_format)
+    )

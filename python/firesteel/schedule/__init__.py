@@ -7,6 +7,7 @@ from functools import partial
 from ..ir.plan import Plan
 from ..ir.target import Targets
 from .collectives import overlap_collectives
+from .contractions import fuse_epilogues, fuse_operands
 from .copies import remove_copies, update_in_place
 from .dead_code import remove_dead_code
 from .fuse import fuse
@@ -36,11 +37,13 @@ def stages(plan: Plan, targets: Targets, donated: frozenset[int], *late: Rewrite
         inline_producers,
         remove_dead_code,
         partial(remove_copies, donated=donated),
+        partial(fuse_operands, targets=targets),
         fuse,
         remove_dead_code,
         overlap_collectives,
         arrange_loops,
         partial(split_long_rows, targets=targets),
+        partial(fuse_epilogues, targets=targets),
         *late,
         partial(plan_memory, donated=donated),
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..ir.kernel import Kernel
-from ..ir.plan import Call, Plan, Step, reads, writes
+from ..ir.plan import Call, Contraction, Plan, Step, reads, writes
 
 # How many steps a start may move up. Its result takes memory from then on.
 _FURTHEST_MOVE = 48
@@ -37,7 +37,7 @@ def _slot(plan: Plan, step: Step, started: set[str]) -> _Slot:
     read, written = (set(map(plan.storage, names)) for names in (reads(step), writes(step)))
     kind: str
     if not isinstance(step, Call):
-        kind = "free" if isinstance(step, Kernel) else "glue"
+        kind = "free" if isinstance(step, Kernel | Contraction) else "glue"
     elif step.kind == "wait" and not written <= started:
         kind = "fallback"  # What the collective holds is unknown.
     else:

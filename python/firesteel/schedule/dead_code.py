@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..ir.body import pruned
 from ..ir.kernel import WRITES, Kernel
-from ..ir.plan import Call, Plan, Step, names_in, reads, writes
+from ..ir.plan import Call, Contraction, Plan, Step, names_in, reads, writes
 
 
 def remove_dead_code(plan: Plan) -> Plan:
@@ -21,6 +21,9 @@ def remove_dead_code(plan: Plan) -> Plan:
             if not step.body:
                 continue
             used |= writes(step)
+        elif isinstance(step, Contraction):
+            if live.isdisjoint(map(plan.storage, writes(step))):
+                continue
         elif (
             isinstance(step, Call)
             and step.pure

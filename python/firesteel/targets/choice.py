@@ -4,29 +4,54 @@ from collections.abc import Sequence
 
 import torch
 
+from .._compat.machine import instruction_set
 from ..context.options import Options
 from ..errors import CompileError
+from ..ir.dtypes import NARROW_FLOATS
 from ..ir.kernel import Kernel
-from ..ir.plan import Plan
-from ..ir.target import Appetite, Generated, KernelRequest, KernelTable, Target, Targets
+from ..ir.plan import Call, Contraction, Plan
+from ..ir.target import Appetite, Generated, KernelRequest, KernelTable, Serves, Target, Targets
+from .contractions import choose_contraction_kernels
+
+# With so few rows, a matmul waits for its weights, whatever instructions the library has.
+_FEW_ROWS = 16
 
 
 class Llvm(Target):
     appetite = Appetite(16, 1 << 15, 512, merges_variances=False, splits_scans=False)
 
-    def compile_kernels(
-        self, requests: Sequence[KernelRequest], options: Options
-    ) -> list[Generated]:
+    def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
         from . import llvm
 
         for device in {request.kernel.device for request in requests} - {torch.device("cpu")}:
             raise CompileError(f"firesteel's llvm target runs on the CPU, not on {device}.")
-        return llvm.compile_kernels(requests, options)
+        return llvm.compile_kernels(requests, self.options)
 
-    def with_own_kernels(self, plan: Plan, options: Options, compiled: KernelTable) -> Plan:
-        from .llvm.matmul import use_own_matmul
+    def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
+        # With AVX-512 the library has kernels for narrow floats, and with AVX2 only loops.
+        if dtype not in NARROW_FLOATS or self.options.check_kernels:
+            return False
+        return instruction_set() == "avx2" or (instruction_set() == "avx512" and rows <= _FEW_ROWS)
 
-        return plan if options.check_kernels else use_own_matmul(plan)
+    def convolves(self, weight: Sequence[int], groups: int) -> bool:
+        from .llvm.matrices import convolves
+
+        return not self.options.check_kernels and convolves(weight, groups)
+
+    def panel_width(self, weight: Sequence[int], groups: int) -> int | None:
+        from .llvm.panels import panel_width
+
+        return None if self.options.check_kernels else panel_width(weight, groups)
+
+    def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:
+        from .llvm.contraction import fuses
+
+        return not self.options.check_kernels and fuses(plan, step)
+
+    def own_contraction(self, plan: Plan, step: Contraction, compiled: KernelTable) -> Call | None:
+        from .llvm.contraction import own_call
+
+        return None if self.options.check_kernels else own_call(plan, step, compiled)
 
 
 class Triton(Target):
@@ -35,18 +60,30 @@ class Triton(Target):
     pads_matmuls = True
     fewest_chunk_rows, flops_per_byte = 512, 200
 
-    def compile_kernels(
-        self, requests: Sequence[KernelRequest], options: Options
-    ) -> list[Generated]:
+    def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
         from . import triton
 
-        return triton.compile_kernels(requests, options)
+        return triton.compile_kernels(requests, self.options)
 
-    def with_own_kernels(self, plan: Plan, options: Options, compiled: KernelTable) -> Plan:
+    def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:
+        if not self.options.mode.startswith("max-autotune") or self.options.check_kernels:
+            return False
+        from .triton.matmul_choice import is_candidate
+
+        # Which matmul wins can change from run to run, and with it the order of sums.
+        return not torch.are_deterministic_algorithms_enabled() and is_candidate(plan, step)
+
+    def own_contraction(self, plan: Plan, step: Contraction, compiled: KernelTable) -> Call | None:
+        if not self.has_kernel_for(plan, step):
+            return None
+        from .triton.matmul_choice import quickest_call
+
+        return quickest_call(plan, step, Triton(Options()), compiled)
+
+    def with_own_kernels(self, plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
         from .triton.own_kernels import with_own_kernels
 
-        target_of = targets_for(options)
-        return with_own_kernels(plan, options, compiled, self, lambda on: target_of(on) is self)
+        return with_own_kernels(plan, self.options, compiled, serves)
 
 
 class Interpreter(Target):
@@ -54,28 +91,41 @@ class Interpreter(Target):
 
     appetite = Llvm.appetite
 
-    def compile_kernels(
-        self, requests: Sequence[KernelRequest], options: Options
-    ) -> list[Generated]:
+    def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
         from . import reference
 
-        return reference.compile_kernels(requests, options)
+        return reference.compile_kernels(requests, self.options)
+
+    def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:
+        return True
+
+    def own_contraction(self, plan: Plan, step: Contraction, compiled: KernelTable) -> Call | None:
+        from .reference_contraction import interpreted_call
+
+        return interpreted_call(plan, step) if step.kernels else None
 
 
-TARGETS: dict[str, Target] = {"llvm": Llvm(), "triton": Triton(), "interpreter": Interpreter()}
+TARGETS: dict[str, type[Llvm | Triton | Interpreter]] = {
+    "llvm": Llvm,
+    "triton": Triton,
+    "interpreter": Interpreter,
+}
 
 
 def targets_for(options: Options) -> Targets:
+    targets: dict[str, Target] = {name: kind(options) for name, kind in TARGETS.items()}
     if options.target != "auto":
-        return lambda device: TARGETS[options.target]
-    return lambda device: TARGETS["triton" if device.type == "cuda" else "llvm"]
+        return lambda device: targets[options.target]
+    return lambda device: targets["triton" if device.type == "cuda" else "llvm"]
 
 
-def with_own_kernels(plan: Plan, options: Options, compiled: KernelTable) -> Plan:
-    """Gives each target that the plan uses its turn."""
+def with_own_kernels(plan: Plan, targets: Targets, compiled: KernelTable) -> Plan:
+    """Chooses a kernel for each contraction, then gives each target that the plan uses its turn."""
     # An input or a call's result, such as attention's seed, may lie where nothing is computed.
     devices = dict.fromkeys(b.device for b in plan.buffers.values() if b.source == "temporary")
     devices |= {step.device: None for step in plan.steps if isinstance(step, Kernel)}
-    for target in dict.fromkeys(map(targets_for(options), devices)):
-        plan = target.with_own_kernels(plan, options, compiled)
+    plan = choose_contraction_kernels(plan, targets, compiled)
+    for target in dict.fromkeys(map(targets, devices)):
+        served = {device for device in devices if targets(device) is target}
+        plan = target.with_own_kernels(plan, compiled, served.__contains__)
     return plan

@@ -44,7 +44,7 @@ def compile_launches(
         if request.name not in found:
             missing[targets(kernel.device)].append(request)
     for target, batch in missing.items():
-        for request, result in zip(batch, target.compile_kernels(batch, options), strict=True):
+        for request, result in zip(batch, target.compile_kernels(batch), strict=True):
             found[request.name] = compiled[key(request.kernel)] = result
 
     generated = {request.name: found[request.name] for request in requests.values()}

@@ -2,11 +2,13 @@
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-use super::matrix::{LINE, Matrix};
+use super::matrix::Matrix;
+
+const LINE_BYTES: usize = 64;
 
 pub struct Ahead {
-    /// The matrix as runs of adjacent elements, `pitch` apart.
-    run: *const f32,
+    /// The matrix as runs of adjacent bytes, `pitch` apart.
+    run: *const u8,
     pitch: isize,
     runs: usize,
     lines_in_run: usize,
@@ -23,9 +25,20 @@ impl Ahead {
             (1, pitch) => (pitch, columns, rows),
             _ => (0, 0, 0),
         };
-        let lines_in_run = length.div_ceil(LINE);
+        Self::runs(matrix.data.cast(), 4 * pitch, runs, 4 * length, steps)
+    }
+
+    #[inline(always)]
+    pub fn nothing() -> Self {
+        Self::runs(std::ptr::null(), 0, 0, 0, 0)
+    }
+
+    /// The pitch and the length of a run are in bytes.
+    #[inline(always)]
+    pub fn runs(first: *const u8, pitch: isize, runs: usize, length: usize, steps: usize) -> Self {
+        let lines_in_run = length.div_ceil(LINE_BYTES);
         Self {
-            run: matrix.data,
+            run: first,
             pitch,
             runs,
             lines_in_run,
@@ -41,7 +54,9 @@ impl Ahead {
                 return;
             }
             // SAFETY: a prefetch of any address is harmless.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(self.run.wrapping_add(self.line * LINE).cast()) }
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T1>(self.run.wrapping_add(self.line * LINE_BYTES).cast())
+            }
             self.line += 1;
             if self.line == self.lines_in_run {
                 self.line = 0;

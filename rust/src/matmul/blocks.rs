@@ -4,39 +4,50 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::ahead::Ahead;
-use super::matrix::{LINE, Product};
-use super::pack::{self, BAND};
+use super::arguments::Arguments;
+use super::matrix::{LINE, Matrix, Product};
+use super::pack::{self, BAND, COMPUTED};
 use super::tile::{self, ROWS, Tile};
 use super::vector::Vector;
+use super::window::{MOST_PACKED_TERMS, MOST_TERMS, Patches};
 
 /// The rows and columns of a region of the result, which stays in a cache until it is complete.
 const REGION: (usize, usize) = (768, 512);
+/// The most columns of a convolution's block that has `MOST_TERMS` terms.
+const FILTERS: usize = 128;
 
-const SCRATCH_LINES: usize = 256 * (256 + BAND) / LINE;
+pub const SCRATCH_ELEMENTS: usize = 256 * (256 + BAND) + COMPUTED;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([f32; LINE]);
 
 thread_local! {
-    static SCRATCH: Vec<Cell<Line>> = vec![Cell::new(Line([0.0; LINE])); SCRATCH_LINES];
+    static SCRATCH: Vec<Cell<Line>> = vec![Cell::new(Line([0.0; LINE])); SCRATCH_ELEMENTS / LINE];
+}
+
+/// This thread's `SCRATCH_ELEMENTS` elements.
+pub fn scratch() -> *mut f32 {
+    SCRATCH.with(|lines| lines.as_ptr().cast_mut().cast())
 }
 
 /// # Safety
 /// As for `entry`.
-pub unsafe fn multiply<V: Vector>(product: &Product) {
+pub unsafe fn multiply<V: Vector>(arguments: &Arguments, product: &Product) {
     const {
-        assert!(V::WIDE.0 * (V::WIDE.1 + BAND) <= SCRATCH_LINES * LINE);
-        assert!(V::NARROW.0 * V::NARROW.1 <= SCRATCH_LINES * LINE);
+        assert!(V::WIDE.0 * (V::WIDE.1 + BAND) + COMPUTED <= SCRATCH_ELEMENTS);
+        assert!(V::NARROW.0 * V::NARROW.1 + COMPUTED <= SCRATCH_ELEMENTS);
+        assert!(MOST_TERMS * (FILTERS + ROWS + 1) <= SCRATCH_ELEMENTS);
+        assert!(MOST_PACKED_TERMS * (ROWS + 1) <= SCRATCH_ELEMENTS);
     }
-    let scratch = SCRATCH.with(|lines| lines.as_ptr().cast_mut().cast());
-    let mut blocks = blocks::<V>(*product).peekable();
+    let scratch = scratch();
+    let mut blocks = blocks::<V>(arguments, *product).peekable();
     while let Some(block) = blocks.next() {
         // SAFETY: a block is a part of the product, and fits in this thread's scratch memory.
         unsafe {
             V::enabled(
                 #[inline(always)]
-                || multiply_block::<V>(&block, blocks.peek(), scratch),
+                || multiply_block::<V>(arguments, &block, blocks.peek(), scratch),
             )
         }
     }
@@ -46,12 +57,21 @@ fn packs_left(product: &Product) -> bool {
     product.left.row == 1 && product.left.column > BAND as isize
 }
 
-fn blocks<V: Vector>(product: Product) -> impl Iterator<Item = Product> {
+fn blocks<V: Vector>(arguments: &Arguments, product: Product) -> impl Iterator<Item = Product> {
     let by_rows = V::PREFERS_LONG_ROWS && product.right.column == 1;
-    let (deepest, widest) = if by_rows || packs_left(&product) {
-        V::WIDE
-    } else {
-        V::NARROW
+    let (deepest, unit, widest, at_most) = match arguments.window {
+        Some(window) if arguments.is_packed => {
+            let fitting = MOST_TERMS * FILTERS / 2 / (window.taps() * product.depth);
+            let filters = fitting.next_multiple_of(V::COLUMNS).max(V::COLUMNS);
+            (product.depth, 1, filters, filters)
+        }
+        Some(window) => {
+            let channels = MOST_TERMS / window.taps();
+            let unit = if channels >= LINE { LINE } else { 1 };
+            (channels / unit * unit, unit, FILTERS, FILTERS)
+        }
+        None if by_rows || packs_left(&product) => (V::WIDE.0, LINE, V::WIDE.1, V::WIDE.1),
+        None => (V::NARROW.0, LINE, V::NARROW.1, V::WIDE.1),
     };
     let regions = pieces(product.rows, REGION.0, BAND).flat_map(move |rows| {
         let columns = pieces(product.columns, REGION.1, V::COLUMNS);
@@ -59,46 +79,88 @@ fn blocks<V: Vector>(product: Product) -> impl Iterator<Item = Product> {
     });
     // With no terms at all, the result is still to be written.
     let layers = regions.flat_map(move |region| {
-        let depths = pieces(region.depth.max(1), deepest, LINE);
+        let depths = pieces(region.depth.max(1), deepest, unit);
         depths.map(move |depths| region.terms(depths.start..depths.end.min(region.depth)))
     });
     layers.flat_map(move |layer| {
-        let width = (widest * (deepest / layer.depth.max(1))).min(V::WIDE.1);
+        let width = (widest * (deepest / layer.depth.max(1))).min(at_most);
         let columns = pieces(layer.columns, width, V::COLUMNS);
         columns.map(move |columns| layer.part(0..layer.rows, columns))
     })
 }
 
 /// Ranges of about the same length, at most `longest`, which `unit` divides as it does each start.
-fn pieces(length: usize, longest: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn pieces(length: usize, longest: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
     let count = length.div_ceil(longest).max(1);
     let step = length.div_ceil(count).next_multiple_of(unit).max(unit);
     let starts = (0..length).step_by(step);
     starts.map(move |start| start..length.min(start + step))
 }
 
+/// Fetches what the right operand of the next block is made from.
+fn ahead_of<V: Vector>(arguments: &Arguments, next: &Product, steps: usize) -> Ahead {
+    match (&arguments.right, arguments.window) {
+        (_, window) if arguments.is_packed => {
+            let (row, taps) = (4 * V::COLUMNS, window.map_or(1, |window| window.taps()));
+            let (pitch, panels) = (next.right.column * row as isize, next.columns / V::COLUMNS);
+            Ahead::runs(
+                next.right.data.cast(),
+                pitch,
+                panels,
+                next.depth * taps * row,
+                steps,
+            )
+        }
+        (Some(formula), _) => {
+            let (start, lines, length) = next.right_as_lines();
+            formula.ahead(start, lines, length, steps)
+        }
+        (_, Some(window)) if window.has_adjacent_taps(next.right) => {
+            let filters = Matrix {
+                row: 1,
+                ..next.right
+            };
+            Ahead::new(filters, next.depth * window.taps(), next.columns, steps)
+        }
+        (_, Some(_)) => Ahead::nothing(),
+        _ => Ahead::new(next.right, next.depth, next.columns, steps),
+    }
+}
+
 #[inline(always)]
-unsafe fn multiply_block<V: Vector>(block: &Product, next: Option<&Product>, scratch: *mut f32) {
-    let (rows, columns, depth) = (block.rows, block.columns, block.depth);
+unsafe fn multiply_block<V: Vector>(
+    arguments: &Arguments,
+    block: &Product,
+    next: Option<&Product>,
+    scratch: *mut f32,
+) {
+    let (rows, columns, window) = (block.rows, block.columns, arguments.window);
+    let depth = block.depth * window.map_or(1, |window| window.taps());
     let panels = columns.div_ceil(V::COLUMNS);
-    let steps = rows.div_ceil(ROWS) * panels * depth.div_ceil(V::TERMS_BETWEEN_FETCHES);
-    let mut ahead = match next {
-        Some(next) => Ahead::new(next.right, next.depth, next.columns, steps),
-        None => Ahead::new(block.right, 0, 0, steps),
-    };
+    let bursts = window.map_or(depth.div_ceil(V::TERMS_BETWEEN_FETCHES), |_| 1);
+    let steps = rows.div_ceil(ROWS) * panels * bursts;
+    let mut ahead = next.map_or(Ahead::nothing(), |next| {
+        ahead_of::<V>(arguments, next, steps)
+    });
+    let completes = block.first_term + block.depth == arguments.sizes.depth;
     // SAFETY: the ranges below stay within the block.
     unsafe {
-        pack::right::<V>(block.right, depth, columns, scratch);
+        let (panel, pitch, spare) = match arguments.is_packed {
+            true => (block.right.data, block.right.column as usize, scratch),
+            false => (scratch, depth, scratch.add(depth * panels * V::COLUMNS)),
+        };
+        let mut patches = window.map(|window| Patches::new(window, block, spare));
+        match (&arguments.right, window) {
+            _ if arguments.is_packed => {}
+            (Some(formula), _) => pack::computed::<V>(formula, block, scratch, spare),
+            (_, Some(window)) => window.pack_filters::<V>(block, scratch),
+            _ => pack::right::<V>(block.right, depth, columns, scratch),
+        }
         for top in (0..rows).step_by(BAND) {
             let height = BAND.min(rows - top);
-            let mut left = block.left.from(top, 0);
+            let mut band = block.left.from(top, 0);
             if packs_left(block) {
-                left = pack::left(
-                    left,
-                    height,
-                    depth,
-                    scratch.add(depth * panels * V::COLUMNS),
-                );
+                band = pack::left(band, height, depth, spare);
             }
             let mut row = 0;
             while row < height {
@@ -107,12 +169,16 @@ unsafe fn multiply_block<V: Vector>(block: &Product, next: Option<&Product>, scr
                     7 | 8 => 4,
                     remaining => remaining.min(ROWS),
                 };
+                let runs = patches
+                    .as_mut()
+                    .map_or(&[][..], |patches| patches.next(tall));
                 for column in (0..columns).step_by(V::COLUMNS) {
                     let mut tile = Tile {
                         result: block.result.from(top + row, column),
                         bias: block.bias.map(|bias| bias.from(top + row, column)),
-                        left: left.from(row, 0),
-                        panel: scratch.add(column * depth),
+                        left: band.from(row, 0),
+                        runs,
+                        panel: panel.add(column * pitch),
                         rows: tall,
                         columns: V::COLUMNS.min(columns - column),
                         depth,
@@ -121,6 +187,9 @@ unsafe fn multiply_block<V: Vector>(block: &Product, next: Option<&Product>, scr
                     tile::compute::<V>(&mut tile);
                 }
                 row += tall;
+            }
+            if completes {
+                arguments.finish(block, top, height);
             }
         }
     }

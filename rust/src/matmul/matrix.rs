@@ -36,6 +36,11 @@ pub struct Product {
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
+    /// Where it lies in the launch's whole product.
+    pub batch: usize,
+    pub first_row: usize,
+    pub first_column: usize,
+    pub first_term: usize,
 }
 
 impl Product {
@@ -48,7 +53,18 @@ impl Product {
             bias: self.bias.map(|bias| bias.from(rows.start, columns.start)),
             rows: rows.len(),
             columns: columns.len(),
-            depth: self.depth,
+            first_row: self.first_row + rows.start,
+            first_column: self.first_column + columns.start,
+            ..*self
+        }
+    }
+
+    /// The right operand as its formula walks it: where it starts, its lines, and their length.
+    pub fn right_as_lines(&self) -> ([usize; 3], usize, usize) {
+        let (term, column) = (self.first_term, self.first_column);
+        match self.right.row {
+            1 => ([self.batch, column, term], self.columns, self.depth),
+            _ => ([self.batch, term, column], self.depth, self.columns),
         }
     }
 
@@ -64,6 +80,7 @@ impl Product {
                 Some(self.result)
             },
             depth: depths.len(),
+            first_term: self.first_term + depths.start,
             ..*self
         }
     }

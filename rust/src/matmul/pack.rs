@@ -1,6 +1,7 @@
 //! Copies blocks of the operands into the order in which tiles read them.
 
-use super::matrix::Matrix;
+use super::formula::Formula;
+use super::matrix::{Matrix, Product};
 use super::vector::Vector;
 
 /// Writes panels of `V::COLUMNS` columns, one after the other. The last vector is filled up with zeros.
@@ -9,15 +10,46 @@ use super::vector::Vector;
 /// `right` has `depth` rows and `columns` columns, and `panels` has room for them all.
 #[inline(always)]
 pub unsafe fn right<V: Vector>(right: Matrix, depth: usize, columns: usize, panels: *mut f32) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        clear_last::<V>(depth, columns, panels);
+        terms::<V>(right, depth, columns, panels, depth, |term| term);
+    }
+}
+
+/// Fills the last panel with zeros, if its last vector is not full.
+///
+/// # Safety
+/// As for `right`.
+#[inline(always)]
+pub unsafe fn clear_last<V: Vector>(depth: usize, columns: usize, panels: *mut f32) {
+    if !columns.is_multiple_of(V::LANES) {
+        let last = columns / V::COLUMNS * V::COLUMNS * depth;
+        // SAFETY: the caller's promise.
+        unsafe { panels.add(last).write_bytes(0, depth * V::COLUMNS) }
+    }
+}
+
+/// Writes the `depth` rows of `right` to some rows of panels that have `panel_depth` each.
+///
+/// # Safety
+/// As for `right`.
+#[inline(always)]
+pub unsafe fn terms<V: Vector>(
+    right: Matrix,
+    depth: usize,
+    columns: usize,
+    panels: *mut f32,
+    panel_depth: usize,
+    row_of: impl Fn(usize) -> usize,
+) {
     let place = |term: usize, column: usize| {
-        panels.wrapping_add((column / V::COLUMNS * depth + term) * V::COLUMNS + column % V::COLUMNS)
+        let row = column / V::COLUMNS * panel_depth + row_of(term);
+        panels.wrapping_add(row * V::COLUMNS + column % V::COLUMNS)
     };
     let wide = columns / V::LANES * V::LANES;
     // SAFETY: every load is of `V::LANES` elements of one row or one column of `right`.
     unsafe {
-        if wide < columns {
-            place(0, columns / V::COLUMNS * V::COLUMNS).write_bytes(0, depth * V::COLUMNS);
-        }
         let mut deep = 0;
         if right.column == 1 {
             deep = depth;
@@ -30,13 +62,12 @@ pub unsafe fn right<V: Vector>(right: Matrix, depth: usize, columns: usize, pane
         } else if right.row == 1 {
             deep = depth / 4 * 4;
             for column in (0..wide).step_by(V::LANES) {
-                let (source, target) = (right.at(0, column), place(0, column));
+                let source = right.at(0, column);
                 for term in (0..deep).step_by(4) {
-                    turn::<V>(
-                        source.add(term),
-                        right.column,
-                        target.add(term * V::COLUMNS),
-                    );
+                    let rows = turned::<V>(source.add(term), right.column);
+                    for (at, row) in rows.into_iter().enumerate() {
+                        row.store(place(term + at, column));
+                    }
                 }
             }
         }
@@ -52,15 +83,60 @@ pub unsafe fn right<V: Vector>(right: Matrix, depth: usize, columns: usize, pane
 
 /// Transposes `V::LANES` runs of 4 elements, `pitch` apart, into 4 rows of a panel.
 #[inline(always)]
-unsafe fn turn<V: Vector>(source: *const f32, pitch: isize, target: *mut f32) {
+unsafe fn turned<V: Vector>(source: *const f32, pitch: isize) -> [V; 4] {
     // SAFETY: as in `right`.
     unsafe {
         let mut runs = [V::splat(0.0); 4];
         for (at, run) in (0..).zip(&mut runs) {
             *run = V::load_quads(source.offset(at * pitch), 4 * pitch);
         }
-        for (at, row) in V::turn_quads(runs).into_iter().enumerate() {
-            row.store(target.add(at * V::COLUMNS));
+        V::turn_quads(runs)
+    }
+}
+
+/// How many elements of a formula wait to be packed. They stay in the nearest cache.
+pub const COMPUTED: usize = 4096;
+
+/// As `right`, for an operand whose elements a formula computes into `waiting`.
+///
+/// # Safety
+/// As for `right`, and `waiting` has room for `COMPUTED` elements.
+#[inline(always)]
+pub unsafe fn computed<V: Vector>(
+    formula: &Formula,
+    block: &Product,
+    panels: *mut f32,
+    waiting: *mut f32,
+) {
+    let (depth, by_columns) = (block.depth, block.right.row == 1);
+    // Each call takes lines that are as long as may be.
+    let (deepest, widest) = match by_columns {
+        true => (COMPUTED / V::COLUMNS, V::COLUMNS),
+        false => (COMPUTED / 256, 256),
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        clear_last::<V>(depth, block.columns, panels);
+        for column in (0..block.columns).step_by(widest) {
+            for term in (0..depth).step_by(deepest) {
+                let (height, width) = (
+                    deepest.min(depth - term),
+                    widest.min(block.columns - column),
+                );
+                let part = block
+                    .terms(term..term + height)
+                    .part(0..0, column..column + width);
+                let (start, lines, length) = part.right_as_lines();
+                formula.run(start, lines, length, Some(waiting));
+                let (row, pitch) = if by_columns { (1, height) } else { (width, 1) };
+                let elements = Matrix {
+                    data: waiting,
+                    row: row as isize,
+                    column: pitch as isize,
+                };
+                let target = panels.add(column * depth + term * V::COLUMNS);
+                terms::<V>(elements, height, width, target, depth, |term| term);
+            }
         }
     }
 }

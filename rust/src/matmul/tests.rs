@@ -1,7 +1,28 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::arguments::{Layout, Sizes};
+use super::formula::FormulaCode;
 use super::*;
+
+#[repr(C)]
+struct Words {
+    addresses: [*mut f32; 4],
+    sizes: Sizes,
+}
+
+const NO_FORMULA: FormulaCode = FormulaCode {
+    start: 0,
+    streams: 0,
+    unit: 1,
+    pitched: 0,
+};
+const PLAIN: Description = Description {
+    right: NO_FORMULA,
+    epilogue: NO_FORMULA,
+    kind: Kind::Matmul,
+    is_packed: 0,
+};
 
 /// Small integers, so that every order of summing gives the same result.
 struct Operand {
@@ -91,18 +112,20 @@ proptest! {
             let sum: f32 = (0..depth).map(|k| left.get([b, i, k]) * right.get([b, k, j])).sum();
             expected[result.place(at)] = sum + if has_bias { bias.get(at) } else { 0.0 };
         }
-        let arguments = Arguments {
+        let arguments = Words {
             addresses: operands.each_mut().map(|operand| operand.values.as_mut_ptr()),
-            batches,
-            rows,
-            columns,
-            depth,
-            has_bias: has_bias.into(),
-            layouts: operands.each_ref().map(Operand::layout),
+            sizes: Sizes {
+                batches,
+                rows,
+                columns,
+                depth,
+                has_bias: has_bias.into(),
+                layouts: operands.each_ref().map(Operand::layout),
+            },
         };
         for part in 0..parts {
             // SAFETY: the CPU has been checked, and each operand holds all that its layout reaches.
-            unsafe { entry((&raw const arguments).cast(), part, parts) };
+            unsafe { entry((&raw const arguments).cast(), part, parts, &PLAIN) };
         }
         prop_assert!(operands[0].values == expected);
     }

@@ -1,6 +1,7 @@
 //! The innermost loop: a tile of the result, held in registers.
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::mem::MaybeUninit;
 
 use super::ahead::Ahead;
 use super::matrix::{LINE, Matrix};
@@ -11,10 +12,15 @@ pub const ROWS: usize = 6;
 
 const UNROLL: usize = 4;
 
+/// Where some terms of each row start. Only the tile's own rows are filled in.
+pub type Run = [MaybeUninit<*const f32>; ROWS];
+
 pub struct Tile<'a> {
     pub result: Matrix,
     pub bias: Option<Matrix>,
     pub left: Matrix,
+    /// If there are any, they take the place of `left`, and share the terms equally.
+    pub runs: &'a [Run],
     /// `depth` rows of `Vector::COLUMNS` elements each, of which the first `columns` count.
     pub panel: *const f32,
     pub rows: usize,
@@ -74,7 +80,9 @@ unsafe fn compute_rows<V: Vector, const HEIGHT: usize, const WIDTH: usize>(tile:
         }
         // Where a stride is known, addresses take fewer instructions.
         let (row, column) = (1, BAND as isize);
-        let sums: [[V; WIDTH]; HEIGHT] = if left.column == 1 {
+        let sums: [[V; WIDTH]; HEIGHT] = if !tile.runs.is_empty() {
+            sums_of_runs(tile)
+        } else if left.column == 1 {
             sums(Matrix { column: 1, ..left }, tile)
         } else if (left.row, left.column) == (row, column) {
             sums(
@@ -118,14 +126,43 @@ unsafe fn sums<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
             tile.ahead.step();
             let stretch = rounds.min(V::TERMS_BETWEEN_FETCHES / UNROLL);
             for _ in 0..stretch {
-                add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, left, panel);
+                add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, |i, k| left.at(i, k), panel);
                 (left, panel) = (left.from(0, UNROLL), panel.add(UNROLL * V::COLUMNS));
             }
             rounds -= stretch;
         }
         for _ in 0..tile.depth % UNROLL {
-            add_terms::<V, HEIGHT, WIDTH, 1>(&mut sums, left, panel);
+            add_terms::<V, HEIGHT, WIDTH, 1>(&mut sums, |i, k| left.at(i, k), panel);
             (left, panel) = (left.from(0, 1), panel.add(V::COLUMNS));
+        }
+        sums
+    }
+}
+
+#[inline(always)]
+unsafe fn sums_of_runs<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
+    tile: &mut Tile,
+) -> [[V; WIDTH]; HEIGHT] {
+    // SAFETY: as in `compute_rows`.
+    unsafe {
+        let mut sums = [[V::splat(0.0); WIDTH]; HEIGHT];
+        let (mut panel, length) = (
+            tile.panel,
+            (tile.depth as u32 / tile.runs.len() as u32) as usize,
+        );
+        tile.ahead.step();
+        for run in tile.runs {
+            let starts: [*const f32; HEIGHT] = std::array::from_fn(|row| run[row].assume_init());
+            let mut term = 0;
+            while term + UNROLL <= length {
+                let left = |row: usize, at: usize| starts[row].add(term + at);
+                add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, left, panel);
+                (term, panel) = (term + UNROLL, panel.add(UNROLL * V::COLUMNS));
+            }
+            while term < length {
+                add_terms::<V, HEIGHT, WIDTH, 1>(&mut sums, |row, _| starts[row].add(term), panel);
+                (term, panel) = (term + 1, panel.add(V::COLUMNS));
+            }
         }
         sums
     }
@@ -134,15 +171,18 @@ unsafe fn sums<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
 #[inline(always)]
 unsafe fn add_terms<V: Vector, const HEIGHT: usize, const WIDTH: usize, const TERMS: usize>(
     sums: &mut [[V; WIDTH]; HEIGHT],
-    left: Matrix,
+    left: impl Fn(usize, usize) -> *const f32,
     panel: *const f32,
 ) {
     for term in 0..TERMS {
-        // SAFETY: as in `compute_rows`. Rows of a panel are aligned to cache lines.
+        // SAFETY: as in `compute_rows`.
         unsafe {
-            let right = panel.add(term * V::COLUMNS).cast::<[V; WIDTH]>().read();
+            let right = panel
+                .add(term * V::COLUMNS)
+                .cast::<[V; WIDTH]>()
+                .read_unaligned();
             for (row, vectors) in sums.iter_mut().enumerate() {
-                let factor = V::splat(*left.at(row, term));
+                let factor = V::splat(*left(row, term));
                 for at in 0..WIDTH {
                     vectors[at] = vectors[at].plus_product(factor, right[at]);
                 }

@@ -24,6 +24,9 @@ pub trait Vector: Copy {
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(source: *const f32) -> Self;
     unsafe fn store(self, target: *mut f32);
+    /// These touch only the first `count` elements, which are fewer than the lanes.
+    unsafe fn load_first(source: *const f32, count: usize) -> Self;
+    unsafe fn store_first(self, target: *mut f32, count: usize);
     unsafe fn plus(self, other: Self) -> Self;
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
     /// Runs of 4 elements that start `pitch` apart, side by side.
@@ -102,10 +105,30 @@ impl Vector for Avx2 {
         unsafe { _mm256_loadu2_m128(source.offset(pitch), source) }
     }
 
+    #[inline(always)]
+    unsafe fn load_first(source: *const f32, count: usize) -> Self {
+        unsafe { _mm256_maskload_ps(source, first_lanes(count)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, target: *mut f32, count: usize) {
+        unsafe { _mm256_maskstore_ps(target, first_lanes(count), self) }
+    }
+
     arithmetic!(
         _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_fmadd_ps
         _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_shuffle_ps
     );
+}
+
+#[inline(always)]
+unsafe fn first_lanes(count: usize) -> __m256i {
+    unsafe {
+        _mm256_cmpgt_epi32(
+            _mm256_set1_epi32(count as i32),
+            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+        )
+    }
 }
 
 /// Tuned on Intel Ice Lake, which stalls on a long burst of fetches.
@@ -135,6 +158,16 @@ impl Vector for Avx512 {
             let quads = _mm512_insertf32x4::<2>(quads, _mm_loadu_ps(source.offset(2 * pitch)));
             _mm512_insertf32x4::<3>(quads, _mm_loadu_ps(source.offset(3 * pitch)))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(source: *const f32, count: usize) -> Self {
+        unsafe { _mm512_maskz_loadu_ps((1 << count) - 1, source) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, target: *mut f32, count: usize) {
+        unsafe { _mm512_mask_storeu_ps(target, (1 << count) - 1, self) }
     }
 
     arithmetic!(

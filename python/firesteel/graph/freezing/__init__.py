@@ -4,10 +4,11 @@ The rewrites only arrange for more such work. None of them sees a weight's value
 serves every instance of its block and may be stored on disk.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from torch.fx import Graph, GraphModule, Node
 
+from ...ir.target import Packing
 from ...runtime.prologue import Recipe
 from .batch_norm import fold_batch_norms
 from .constants import Constants
@@ -17,9 +18,11 @@ from .matmuls import arrange_matmul_weights
 
 
 def freeze(
-    gm: GraphModule, weights: Collection[int], find_packable: Callable[[Graph], list[Node]]
+    gm: GraphModule,
+    weights: Collection[int],
+    find_packable: Callable[[Graph], Mapping[Node, Packing]],
 ) -> tuple[Recipe, ...]:
-    """`weights` are positions of inputs. The graph gains an input for each result of a recipe."""
+    """Moves work on `weights`, positions of inputs, into recipes. Their results are new inputs."""
     constants = Constants(gm.graph, weights)
     fold_batch_norms(gm.graph, constants)
     arrange_matmul_weights(gm.graph, constants)

@@ -15,8 +15,10 @@ from torch.fx import Node
 from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.ops import onednn
 from ..._compat.tensors.examples import example_size
-from ...ir.plan import Ref, View, leaves, product
+from ...ir.plan import Ref, View, Window, leaves, product
+from ...ir.target import Packing, Targets
 from .. import depthwise, patches
+from ..contractions import contract
 from ..draft import Layouts
 from ..image_memory import laid
 from ..images import (
@@ -117,20 +119,25 @@ def is_any_layout_quick(node: Node) -> bool:
     return traced.is_matmul and pixels >= patches.LARGE_PLANE
 
 
-def takes_packed_weight(node: Node, layouts: Layouts) -> bool:
-    """Whether it would call oneDNN channels-last, which packs a plain weight at every call."""
-    if node not in layouts.flexible or not (onednn.is_enabled() and cpu_float32_is_exact()):
-        return False
+def packing_of(node: Node, layouts: Layouts, targets: Targets) -> Packing | None:
+    """Says how the kernel of a channels-last convolution packs a plain weight, at every call."""
     traced = _Traced.of(node)
+    if not _runs_channels_last(node, traced, layouts) or not cpu_float32_is_exact():
+        return None
+    target, weight = targets(traced.x.device), traced.weight.shape
+    if width := target.panel_width(weight, traced.groups):
+        return width
+    is_own = traced.is_matmul or target.convolves(weight, traced.groups)
+    return "onednn" if onednn.is_enabled() and not is_own else None
+
+
+def _runs_channels_last(node: Node, traced: _Traced, layouts: Layouts) -> bool:
+    """Whether it takes and gives channels-last images on the CPU, with a weight of fixed sizes."""
+    if node not in layouts.flexible or is_for_cudnn(traced.x) or traced.transposed:
+        return False
     is_turned = node in layouts.channels_last or order_of(traced.result) == CHANNELS_LAST
-    has_images = is_image(traced.x) and is_image(traced.result)
-    return (
-        is_turned
-        and has_images
-        and not is_for_cudnn(traced.x)
-        and traced.geometry is not None
-        and not traced.is_matmul
-    )
+    is_fixed = all(isinstance(size, int) for size in traced.weight.shape)
+    return is_turned and is_fixed and is_image(traced.x) and is_image(traced.result)
 
 
 @lowers("convolution.default")
@@ -138,10 +145,14 @@ def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Any
     if any(onednn.PACKED in source.meta for source in op.node.all_input_nodes):
         return _call_packed(op, x, weight, bias)
     if op.node not in op.draft.layouts.flexible:
-        return op.call("library", op.target, x, weight, bias, *settings)
+        return _convolve(op, x, weight, bias, *settings)
     traced = _Traced.of(op.node)
     geometry, result = traced.geometry, op.output()
     is_matmul = traced.is_matmul and (bias is None or bias.dtype is x.dtype)
+    if is_matmul and geometry and not geometry.is_pointwise:
+        # The target's own convolution needs no copy of the patches.
+        is_turned = _runs_channels_last(op.node, traced, op.draft.layouts)
+        is_matmul = not (is_turned and op.runs_on.convolves(traced.weight.shape, traced.groups))
     if geometry is None or not is_matmul or not _pays(op, geometry, result):
         return _call(op, op.example, [x], weight, bias, *settings)
     _require_fit(op, x, weight, result, geometry, 1)
@@ -215,6 +226,27 @@ def _call_packed(op: Op, x: View, weight: View, bias: View | None) -> View:
     return _expect(op, op.call("library", *call), CHANNELS_LAST)
 
 
+def _convolve(op: Op, x: View, weight: View, bias: View | None, *settings: Any) -> View:
+    """Emits a contraction where one can say it. Its result has the traced strides."""
+    *steps, transposed, _, groups = settings
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    is_uniform = all(
+        (each.dtype, each.device) == (op.example.dtype, op.device) for each in operands
+    )
+    is_fixed = all(isinstance(setting, int) for setting in leaves(settings))
+    is_ranked = x.rank == weight.rank > 2 and all(len(each) in (1, x.rank - 2) for each in steps)
+    if transposed or not (is_uniform and is_fixed and is_ranked):
+        return op.call("library", op.target, x, weight, bias, *settings)
+    sizes, strides = (
+        op.draft.sizes.indices(each) for each in (op.example.shape, op.example.stride())
+    )
+    result = op.draft.temporary(x.dtype, x.device, sizes, strides)
+    if op.node in op.draft.layouts.channels_last and is_image(op.example):
+        result = _expect(op, result, CHANNELS_LAST)
+    stride, padding, dilation = zip(*per_axis(x.rank - 2, *steps))
+    return contract(op, result, x, weight, bias, Window(stride, padding, dilation, groups))
+
+
 def _expect(op: Op, result: View, order: Order) -> View:
     """The launcher checks that it lies so, as it would have checked the traced strides."""
     strides = strides_in(order, result.sizes)
@@ -234,7 +266,6 @@ def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any
     would_mislead = not is_image(traced.x) if turned else lies_in(weight, CHANNELS_LAST)
     if would_mislead or (turned and is_for_cudnn(traced.x)):
         weight = laid(op, weight, order)
-    results = op.part(op.target, example).call("library", op.target, *images, weight, *rest)
 
     def placed(result: View | None, like: Any) -> View | None:
         if result is None or result.rank != 4:
@@ -246,4 +277,7 @@ def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any
             _expect(op, result, order)
         return result
 
-    return tuple(map(placed, results, example)) if op.has_several else placed(results, example)
+    if not op.has_several:
+        return placed(_convolve(op, images[0], weight, *rest), example)
+    results = op.part(op.target, example).call("library", op.target, *images, weight, *rest)
+    return tuple(map(placed, results, example))

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..._compat.ops.operators import operator_name
-from ...ir.plan import Call
+from ...ir.plan import Call, View
+from ..contractions import multiply
 from ..op import Family, Op
 from .products import is_matrix_by_vector, matrix_by_vector
 
@@ -12,25 +13,19 @@ lowers_any = Family()
 
 
 @lowers("mm.default", "addmm.default", "bmm.default", "baddbmm.default")
-def matmul(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Writes into memory that the plan owns, so that it can be reused."""
+def matmul(op: Op, *operands: View, **factors: Any) -> View:
     if is_matrix_by_vector(op.node):
-        return matrix_by_vector(op, *args)
+        return matrix_by_vector(op, *operands)
     result = op.output()
-    target: Any = op.node.target
-    op.emit(
-        Call(
-            target.overloadpacket.out,
-            args,
-            {**kwargs, "out": result},
-            None,
-            "library",
-            operator_name(target),
-            writes=frozenset({result.buffer}),
-            origins=(op.node.name,),
+    if factors or any(x.dtype is not result.dtype or x.device != result.device for x in operands):
+        written, name = frozenset({result.buffer}), operator_name(op.target)
+        target, kwargs = op.target.overloadpacket.out, {**factors, "out": result}
+        op.emit(
+            Call(target, operands, kwargs, None, "library", name, written, True, (op.node.name,))
         )
-    )
-    return result
+        return result
+    *bias, left, right = operands
+    return multiply(op, result, left, right, bias[0] if bias else None)
 
 
 @lowers_any(

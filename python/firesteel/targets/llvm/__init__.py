@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from ...context.options import Options
-from ...ir.kernel import signature
 from ...ir.target import Generated, KernelRequest
-from ...runtime.cpu import CpuKernel, checksum_of
 from .assemble import Assembler
+from .compiling import assembled
 from .function import write_function
 from .isa import Cpu, host
-from .link import link
 
 
 def compile_kernels(
@@ -17,19 +15,4 @@ def compile_kernels(
 ) -> list[Generated]:
     cpu = cpu or host()
     assembler = Assembler(cpu)
-    generated = []
-    for request in requests:
-        function = write_function(request, cpu)
-        code, imports = link(assembler.object_code(function.text), cpu.is_arm)
-        buffers, symbols, scalars = signature(request.kernel)
-        kernel = CpuKernel(
-            name=request.name,
-            code=code,
-            checksum=checksum_of(code),
-            imports=imports,
-            arity=(len(buffers), len(symbols), len(scalars)),
-            parts=function.parts,
-            failures=tuple((error, message) for error, message in function.failures),
-        )
-        generated.append(Generated(kernel, function.text))
-    return generated
+    return [assembled(r, write_function(r, cpu), assembler, cpu) for r in requests]

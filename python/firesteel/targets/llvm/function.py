@@ -33,7 +33,8 @@ class Function(NamedTuple):
     parts: int | None  # How many shares the work is worth; None if the function must be asked.
 
 
-def write_function(request: KernelRequest, cpu: Cpu) -> Function:
+def write_function(request: KernelRequest, cpu: Cpu, is_shared: bool = True) -> Function:
+    """Writes the function. Unless `is_shared`, one call does all of the work."""
     kernel = expanded(request.kernel, cpu)
     strategy = Strategy(kernel, request.hints, cpu)
     w = Writer(cpu)
@@ -43,7 +44,7 @@ def write_function(request: KernelRequest, cpu: Cpu) -> Function:
         if not is_at_least(var.extent, 1):
             empty = w.binary("icmp slt", point.indices.first(var.extent), 1)
             w.return_if(empty, lambda: constant(0, "i32"))
-    parts = _write_worth(point, strategy)
+    parts = _write_worth(point, strategy) if is_shared else 1
 
     loops, visit = _arrange(point, strategy)
     w.store(frame.first_failure, constant(-1, "i32"))

@@ -2,15 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch
-
-from ...ir.kernel import Kernel, signature
+from ...ir.kernel import Index, Kernel, signature
 from ...ir.plan import Call, Plan, Step, reads, writes
-from ...ir.target import Generated, KernelTable
+from ...ir.target import Generated, KernelTable, Serves
 from ..sharing import Shared, without_length
 from .code import SourceLines
 from .gathering import gather_small_kernels, is_flat
@@ -25,9 +22,7 @@ _MOST_POINTERS = 480  # A launch has 4 KB for its arguments.
 _VECTOR = 16
 
 
-def batch_equal_kernels(
-    plan: Plan, compiled: KernelTable, serves: Callable[[torch.device], bool]
-) -> Plan:
+def batch_equal_kernels(plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
     arranged, gathered = gather_small_kernels(plan)
 
     def is_member(step: Step) -> bool:
@@ -97,7 +92,7 @@ def _call(plan: Plan, generated: Generated, batch: list[Kernel], forms: list[Sha
     )
 
 
-def _compile(kernel: Kernel, lengths: Sequence[Any]) -> Generated:
+def _compile(kernel: Kernel, lengths: Sequence[Index]) -> Generated:
     buffers, code = signature(kernel).buffers, SourceLines(wide=False)
     firsts = [0, *itertools.accumulate(-(-length // _CHUNK) for length in lengths)]
     code.line("program = tl.program_id(0)")

@@ -1,4 +1,4 @@
-"""A matmul with the pointwise kernel that follows it, as one Triton kernel."""
+"""A matmul with its epilogue, as one Triton kernel."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ import torch
 
 from ..._core.index import var
 from ...ir.body import Body, pruned
+from ...ir.contraction import over_elements
 from ...ir.kernel import Access, Instr, Kernel, signature
-from ...ir.layout import layout_of
-from ...ir.plan import View
+from ...ir.plan import Contraction, View
 from ...ir.rename import rename_buffers
 from ...ir.target import Generated
 from .code import SourceLines, Term
@@ -18,15 +18,6 @@ from .writer import write_inside
 _PRODUCT = "product"
 # Programs take this many tiles down before moving across, so that they share operands in cache.
 _BAND = 8
-
-
-class Product(NamedTuple):
-    """`left @ right + bias`, of sizes that are constants."""
-
-    left: View
-    right: View
-    bias: View | None
-    result: View
 
 
 class _Tiles(NamedTuple):
@@ -46,46 +37,40 @@ _TILES = (
 )
 
 
-def epilogue_of(product: Product, follower: Kernel | None, keeps_result: bool) -> Kernel | None:
-    """What happens to each sum. None if the follower does not take them one to a point."""
-    result, body = product.result, Body()
+def ending_of(step: Contraction) -> Kernel:
+    """Builds what happens to each float32 sum: the bias, the rounding, and the step's epilogue."""
+    result, body = step.result, Body()
     loops = var("y", result.sizes[0]), var("x", result.sizes[1])
-    address = result.address(loops)
 
     def cast(value: int, dtype: torch.dtype) -> int:
         same = body.instrs[value].dtype is dtype
         return value if same else body.add(Instr("cast", dtype, (value,)))
 
     total = body.add(Instr("load", torch.float32, (), Access(_PRODUCT, 0)))
-    if (bias := product.bias) is not None:
+    if (bias := step.bias) is not None:
         at = [0 if size == 1 else v for size, v in zip(bias.sizes, loops[2 - bias.rank :])]
         term = body.add(Instr("load", bias.dtype, (), Access(bias.buffer, bias.address(at))))
         total = body.add(Instr("add", torch.float32, (total, cast(term, torch.float32))))
     rounded = cast(total, result.dtype)
-    if keeps_result:
-        body.add(Instr("store", result.dtype, (rounded,), Access(result.buffer, address)))
-    if follower is not None:
-        uses = [instr for instr in follower.accesses() if instr.attr.buffer == result.buffer]
-        if len(uses) != 1 or uses[0].op != "load" or uses[0].args:
-            return None
-        layout = layout_of(uses[0].attr.index, follower.outer)
-        if not layout or not layout.dense or layout.offset != 0 or follower.points != result.numel:
-            return None
+    if step.keeps_result:
+        place = Access(result.buffer, result.address(loops))
+        body.add(Instr("store", result.dtype, (rounded,), place))
+    if epilogue := step.epilogue and over_elements(step.epilogue, result, "load"):
 
         def emit(instr: Instr) -> int:
             is_sum = instr.op == "load" and instr.attr.buffer == result.buffer
             return rounded if is_sum else body.add(instr)
 
-        body.splice(follower.body, layout.point_at(address), emit)
+        body.splice(epilogue.body, dict(zip(epilogue.outer, loops)), emit)
     return Kernel(loops, (), pruned(body.instrs), result.device)
 
 
 def buffers_of(epilogue: Kernel) -> dict[str, torch.dtype]:
-    """What a launch takes after the two operands."""
+    """Lists what a launch takes after the two operands."""
     return {name: dtype for name, dtype in signature(epilogue).buffers.items() if name != _PRODUCT}
 
 
-def compile_rivals(product: Product, epilogue: Kernel) -> list[Generated]:
+def compile_rivals(product: Contraction, epilogue: Kernel) -> list[Generated]:
     buffers = buffers_of(epilogue)
     names = {name: f"p{at}" for at, name in enumerate(buffers)}
     tensors = dict.fromkeys(("left", "right"), product.left.dtype)
@@ -108,12 +93,12 @@ def _fitted(tiles: _Tiles, limits: list[int]) -> _Tiles:
     )
 
 
-def _sizes(product: Product) -> list[int]:
+def _sizes(product: Contraction) -> list[int]:
     sizes = (*product.result.sizes, product.left.sizes[1])
     return [size for size in sizes if isinstance(size, int)]
 
 
-def _written(product: Product, epilogue: Kernel, tiles: _Tiles) -> Written:
+def _written(product: Contraction, epilogue: Kernel, tiles: _Tiles) -> Written:
     rows, columns, depth = _sizes(product)
     down, across = -(-rows // tiles.rows), -(-columns // tiles.columns)
     code = SourceLines(wide=False)

@@ -2,90 +2,73 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ..._compat.gpu.cuda import matmul_may_use_tf32, real_tensors
 from ..._core.index import bounds
 from ...context.options import Options
-from ...ir.kernel import Kernel, signature
-from ...ir.plan import Call, Plan, Step, View, leaves, names_in, reads, writes
+from ...ir.contraction import bare, origins_of
+from ...ir.kernel import signature
+from ...ir.plan import Call, Contraction, Plan, View, leaves, writes
 from ...ir.rename import rename_buffers
 from ...ir.target import Generated, KernelTable, Target
+from ..contractions import library_call
 from ..kernels import compile_launches
 from . import autotune
 from .indexing import NARROW_LIMIT
-from .matmul import Product, buffers_of, compile_rivals, epilogue_of
+from .matmul import buffers_of, compile_rivals, ending_of
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Triton's has to win by more than the noise.
 _MARGIN = 0.97
 
 
-def choose_matmuls(
-    plan: Plan, target: Target, compiled: KernelTable, serves: Callable[[torch.device], bool]
-) -> Plan:
-    last_use = {
-        name: at for at, step in enumerate(plan.steps) for name in reads(step) | writes(step)
-    }
-    last_use |= dict.fromkeys(names_in(plan.outputs), len(plan.steps))
-    steps: list[Step | None] = list(plan.steps)
-    for at, call in enumerate(plan.steps):
-        if not isinstance(call, Call) or not (product := _product_of(plan, call)):
-            continue
-        if not serves(product.result.device):
-            continue
-        follower = _follower(plan, at, product)
-        is_needed = last_use[product.result.buffer] > at + 1
-        if not (epilogue := follower and epilogue_of(product, follower, is_needed)):
-            follower, epilogue = None, epilogue_of(product, None, keeps_result=True)
-        assert epilogue is not None
-        names = {name: f"p{place}" for place, name in enumerate(buffers_of(epilogue))}
-        operands = [replace(x, buffer="") for x in (product.left, product.right)]
-        key = (*operands, rename_buffers(epilogue, names), matmul_may_use_tf32())
-        args = (product.left, product.right, *[plan.buffers[name].view() for name in names])
-        if key not in compiled:
-            rivals = compile_rivals(product, epilogue)
-            library = (call, follower) if follower else (call,)
-            compiled[key] = _winner(replace(plan, steps=library), target, rivals, args)
-        if (winner := compiled[key]) is None:
-            continue
-        origins = call.origins + (follower.origins if follower else ())
-        written = frozenset(writes(epilogue))
-        steps[at] = Call(
-            winner.kernel,
-            args,
-            {},
-            None,
-            "library",
-            "triton.matmul",
-            written,
-            True,
-            origins,
-            winner.text,
-        )
-        if follower:
-            steps[at + 1] = None
-    return replace(plan, steps=tuple(filter(None, steps)))
+def is_candidate(plan: Plan, step: Contraction) -> bool:
+    """Whether Triton's matmul can run it, with its epilogue."""
+    if step.window or step.formulas or step.result.rank != 2 or step.result.dtype not in _TYPES:
+        return False
+    tensors = [step.result, *step.operands]
+    if step.epilogue:
+        buffers, sizes, scalars = signature(step.epilogue)
+        if sizes or scalars or any(instr.op == "bind" for instr in step.epilogue.body):
+            return False
+        tensors += [plan.buffers[name].view() for name in buffers]
+    is_fixed = all(_is_fixed(plan, x) for x in tensors)
+    return is_fixed and {0, 1}.isdisjoint((*step.left.sizes, *step.right.sizes))
 
 
-def _product_of(plan: Plan, call: Call) -> Product | None:
-    if call.op not in ("aten.mm.default", "aten.addmm.default") or set(call.kwargs) != {"out"}:
+def quickest_call(
+    plan: Plan, step: Contraction, target: Target, compiled: KernelTable
+) -> Call | None:
+    """Builds the launch of the quickest of Triton's kernels. None if the library is quicker."""
+    ending = ending_of(step)
+    names = {name: f"p{place}" for place, name in enumerate(buffers_of(ending))}
+    operands = [replace(x, buffer="") for x in (step.left, step.right)]
+    key = (*operands, rename_buffers(ending, names), matmul_may_use_tf32())
+    args = (step.left, step.right, *[plan.buffers[name].view() for name in names])
+    if key not in compiled:
+        library = replace(plan, steps=(library_call(bare(step)), *step.kernels))
+        compiled[key] = _winner(library, target, compile_rivals(step, ending), args)
+    if (winner := compiled[key]) is None:
         return None
-    *bias, left, right = call.args
-    product = Product(left, right, bias[0] if bias else None, call.kwargs["out"])
-    tensors = [x for x in product if x is not None]
-    if not all(
-        isinstance(x, View) and x.dtype is left.dtype and _is_fixed(plan, x) for x in tensors
-    ):
-        return None
-    sizes: Any = (*left.sizes, *right.sizes)
-    return product if left.dtype in _TYPES and min(sizes) > 1 else None
+    written, origins = frozenset(writes(step)), origins_of(step)
+    return Call(
+        winner.kernel,
+        args,
+        {},
+        None,
+        "library",
+        "triton.matmul",
+        written,
+        True,
+        origins,
+        winner.text,
+    )
 
 
 def _is_fixed(plan: Plan, tensor: View) -> bool:
-    """A time says nothing of other sizes. Indices, and the lanes past their end, have 32 bits."""
+    """Whether its sizes are constants, since a time says nothing of others, and fit 32 bits."""
     views = tensor, plan.buffers[tensor.buffer].view()
     numbers = [n for x in views for n in (*x.sizes, *x.strides, x.offset)]
     return all(isinstance(n, int) for n in numbers) and _reach(views[1]) <= NARROW_LIMIT // 2
@@ -96,24 +79,10 @@ def _reach(tensor: View) -> int:
     return (bounds(tensor.address([size - 1 for size in tensor.sizes]))[1] or 0) + 1
 
 
-def _follower(plan: Plan, at: int, product: Product) -> Kernel | None:
-    """The next step, if it is a plain pointwise kernel that leaves the operands alone."""
-    kernel = plan.steps[at + 1] if at + 1 < len(plan.steps) else None
-    if not isinstance(kernel, Kernel) or kernel.inner or kernel.device != product.result.device:
-        return None
-    buffers, sizes, scalars = signature(kernel)
-    if sizes or scalars or any(instr.op in ("check", "bind", "scatter") for instr in kernel.body):
-        return None
-    operands = {plan.storage(x.buffer) for x in product if x is not None}
-    if not operands.isdisjoint(map(plan.storage, writes(kernel))):
-        return None
-    return kernel if all(_is_fixed(plan, plan.buffers[n].view()) for n in buffers) else None
-
-
 def _winner(
     library: Plan, target: Target, rivals: list[Generated], arguments: Sequence[View]
 ) -> Generated | None:
-    """`library` holds just the steps that would be replaced."""
+    """Times the rivals against `library`, which holds just the steps that would be replaced."""
     call, device = library.steps[0], arguments[0].device
     assert isinstance(call, Call)
     if device.type == "cpu":
@@ -147,6 +116,6 @@ def _winner(
 
 
 def _made_up(buffer: View) -> torch.Tensor:
-    """Not constant, which would draw less power, and not random, which would use the generator."""
+    """Makes data to time on. Constants would draw less power, and random data use the generator."""
     wave = torch.arange(_reach(buffer), dtype=torch.float32, device=buffer.device).sin_()
     return wave.to(buffer.dtype)

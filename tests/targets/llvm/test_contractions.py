@@ -1,0 +1,198 @@
+"""The extension's kernel with formulas inside it, and as a convolution."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import firesteel
+from firesteel import pipeline
+from firesteel._compat.machine import instruction_set
+from firesteel.targets.llvm import contraction, matrices
+from tests import support
+from tests.lowering.tracing import assert_matches_eager
+
+pytestmark = pytest.mark.skipif(
+    instruction_set() not in ("avx2", "avx512"), reason="the kernel is for AVX2 and AVX-512"
+)
+EXACT = {"atol": 0, "rtol": 0}
+LAST = torch.channels_last
+
+
+def integers(*sizes, dtype=torch.float32):
+    """Their sums are exact in any order."""
+    return torch.randint(-3, 4, sizes).to(dtype)
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """Gathers each contraction's own call, or None. Work of any size or kind is the kernel's."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(contraction, "_SMALLEST_FUSED", 0)
+    monkeypatch.setattr(matrices, "_FEWEST_FILTERS", 8)
+    monkeypatch.setattr(matrices, "instruction_set", lambda: "avx2")
+    monkeypatch.setattr("firesteel.targets.choice.instruction_set", lambda: "avx2")
+    return support.recorded_results(monkeypatch, contraction, "own_call")
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("sizes", [(5, 7, 19), (100, 800, 40), (790, 20, 528)])
+def test_bias_activation_and_residual_run_inside(sizes, threads):
+    def layer(x, w, bias, residual, by_row, by_column):
+        return (F.linear(x, w, bias).relu() + residual) * by_row - by_column
+
+    m, k, n = sizes
+    args = [integers(*shape) for shape in [(m, k), (n, k), (n,), (m, n), (m, 1), (n,)]]
+    assert assert_matches_eager(layer, *args, **EXACT).kernels == 0
+
+
+@pytest.mark.parametrize(
+    "function, kernels",
+    [
+        (lambda a, b, c: ((p := a @ b), p.abs()), 0),
+        (lambda a, b, c: (((p := a @ b) + 1).double(), p > 0), 0),
+        (lambda a, b, c: c.add_(a @ b)[:0] + 1, 0),
+        (lambda a, b, c: c[:, :12].copy_((a @ b[:, :12]).abs())[:0] + 1, 0),
+        (lambda a, b, c: torch.where(c > 0, a @ b, c[0]), 0),
+        (lambda a, b, c: (a.view(2, 12, 24) @ b.view(2, 24, 12)) * c[:2, None, :12], 0),
+        (lambda a, b, c: b.add_(a @ b)[:0] + 1, 1),
+        (lambda a, b, c: (p := a @ b) + p.T, 1),
+        (lambda a, b, c: a @ b + c.T, 1),
+        (lambda a, b, c: (a @ b).tril(), 1),
+        (lambda a, b, c: (a @ b).sum(1), 1),
+    ],
+)
+def test_only_a_follower_that_walks_along_rows_is_an_epilogue(function, kernels):
+    args = [integers(24, 24) for _ in range(3)]
+    assert assert_matches_eager(function, *args, **EXACT).kernels == kernels
+
+
+def test_an_epilogue_calls_a_library_function():
+    args = integers(9, 4), integers(4, 24)
+    assert assert_matches_eager(lambda a, b: (a @ b).atan(), *args).kernels == 0
+
+
+def test_layers_of_any_width_share_their_code(launches):
+    def layers(x, a, b):
+        return ((x @ a).relu() @ b).relu()
+
+    assert_matches_eager(layers, integers(5, 9), integers(9, 32), integers(32, 48), **EXACT)
+    assert launches[0].target is launches[1].target and launches[0].code
+
+
+@pytest.mark.parametrize("sizes", [(4, 7, 19), (3, 1040, 70), (50, 300, 530)])
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_quantised_weight_is_never_stored(sizes, by_rows, threads):
+    m, k, n = sizes
+    q = integers(k, n, dtype=torch.int8) if by_rows else integers(n, k, dtype=torch.int8).T
+    args = integers(m, k), q, integers(n)
+    stats = assert_matches_eager(lambda x, q, scale: x @ (q.float() * scale), *args, **EXACT)
+    assert stats.kernels == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_floats_are_summed_in_float32_and_rounded_once(dtype, launches):
+    def products(x, w, bias, batch):
+        return F.linear(x, w, bias) * 3, batch @ batch.mT, batch @ w[:, :12].T.expand(2, -1, -1)
+
+    shapes = (9, 900), (24, 900), (24,), (2, 10, 12)
+    x, w, bias, _ = args = [integers(*shape, dtype=dtype) * 3 for shape in shapes]
+    got = support.compiled(products)(*args)
+    wide = (x.double() @ w.double().T + bias).to(dtype) * 3
+    torch.testing.assert_close(got, (wide, *products(*args)[1:]), **EXACT)
+    assert len(launches) == 3 and all(launches)
+
+
+def test_formulas_with_dynamic_sizes():
+    sizes = (7, 9, 20), (130, 800, 33), (2, 3, 600)
+    calls = [(integers(m, k), integers(n, k, dtype=torch.int8)) for m, k, n in sizes]
+    stats = support.assert_all_match_eager(
+        lambda x, q: (x @ q.float().t()).relu(), calls, dynamic=True, **EXACT
+    )
+    assert (stats.graphs, stats.kernels) == (1, 0)
+
+
+def test_the_interpreter_runs_the_same_formulas(monkeypatch):
+    programs = support.recorded_results(monkeypatch, pipeline, "write_program")
+    calls = [(integers(m, 6), integers(5, 6, dtype=torch.int8)) for m in (3, 4)]
+    stats = support.assert_all_match_eager(
+        lambda x, q: (x @ q.float().t()).relu(), calls, True, options={"target": "interpreter"}
+    )
+    assert stats.kernels == 0 and len(programs) == 1
+
+
+def random_convolution(chance):
+    groups, channels, filters = chance.choice(
+        [(1, 3, 16), (1, 40, 24), (1, 70, 275), (2, 9, 11), (8, 1, 1), (59, 1, 1), (3, 1, 8)]
+    )
+    size, stride, dilation = ([chance.randint(1, most) for _ in "hw"] for most in (5, 3, 2))
+    size[1] = max(size[1], 2)  # Or else it may be lowered as a matmul.
+    settings = {"stride": stride, "dilation": dilation, "groups": groups}
+    settings["padding"] = [chance.randint(0, 4), chance.randint(1, 4)]
+    plane = [(n - 1) * spacing + chance.randint(2, 14) for n, spacing in zip(size, dilation)]
+    x = integers(chance.randint(1, 3), groups * channels, *plane).to(memory_format=LAST)
+    weight = integers(groups * filters, channels, *size)
+    weight = weight.to(memory_format=LAST) if chance.random() < 0.4 else weight
+    return (x, weight, integers(groups * filters))[: chance.randint(2, 3)], settings
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_convolutions(seed, threads, launches):
+    chance = random.Random(seed)
+    cases = [random_convolution(chance) for _ in range(8)]
+
+    def convolutions(operands):
+        return [F.conv2d(*args, **case[1]).relu() for args, case in zip(operands, cases)]
+
+    stats = assert_matches_eager(convolutions, [case[0] for case in cases], **EXACT)
+    assert stats.kernels == 0 and len(launches) == len(cases) and all(launches)
+
+
+def test_a_large_image_and_a_wide_depthwise_window(threads, launches):
+    def convolutions(x, dense, wide, depthwise):
+        return F.conv2d(x, dense, padding=1) + 1, F.conv2d(wide, depthwise, padding=8, groups=300)
+
+    x, wide = (integers(*s).to(memory_format=LAST) for s in ((2, 35, 23, 19), (1, 300, 6, 7)))
+    args = x, integers(16, 35, 3, 3), wide, integers(300, 1, 16, 16)
+    assert_matches_eager(convolutions, *args, **EXACT)
+    assert len(launches) == 2 and all(launches)
+
+
+def test_what_is_not_finite_stays_under_its_windows():
+    x = integers(1, 16, 7, 7).to(memory_format=LAST)
+    x[0, 3, 0, 6], x[0, 15, 6, 0] = torch.nan, torch.inf
+
+    def convolutions(x, dense, depthwise):
+        return F.conv2d(x, dense, padding=1).relu(), F.conv2d(x, depthwise, groups=16).relu()
+
+    assert_matches_eager(convolutions, x, integers(8, 16, 3, 3), integers(16, 1, 3, 3))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_frozen_filters_are_read_in_their_panels(dynamic, threads, launches):
+    def layer(*args, **settings):
+        return nn.Conv2d(*args, **settings), nn.BatchNorm2d(args[1]), nn.ReLU()
+
+    model = nn.Sequential(
+        *layer(3, 64, (3, 5), stride=2, padding=2),
+        *layer(64, 128, 1),
+        *layer(128, 320, 3, padding=1),
+        *layer(320, 64, 1, stride=2),
+    )
+    model = model.eval().to(memory_format=LAST)
+    frozen = support.compiled(model, dynamic, freeze=True)
+    with torch.no_grad():
+        for x in (torch.randn(2, 3, 9, 12), torch.randn(3, 3, 11, 8))[: 1 + dynamic]:
+            x = x.to(memory_format=LAST)
+            torch.testing.assert_close(frozen(x), model(x), atol=1e-5, rtol=1e-4)
+    assert len(launches) == 4 and firesteel.stats().kernels == 0
+    assert [call.args[2].rank for call in launches] == [5] * 4
