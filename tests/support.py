@@ -31,7 +31,7 @@ def assert_all_match_eager(fn, calls, dynamic=False, fallbacks=(), options=None,
         assert_same(observed(ours, args), observed(fn, args), **tolerance)
     stats = firesteel.stats()
     assert stats.graphs > 0
-    assert set(stats.fallback_ops) == set(fallbacks)
+    assert set(stats.fallback_ops) == set(fallbacks), stats.fallback_ops
     return stats
 
 

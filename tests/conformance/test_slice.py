@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.conformance.cases import all_cases
+from tests.conformance.cases import Case, all_cases
 from tests.conformance.judge import judge
 from tests.conformance.report import complaint
 
@@ -17,6 +17,7 @@ SLICE = [
     *some(24, sources=["op"], dtypes=["float32"], shapes=["static"]),
     *some(18, sources=["op"], dtypes=["bfloat16", "int64", "bool"], shapes=["static"]),
     *some(8, sources=["op"], shapes=["dynamic"]),
+    *(Case("op", name, "complex64") for name in ("div.no_rounding_mode", "exp", "sgn", "to")),
     *some(4, sources=["module"], shapes=["static"]),
 ]
 

@@ -133,7 +133,7 @@ def assert_all_match_eager(fn, calls, dynamic=False, fallbacks=(), options=None,
                 x.backward(gradient.clone())
         got = [*results, *inputs, *(x.grad for x in trained)]
         assert_same(*tree_map_only(torch.Tensor, torch.detach, (got, want)), **tolerance)
-    assert set(ours.stats.fallback_ops) == set(fallbacks)
+    assert set(ours.stats.fallback_ops) == set(fallbacks), ours.stats.fallback_ops
     return ours.stats
 
 

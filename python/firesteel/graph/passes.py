@@ -10,6 +10,7 @@ from ..ir.target import Packing, Targets
 from ..runtime.prologue import Recipe
 from ..user_code import extensions
 from .attention import recognise_attention
+from .complex import split_complex
 from .cse import merge_equal_nodes
 from .editing import ALIASES
 from .gpu_matmuls import pad_matmuls
@@ -46,6 +47,7 @@ def run_passes(
     chunk_heads(gm, targets, is_inference)
     if is_inference:
         recompute_log_probabilities(gm.graph)
+    split_complex(gm.graph)
     return recipes
 
 

@@ -8,7 +8,7 @@ from .._compat.ops.registrations import has_replaced_kernel
 from ..ir.plan import leaves
 from .draft import is_plain
 from .op import Lowering
-from .ops import ANY_TENSORS, FLOAT8, PLAIN_TENSORS
+from .ops import ANY_TENSORS, OTHER_TENSORS, PLAIN_TENSORS
 
 
 def find_lowering(node: Node) -> Lowering | None:
@@ -18,7 +18,8 @@ def find_lowering(node: Node) -> Lowering | None:
         if name in ANY_TENSORS:
             return ANY_TENSORS[name]
         if name in PLAIN_TENSORS:
-            return PLAIN_TENSORS[name] if all(map(is_plain, tensors_of(node))) else FLOAT8.get(name)
+            are_plain = all(map(is_plain, tensors_of(node)))
+            return PLAIN_TENSORS[name] if are_plain else OTHER_TENSORS.get(name)
     return None
 
 
