@@ -57,7 +57,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
 
 
 def _described(program: Program, gm: GraphModule, job: Job) -> Program:
-    """With what a watcher needs to say where its steps come from."""
+    """Adds what a watcher needs to say where the program's steps come from."""
     used = {name for step in program.steps for name in step.nodes}
     nodes = {
         node.name: (operator_name(node.target), (node.meta.get("custom") or {}).get(SITE))

@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Graph, Node
@@ -64,7 +64,7 @@ def _is_worth_it(softmax: Node) -> bool:
 
 
 def _match_scores(softmax: Node) -> _Match | None:
-    """From the first product to the softmax."""
+    """Matches the nodes from the first product to the softmax."""
     match, shape = _Match(), example(softmax).shape
     chain = [softmax, arguments(softmax)[0]]
     for take in (_take_mask, _take_scale):
@@ -117,14 +117,14 @@ def _comes_from_product(node: Node) -> bool:
     return node.target is aten.bmm.default
 
 
-def _number(node: Node) -> Any:
-    """What a tensor is known to be filled with."""
+def _number(node: Node) -> object:
+    """Finds the number that a tensor is known to be filled with."""
     if node.target is aten.scalar_tensor.default:
         return node.args[0]
     return node.args[1] if node.target is aten.full.default else None
 
 
-def _is_fill(value: Any) -> bool:
+def _is_fill(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and value <= _HIGHEST_FILL
 
 
@@ -135,12 +135,12 @@ def _keeps_elements(node: Node) -> bool:
     )
 
 
-def _is_product(node: Node, shape: Any) -> bool:
+def _is_product(node: Node, shape: torch.Size) -> bool:
     return node.target is aten.bmm.default and same_sizes(example(node).shape[1:], shape[-2:])
 
 
-def _operand(node: Node, leading: Any) -> Node | None:
-    """An operand of `bmm` as it was before `matmul` merged its leading dims."""
+def _operand(node: Node, leading: torch.Size) -> Node | None:
+    """Finds an operand of `bmm` as it was before `matmul` merged its leading dims."""
     shape, found = (*leading, *example(node).shape[1:]), None
     while True:
         found = node if same_sizes(example(node).shape, shape) else found
@@ -150,7 +150,7 @@ def _operand(node: Node, leading: Any) -> Node | None:
 
 
 def _follow(node: Node, nodes: list[Node]) -> Node | None:
-    """Step to its only user."""
+    """Steps to the node's only user, and adds that to `nodes`."""
     if (user := only_user(node)) is not None and user.args[0] is node:
         nodes.append(user)
         return user
@@ -166,8 +166,9 @@ def _replace(match: _Match, softmax: Node) -> None:
         return
     if not same_sizes(example(last.args[0]).shape[1:], shape[-2:]):
         return
-    operands = [_operand(x, shape[:-2]) for x in (*arguments(nodes[0]), arguments(last)[1])]
-    if None in operands:
+    found = [_operand(x, shape[:-2]) for x in (*arguments(nodes[0]), arguments(last)[1])]
+    operands = [x for x in found if x is not None]
+    if len(operands) < len(found):
         return
     query, keys, value = operands
     width = example(query).size(-1)
@@ -201,8 +202,11 @@ def _with_four_dims(insert: Inserter, node: Node) -> Node:
     return node
 
 
-def _as_heads(insert: Inserter, node: Any) -> Node:
-    """The kernel hands rows to BLAS, so they are contiguous and do not overlap."""
+def _as_heads(insert: Inserter, node: Node) -> Node:
+    """Gives an operand four dims.
+
+    The kernel hands rows to BLAS, so they are contiguous and do not overlap.
+    """
     x = example(node)
     if not statically_known_true((x.stride(-1) == 1) & (x.stride(-2) >= x.size(-1))):
         node = insert.contiguous_copy(node)

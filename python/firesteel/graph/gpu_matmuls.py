@@ -74,7 +74,7 @@ def _is_transposed(node: Node) -> bool:
 def _grown(
     insert: Inserter, node: Node, rows: int, columns: int, padded: dict[tuple[Node, int, int], Node]
 ) -> Node:
-    """The matrix with more rows and columns, lying in memory in the same order."""
+    """Returns the matrix with more rows and columns, lying in memory in the same order."""
     if not rows and not columns:
         return node
     if _is_transposed(node):

@@ -33,7 +33,10 @@ class Body:
         emit: Emit | None = None,
         only: Iterable[int] | None = None,
     ) -> dict[int, int]:
-        """Copy instructions in, with `mapping` applied to indices. Returns their new positions."""
+        """Copies instructions in, with `mapping` applied to indices.
+
+        Returns their new positions.
+        """
         renamed = dict(mapping or {})
         emit = emit or self.add
         moved: dict[int, int] = {}
@@ -51,7 +54,7 @@ class Body:
 
 
 def needed(body: Sequence[Instr], roots: Iterable[int]) -> list[int]:
-    """The positions of the roots and of all that they need, in order."""
+    """Returns the positions of the roots and of all that they need, in order."""
     live = set(roots)
     for position in range(max(live, default=-1), -1, -1):
         if position in live:
@@ -60,7 +63,7 @@ def needed(body: Sequence[Instr], roots: Iterable[int]) -> list[int]:
 
 
 def pruned(body: Sequence[Instr], roots: Iterable[int] | None = None) -> tuple[Instr, ...]:
-    """Only what the roots need; by default, what the effects need."""
+    """Keeps only what the roots need; by default, what the effects need."""
     if roots is None:
         roots = [position for position, instr in enumerate(body) if instr.op in EFFECTS]
     live = needed(body, roots)

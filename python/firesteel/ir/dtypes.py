@@ -21,7 +21,7 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def convert(number: Number, dtype: torch.dtype) -> Number:
-    """The value that a Python number has in a compute type: integers wrap, floats round."""
+    """Returns the value that a Python number has in a compute type: integers wrap, floats round."""
     if dtype is torch.bool:
         return bool(number)
     if dtype is torch.float64:
@@ -37,7 +37,7 @@ def convert(number: Number, dtype: torch.dtype) -> Number:
 
 
 def round_to_narrow(number: Number, dtype: torch.dtype) -> float:
-    """The nearest narrow float, and in a tie the even one. As in eager, by way of float32."""
+    """Rounds to the nearest narrow float, and a tie to even. As in eager, by way of float32."""
     wide, limits = convert(number, torch.float32), torch.finfo(dtype)
     if not math.isfinite(wide):
         return wide

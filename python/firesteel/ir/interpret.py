@@ -122,11 +122,11 @@ class _Run:
         line = format_instr(position, self.kernel.body[position])
         return UndefinedBehaviour(f"{line}: {problem}")
 
-    def number(self, number: Any, dtype: torch.dtype) -> Tensor:
+    def number(self, number: Number, dtype: torch.dtype) -> Tensor:
         return torch.full([1] * len(self.grid), number, dtype=dtype)
 
     def spread(self, position: int, value: Tensor) -> Tensor:
-        """The value at each point where the instruction runs."""
+        """Returns the value at each point where the instruction runs."""
         once = self.rows + [1] * len(self.kernel.inner)
         return value.expand(self.grid if self.varies[position] else once)
 
@@ -188,7 +188,7 @@ class _Run:
         return running[..., -1].reshape(self.rows + [1] * len(self.kernel.inner))
 
     def access(self, position: int, instr: Instr) -> tuple[Tensor, Tensor, Tensor]:
-        """The buffer's whole storage, the elements accessed in it, and the points that do so."""
+        """Returns the buffer's storage, the elements accessed, and the points that do so."""
         mask = mask_of(instr)
         active = self.number(True, torch.bool) if mask is None else self.values[mask]
         active = self.spread(position, active)
@@ -230,7 +230,7 @@ class _Run:
             memory[addresses] = values[last.scatter_reduce(0, addresses, order, "amax")[addresses]]
 
     def claim(self, position: int, writers: Tensor) -> None:
-        """Each element has one writer: a point for a store, a row for a scatter."""
+        """Checks that each element has one writer: a point for a store, a row for a scatter."""
         instr = self.kernel.body[position]
         written = self.written.setdefault(instr.attr.buffer, [])
         written.append(writers)

@@ -98,13 +98,13 @@ def points_of(loops: Iterable[Expr]) -> Index:
 
 
 def kernel_indices(kernel: Kernel) -> list[Index]:
-    """Every index in a kernel, the extents of its loops and binds too."""
+    """Returns every index in a kernel, the extents of its loops and binds too."""
     binds = [instr.attr for instr in kernel.body if instr.op == "bind"]
     return [loop.extent for loop in kernel.loops] + binds + kernel.indices()
 
 
 def const(number: Number, dtype: torch.dtype) -> Instr:
-    """Floats are kept as hex text, so that NaN equals itself and the two zeros differ."""
+    """Makes a constant. A float is hex text, so that NaN equals itself and the two zeros differ."""
     value = convert(number, dtype)
     return Instr("const", dtype, (), value.hex() if isinstance(value, float) else value)
 
@@ -120,7 +120,7 @@ def index_of(instr: Instr) -> Index | None:
 
 
 def mask_of(instr: Instr) -> int | None:
-    """The mask of a load, a store or a scatter."""
+    """Returns the mask of a load, a store or a scatter."""
     masks = instr.args if instr.op == "load" else instr.args[1:]
     return masks[0] if masks else None
 
@@ -130,13 +130,13 @@ def bound_var(position: int, extent: Index) -> Expr:
 
 
 def binding_of(variable: Expr) -> int | None:
-    """The position of the `bind` behind a var; None for a loop var, whose name has no `v`."""
+    """Finds the `bind` behind a var; None for a loop var, whose name has no `v`."""
     name = variable.name
     return int(name[1:]) if name[0] == "v" else None
 
 
 def operands(instr: Instr) -> tuple[int, ...]:
-    """The instructions that this one needs: its args, and the binds in its index."""
+    """Returns the instructions that this one needs: its args, and the binds in its index."""
     index = index_of(instr)
     if not isinstance(index, Expr):
         return instr.args

@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     dense: bool  # It leaves no gaps.
 
     def point_at(self, address: Index) -> dict[Expr, Index]:
-        """The loops' values at an address that the layout covers."""
+        """Returns the loops' values at an address that the layout covers."""
         # Often the address is this very layout over other vars, which needs no division.
         by_shape = {(stride(address, v), v.extent): v for v in variables(address)}
         twins = [by_shape.get((step, v.extent), 0) for v, step in zip(self.loops, self.strides)]
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(index: Index, loops: Sequence[Expr]) -> Layout | None:
-    """None unless the index provably takes a different value at each point of the loops."""
+    """Finds an index's layout. None unless it provably takes another value at each point."""
     if not variables(index) <= set(loops):
         return None
     found = [(loop, step) for loop in loops if (step := stride(index, loop)) is not None]
@@ -63,7 +63,7 @@ def _by_stride(a: tuple[Expr, Index], b: tuple[Expr, Index]) -> int:
 
 
 def row_major(sizes: Sequence[Index]) -> tuple[Index, ...]:
-    """The strides that leave no gaps, with the last dim innermost."""
+    """Returns the strides that leave no gaps, with the last dim innermost."""
     strides: list[Index] = [1] * len(sizes)
     for dim in range(len(sizes) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * sizes[dim]
@@ -71,12 +71,12 @@ def row_major(sizes: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def contiguous_strides(sizes: Sequence[Index]) -> tuple[Index, ...]:
-    """Those of a new tensor in torch, which takes an empty dim for one of size 1."""
+    """Returns the strides of a new tensor in torch, which takes an empty dim for one of size 1."""
     return row_major([maximum(size, 1) for size in sizes])
 
 
 def place_among(loops: Sequence[Expr]) -> Index:
-    """How many of the loops' points come before this one."""
+    """Says how many of the loops' points come before this one."""
     return dot(loops, row_major([loop.extent for loop in loops]))
 
 
@@ -94,5 +94,8 @@ def is_dense(sizes: Sequence[Index], strides: Sequence[Index]) -> bool:
 
 
 def _follows(step: Index, span: Index) -> bool:
-    """torch writes the stride after a size that may be zero as `max(1, size)`."""
+    """Whether a stride comes right after a span.
+
+    torch writes `max(1, size)` for what may be zero.
+    """
     return step == span or step == maximum(span, 1)

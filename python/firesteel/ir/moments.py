@@ -20,7 +20,7 @@ def row_sum(x: Value, mask: Value | None = None) -> Value:
 
 
 def summary(x: Value, length: Index, mask: Value | None) -> tuple[Value, Value, Value]:
-    """A row's count, sum and squared deviations, in a form that `find_variances` knows."""
+    """Computes a row's count, sum and squared deviations, in a form that `find_variances` knows."""
     count = x.like(length) if mask is None else row_sum(mask.to(x.dtype))
     total = row_sum(x, mask)
     deviation = x - total / count
@@ -28,7 +28,7 @@ def summary(x: Value, length: Index, mask: Value | None) -> tuple[Value, Value, 
 
 
 def find_variances(kernel: Kernel) -> dict[int, tuple[int, ...]]:
-    """For each sum of squared deviations, the positions of its `x` and of any mask."""
+    """Finds each sum of squared deviations, with the positions of its `x` and of any mask."""
     body, found = kernel.body, {}
     length = points_of(kernel.inner)
     for position in range(len(body)):
@@ -54,7 +54,7 @@ def with_one_sweep(kernel: Kernel, variances: Mapping[int, tuple[int, ...]]) -> 
 
 
 def _summed(body: Sequence[Instr], position: int, is_masked: bool) -> tuple[int, ...] | None:
-    """What a `row_sum` was given."""
+    """Returns what a `row_sum` was given."""
     instr = body[position]
     if instr.op != "reduce" or instr.attr != "add":
         return None

@@ -32,7 +32,7 @@ from .printer import TYPE_NAMES, Opaque
 
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
-_INDEX_OPS: dict[type, Callable[[Any, Any], Index]] = {
+_INDEX_OPS: dict[type, Callable[[Index, Index], Index]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -85,7 +85,7 @@ def _call(node: ast.expr) -> tuple[str, list[ast.expr], dict[str, ast.expr]]:
 
 
 def _number(node: ast.expr) -> Any:
-    """None if the node is something else."""
+    """Reads a number. None if the node is something else."""
     match node:
         case ast.Constant(int(value) | float(value)):
             return value
@@ -97,7 +97,7 @@ def _number(node: ast.expr) -> Any:
 
 
 def _torch_name(node: ast.expr) -> Any:
-    """A dtype, a layout, a memory format or an operator."""
+    """Reads a dtype, a layout, a memory format or an operator."""
     root, *path = ast.unparse(node).split(".")
     if root == "torch" and len(path) == 4 and path[0] == "ops":
         found: Any = torch

@@ -4,16 +4,20 @@ Every name in a plan (of a buffer, a size symbol or any other value) is a variab
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from .._core.index import Expr, dot, evaluate, symbols
 from ..runtime.actions import Results
 from ..runtime.expressions import Expression, variables_of
+from ..runtime.program import Program
 from .kernel import WRITES, Index, Kernel, kernel_indices, signature
+
+# "temporary": the launcher allocates it. "result": a call returns it.
+BufferSource = Literal["input", "constant", "temporary", "result"]
 
 
 class Buffer(NamedTuple):
@@ -24,8 +28,7 @@ class Buffer(NamedTuple):
     device: torch.device
     sizes: tuple[Index, ...]
     strides: tuple[Index, ...]
-    # "temporary": the launcher allocates it. "result": a call returns it.
-    source: Literal["input", "constant", "temporary", "result"]
+    source: BufferSource
     # Buffers that may share memory have the same storage: the name of the first of them.
     storage: str
 
@@ -77,6 +80,21 @@ class Ref:
     name: str
 
 
+Setting = str | torch.dtype | torch.device | torch.layout | torch.memory_format
+# What a call takes or a plan returns, and what a node of a graph stands for. A callable is an
+# operator or a graph, and a program is a compiled body.
+Argument: TypeAlias = (
+    View
+    | Ref
+    | Index
+    | complex
+    | Setting
+    | Callable[..., object]
+    | Program
+    | Sequence["Argument"]
+    | Mapping[str, "Argument"]
+    | None
+)
 CallKind = Literal["library", "fallback", "glue", "collective", "wait"]
 
 
@@ -185,7 +203,7 @@ class Plan:
         return index if isinstance(index, int) else evaluate(index, self.hints)
 
     def storage(self, name: str) -> str:
-        """What to track a variable under, so that buffers which may alias count as one."""
+        """Returns what to track a variable under, so that buffers which may alias count as one."""
         buffer = self.buffers.get(name)
         return name if buffer is None else buffer.storage
 
@@ -194,8 +212,8 @@ def product(sizes: Sequence[Index]) -> Index:
     return math.prod(sizes)
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """Everything inside a call's arguments or results, or a plan's outputs."""
+def leaves(value: object) -> Iterator[Any]:
+    """Returns everything inside a call's arguments or results, or a plan's outputs."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from leaves(item)
@@ -205,8 +223,8 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def names_in(value: Any) -> set[str]:
-    """The variables needed to build an argument."""
+def names_in(value: object) -> set[str]:
+    """Returns the variables needed to build an argument."""
     names: set[str] = set()
     for leaf in leaves(value):
         if isinstance(leaf, View):
@@ -239,7 +257,7 @@ def plan_indices(plan: Plan) -> Iterator[Index]:
 
 
 def reads(step: Step) -> set[str]:
-    """The variables whose value, or for a buffer whose contents, a step looks at."""
+    """Returns the variables whose value, or for a buffer whose contents, a step looks at."""
     if isinstance(step, Kernel):
         _, sizes, scalars = signature(step)
         loaded = {instr.attr.buffer for instr in step.body if instr.op == "load"}
@@ -253,7 +271,7 @@ def reads(step: Step) -> set[str]:
 
 
 def writes(step: Step) -> set[str]:
-    """The variables that a step defines, and the buffers that it changes."""
+    """Returns the variables that a step defines, and the buffers that it changes."""
     if isinstance(step, Kernel):
         return {instr.attr.buffer for instr in step.accesses(WRITES)}
     if isinstance(step, Contraction):

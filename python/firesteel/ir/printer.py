@@ -4,7 +4,6 @@ import json
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -125,7 +124,7 @@ def _origins(origins: Sequence[str]) -> str | None:
 
 
 def _number(instr: Instr) -> str:
-    """The shortest digits that give the constant back."""
+    """Returns the shortest digits that give the constant back."""
     value = const_value(instr)
     if instr.dtype is torch.float32 and 0 < abs(value) < 1e38:
         for digits in range(1, 10):
@@ -207,7 +206,7 @@ def _view(view: View, plan: Plan) -> str:
     return _call("view", view.buffer, *layout, dtype=dtype)
 
 
-def _argument(value: Any, plan: Plan) -> str:
+def _argument(value: object, plan: Plan) -> str:
     match value:
         case View():
             return _view(value, plan)

@@ -11,7 +11,7 @@ _Step = TypeVar("_Step", bound=Step)
 
 
 def rename_buffers(step: _Step, names: Mapping[str, str]) -> _Step:
-    """Each new buffer holds its elements at the same indices as the one that it replaces."""
+    """Points a step at other buffers, each of which holds its elements at the same indices."""
     if isinstance(step, Kernel):
         body = [
             instr._replace(attr=instr.attr._replace(buffer=names[instr.attr.buffer]))

@@ -21,7 +21,7 @@ class Rows(NamedTuple):
 
 
 def dependencies(kernel: Kernel) -> list[frozenset[Expr]]:
-    """For each instruction, the loops that it changes with."""
+    """Lists, for each instruction, the loops that it changes with."""
     inner = frozenset(kernel.inner)
     found: list[frozenset[Expr]] = []
     for instr in kernel.body:

@@ -1,7 +1,7 @@
 """Arithmetic that writes instructions: `x * 2 + 1` on a `Value` extends its body."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -14,7 +14,7 @@ from .ops import OPS
 Operand: TypeAlias = "Value | Number | Expr"
 
 
-def _binary(op: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
+def _binary(op: str, swapped: bool = False) -> Callable[["Value", "Operand"], "Value"]:
     if swapped:
         return lambda self, other: apply(op, other, self)
     return lambda self, other: apply(op, self, other)
@@ -57,7 +57,7 @@ class Value:
         return Value(self.body, Instr("cast", dtype, (wide.position,)))
 
     def rounded(self, dtype: torch.dtype) -> "Value":
-        """As if stored as `dtype` and loaded again, ready for arithmetic."""
+        """Rounds it as if stored as `dtype` and loaded again, ready for arithmetic."""
         if dtype in NARROW_FLOATS and (number := self.constant) is not None:
             return Value(self.body, const(round_to_narrow(number, dtype), torch.float32))
         return self.to(dtype).to(compute_type(dtype))
@@ -77,10 +77,10 @@ class Value:
     def __invert__(self) -> "Value":
         return apply("bit_not", self)
 
-    def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
+    def __eq__(self, other: Operand) -> "Value":  # type: ignore[override]
         return apply("eq", self, other)
 
-    def __ne__(self, other: Any) -> "Value":  # type: ignore[override]
+    def __ne__(self, other: Operand) -> "Value":  # type: ignore[override]
         return apply("ne", self, other)
 
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
@@ -102,7 +102,7 @@ def _needs_float32(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def lift(body: Body, operand: Operand, dtype: torch.dtype) -> Value:
-    """A number or an index as a value of `dtype`. A value must have that type already."""
+    """Makes a value of `dtype` from a number or an index. A value must have that type already."""
     if isinstance(operand, Value):
         if operand.dtype is not dtype:
             raise TypeError(f"expected a {dtype} value, not {operand.dtype}: cast it with `to`")
@@ -113,7 +113,7 @@ def lift(body: Body, operand: Operand, dtype: torch.dtype) -> Value:
 
 
 def apply(op: str, *operands: Operand) -> Value:
-    """A row of `OPS`. At least one operand is a value."""
+    """Applies a row of `OPS`. At least one operand is a value."""
     row = OPS[op]
     first = next(operand for operand in operands if isinstance(operand, Value))
     if first.dtype not in row.accepts or len(operands) != row.arity:
@@ -123,7 +123,7 @@ def apply(op: str, *operands: Operand) -> Value:
 
 
 def where(mask: Value, chosen: Operand, otherwise: Operand) -> Value:
-    """At least one of the two choices is a value."""
+    """Chooses by a mask. At least one of the two choices is a value."""
     first = chosen if isinstance(chosen, Value) else otherwise
     if not isinstance(first, Value) or mask.dtype is not torch.bool:
         raise TypeError("where takes a bool mask and at least one value")

@@ -138,7 +138,7 @@ def _verify_types(instr: Instr, given: list[torch.dtype]) -> None:
 
 
 def _verify_access(instr: Instr, earlier: list[Instr]) -> None:
-    """`earlier` holds the accesses to the same buffer, and gains this one."""
+    """Checks an access against the `earlier` ones to its buffer, and adds it to them."""
     buffer = instr.attr.buffer
     earlier.append(instr)
     _require(instr.dtype is earlier[0].dtype, f"{buffer} is also accessed as {earlier[0].dtype}")
@@ -180,7 +180,7 @@ def verify_contraction(step: Contraction) -> None:
 
 
 def verify_plan(plan: Plan) -> None:
-    """A plan with no `Allocate` is taken to be one whose memory is not planned yet."""
+    """Checks a plan. One with no `Allocate` is taken to have no memory planned yet."""
     for name, buffer in plan.buffers.items():
         _require(name == buffer.name, f"buffer {buffer.name} is filed as {name}")
         _require(len(buffer.sizes) == len(buffer.strides), f"{name} needs a stride for each size")

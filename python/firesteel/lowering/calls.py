@@ -1,28 +1,27 @@
 """Running a node through its own kernel, and taking what that returns into the plan."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .._compat.ops.operators import is_operator, operator_name, schema_of
 from .._compat.tensors.examples import storage_of
-from ..ir.plan import Call, CallKind, Ref, Results, View, leaves
+from ..ir.plan import Argument, Call, CallKind, Ref, Results, View, leaves
 from .draft import Draft
 
 
 def call_for(
     draft: Draft,
     node: Node,
-    example: Any,
+    example: object,
     kind: CallKind,
-    target: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-) -> Any:
-    """Call `target` on behalf of `node`. It returns something like `example`."""
-    examples: dict[str, Any] = {}
+    target: object,
+    args: tuple[Argument, ...],
+    kwargs: Mapping[str, Argument],
+) -> Argument:
+    """Calls `target` on behalf of `node`. It returns something like `example`."""
+    examples: dict[str, object] = {}
     results = _name_results(draft, example, examples)
     if "val" not in node.meta and node.users:
         results = draft.fresh_name("r")
@@ -40,7 +39,7 @@ def call_for(
         draft.exact[node] = Ref(results)
     storages = _argument_storages(draft, node) if kind != "library" else {}
 
-    def adopt(result: Results) -> Any:
+    def adopt(result: Results) -> Argument:
         if not isinstance(result, str):
             return result and tuple(map(adopt, result))
         value, storage = examples.get(result), None
@@ -53,7 +52,7 @@ def call_for(
     return adopt(results)
 
 
-def _name_results(draft: Draft, example: Any, examples: dict[str, Any]) -> Results:
+def _name_results(draft: Draft, example: object, examples: dict[str, object]) -> Results:
     if example is None:
         return None
     if isinstance(example, list | tuple):
@@ -75,14 +74,14 @@ def _is_pure(node: Node) -> bool:
     )
 
 
-def buffer_name(value: Any) -> str | None:
+def buffer_name(value: object) -> str | None:
     if isinstance(value, View):
         return value.buffer
     return value.name if isinstance(value, Ref) else None
 
 
 def _written_buffers(
-    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    target: object, args: tuple[Argument, ...], kwargs: Mapping[str, Argument]
 ) -> Iterator[str]:
     if not is_operator(target) or not schema_of(target).is_mutable:
         return
@@ -92,8 +91,8 @@ def _written_buffers(
             yield from filter(None, map(buffer_name, leaves(given)))
 
 
-def _aliased_storage(draft: Draft, target: Any, args: tuple[Any, ...]) -> str | None:
-    """The storage that a view op's result shares, by its schema."""
+def _aliased_storage(draft: Draft, target: object, args: tuple[Argument, ...]) -> str | None:
+    """Returns the storage that a view op's result shares, by its schema."""
     if is_operator(target) and (target.is_view or target.__name__.startswith("_unsafe_view")):
         buffer = draft.buffers.get(buffer_name(args[0]) or "")
         return buffer.storage if buffer else None
@@ -101,7 +100,7 @@ def _aliased_storage(draft: Draft, target: Any, args: tuple[Any, ...]) -> str | 
 
 
 def _argument_storages(draft: Draft, node: Node) -> dict[int | str, str]:
-    """The storage of each tensor argument, by the identity that fake tensors give it."""
+    """Returns the storage of each tensor argument, by the identity that fake tensors give it."""
     storages: dict[int | str, str] = {}
     for source in node.all_input_nodes:
         example = source.meta.get("val")

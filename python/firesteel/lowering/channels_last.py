@@ -9,7 +9,6 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -46,7 +45,7 @@ _AT_A_QUICK_MATMUL = 0.125
 
 
 def choose_layouts(graph: Graph, free_outputs: Collection[Node] = ()) -> Layouts:
-    """The caller takes the `free_outputs` in whichever layout they have."""
+    """Chooses what lies channels-last. The caller takes the `free_outputs` in any layout."""
     convolutions = {
         node
         for target in CONVOLUTIONS
@@ -80,7 +79,7 @@ def choose_layouts(graph: Graph, free_outputs: Collection[Node] = ()) -> Layouts
 
 
 def turned_outputs(graph: Graph, outputs: Collection[Node]) -> list[Node]:
-    """Those of these that a GPU makes channels-last, if the caller takes them in any layout."""
+    """Picks the outputs that a GPU makes channels-last, if the caller takes any layout."""
     images = [x for x in outputs if order_of(x.meta.get("val")) == CONTIGUOUS and _is_on_gpu(x)]
     turned = choose_layouts(graph, images).channels_last if images else ()
     return [x for x in images if (x.args[0] if x.target is operator.getitem else x) in turned]
@@ -107,7 +106,7 @@ class _Stretches:
 
 def _is_flexible(node: Node) -> bool:
     """Whether its lowering takes and gives tensors with any strides, and shows them to nobody."""
-    target: Any = node.target
+    target = node.target
     if not is_operator(target) or target.namespace not in ("aten", "prims"):
         return False
     name = target.overloadpacket.__name__
@@ -129,7 +128,7 @@ def _parts(node: Node) -> list[Node]:
 
 
 def _ports(node: Node) -> Iterator[Node]:
-    """What it takes and then what it gives, but for a convolution's weight and its gradient."""
+    """Yields what a node takes and then gives, but for a convolution's weight and its gradient."""
     if node.target not in CONVOLUTIONS:
         yield from (*node.all_input_nodes, node, *_parts(node))
     elif isinstance(node.meta["val"], torch.Tensor):

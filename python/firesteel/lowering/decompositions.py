@@ -5,7 +5,6 @@ lowering of its own instead.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from .._compat.ops.operators import OpOverload, torch_decompositions
 
@@ -18,5 +17,5 @@ _TORCHS_REWRITES = frozenset(
 )
 
 
-def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+def decompositions() -> dict[OpOverload, Callable[..., object]]:
     return torch_decompositions(_TORCHS_REWRITES)

@@ -2,19 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from .._compat.runtime import is_unallocated_zeros
 from .._compat.tensors.symbols import Symbolic, is_ragged
+from .._core.index import Expr
 from ..context.options import Options
-from ..ir.dtypes import STORABLE
+from ..ir.dtypes import STORABLE, Number
 from ..ir.kernel import Index
-from ..ir.plan import Buffer, Plan, Ref, Step, View
+from ..ir.plan import Argument, Buffer, BufferSource, Plan, Ref, Step, View
 from ..ir.target import Targets
 from ..runtime import Program
 from ..runtime.expressions import Expression, Variable, apply
@@ -28,6 +28,11 @@ class Decline(Exception):
 @dataclass(frozen=True, slots=True)
 class RuntimeScalar(Ref):
     """A float or a bool that is known at run time. Integers are indices."""
+
+
+# What an op gets where its schema says `Scalar`, and where a number may stand for a tensor.
+Scalar = Number | Expr | RuntimeScalar
+TensorOrScalar = View | Scalar
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +61,7 @@ def _footprint(view: View) -> Hashable:
 
 class Draft:
     # Lowers a graph on the given values, among the plan's own steps. The driver provides it.
-    inline: Callable[[GraphModule, list[Any]], tuple[Any, ...]]
+    inline: Callable[[GraphModule, Sequence[Argument]], tuple[Argument, ...]]
 
     def __init__(
         self, options: Options, targets: Targets, compile_subgraph: Callable[[GraphModule], Program]
@@ -68,7 +73,7 @@ class Draft:
         self.constants: dict[str, object] = {}
         self.sizes = Sizes(self.steps.append)
         # What each node stands for: a view, an index, a ref or a constant, or tuples of them.
-        self.values: dict[Node, Any] = {}
+        self.values: dict[Node, Argument] = {}
         # Integers as the launcher computes them. An index is simplified by what run-time checks
         # will establish, so those checks cannot be made on it.
         self.exact: dict[Node, Ref] = {}
@@ -93,11 +98,11 @@ class Draft:
         return self.buffers[name].view()
 
     def note_update(self, window: View, original: str) -> None:
-        """The window's buffer is a copy of `original` that differs from it only in the window."""
+        """Notes that the window's buffer differs from `original` only in the window."""
         self._updates[window.buffer, _footprint(window)] = original
 
     def updated(self, x: View, window: View, part: View) -> View | None:
-        """`x` with `part` in a window of it, if the buffer that `part` lies in is that already."""
+        """Returns `x` with `part` in a window, if the buffer of `part` is that already."""
         original = self._updates.get((part.buffer, _footprint(part)))
         if original != x.buffer or _footprint(window) != _footprint(part):
             return None
@@ -105,8 +110,10 @@ class Draft:
         self.note_update(result, x.buffer)
         return result
 
-    def adopt(self, name: str, example: Any, source: Any, storage: str | None = None) -> Any:
-        """What stands for a launcher variable that holds something like `example`."""
+    def adopt(
+        self, name: str, example: object, source: BufferSource, storage: str | None = None
+    ) -> Argument:
+        """Returns what stands for a launcher variable that holds something like `example`."""
         if isinstance(example, torch.Tensor):
             plain = is_plain(example)
             sizes = self.sizes.indices(example.shape) if plain else ()
@@ -123,8 +130,8 @@ class Draft:
             return RuntimeScalar(name)
         return example if isinstance(example, int | float) else Ref(name)
 
-    def learn_symbols(self, examples: dict[str, Any]) -> None:
-        """Define the symbols that these launcher variables bring."""
+    def learn_symbols(self, examples: Mapping[str, object]) -> None:
+        """Defines the symbols that these launcher variables bring."""
         found: list[tuple[Symbolic, Expression]] = []
         for name, example in examples.items():
             variable = Variable(name)
@@ -141,6 +148,6 @@ class Draft:
                 found += [(x, query) for x, query in queries if isinstance(x, torch.SymInt)]
         self.sizes.define(found)
 
-    def finish(self, inputs: list[str], outputs: tuple[Any, ...]) -> Plan:
+    def finish(self, inputs: list[str], outputs: tuple[Argument, ...]) -> Plan:
         steps = tuple(self.steps)
         return Plan(tuple(inputs), steps, outputs, self.buffers, self.constants, self.sizes.hints)

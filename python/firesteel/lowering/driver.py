@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,11 @@ from .._compat.tensors.examples import storage_of
 from ..context.options import Options
 from ..errors import CompileError
 from ..graph.provenance import origin_of
-from ..ir.plan import Plan, Ref, View, leaves
+from ..ir.plan import Argument, Plan, Ref, View, leaves
 from ..ir.target import Targets
 from ..runtime import Program
 from . import user
 from .channels_last import choose_layouts
-from .decompositions import decompositions
 from .draft import Decline, Draft, is_plain
 from .op import Op
 from .ops.custom import call_own_kernel
@@ -56,12 +55,12 @@ def _take_inputs(draft: Draft, placeholders: list[Node]) -> list[str]:
     return list(examples)
 
 
-def _lower_on(draft: Draft, gm: GraphModule, values: list[Any]) -> tuple[Any, ...]:
+def _lower_on(draft: Draft, gm: GraphModule, values: Sequence[Argument]) -> tuple[Argument, ...]:
     draft.values.update(zip(gm.graph.find_nodes(op="placeholder"), values, strict=True))
     return _lower_nodes(draft, gm, inside_users=False)
 
 
-def _lower_nodes(draft: Draft, gm: GraphModule, inside_users: bool) -> tuple[Any, ...]:
+def _lower_nodes(draft: Draft, gm: GraphModule, inside_users: bool) -> tuple[Argument, ...]:
     """Returns what the graph returns. A user's lowering may itself use the op that it replaces."""
     for node in gm.graph.nodes:
         try:
@@ -80,7 +79,7 @@ def _lower_nodes(draft: Draft, gm: GraphModule, inside_users: bool) -> tuple[Any
     return tuple(returned) if isinstance(returned, list | tuple) else (returned,)
 
 
-def _take_constant(draft: Draft, gm: GraphModule, node: Node) -> Any:
+def _take_constant(draft: Draft, gm: GraphModule, node: Node) -> Argument:
     value = functools.reduce(getattr, str(node.target).split("."), gm)
     if isinstance(value, GraphModule):
         return value
@@ -89,13 +88,17 @@ def _take_constant(draft: Draft, gm: GraphModule, node: Node) -> Any:
     return draft.adopt(name, value, "constant")
 
 
-def _lower_call(draft: Draft, node: Node, inside_users: bool) -> Any:
+def _lower_call(draft: Draft, node: Node, inside_users: bool) -> Argument:
     if node.op != "call_function":
         raise ValueError(f"a {node.op} node has no place in an ATen graph")
     args, kwargs = _arguments(draft, node, exact=False)
-    if node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
-        return args[0][args[1]]
+    match args if node.target is operator.getitem else ():
+        case list() | tuple() as parts, int() | slice() as position:
+            return parts[position]
+        case dict() as named, name:
+            return named[name]
     op = Op(draft, node)
+    result: Argument
     function = None if inside_users else user.registered_for(node.target)
     if function and all(map(is_plain, tensors_of(node))):
         result = user.as_result(op, _inline(draft, node, function), function)
@@ -105,7 +108,7 @@ def _lower_call(draft: Draft, node: Node, inside_users: bool) -> Any:
     return result
 
 
-def _lower_built_in(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _lower_built_in(op: Op, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
     if lowering := find_lowering(op.node):
         try:
             return _checked(op, lowering(op, *args, **kwargs))
@@ -119,8 +122,8 @@ def _lower_built_in(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return op.call("glue", op.target, *args, **kwargs)
 
 
-def _inline(draft: Draft, node: Node, function: Callable[..., Any]) -> list[Any]:
-    gm = user.traced(function, node, decompositions())
+def _inline(draft: Draft, node: Node, function: Callable[..., object]) -> list[Argument]:
+    gm = user.traced(function, node)
     for placeholder, source in zip(gm.graph.find_nodes(op="placeholder"), node.all_input_nodes):
         draft.values[placeholder] = draft.values[source]
     for inner in gm.graph.nodes:
@@ -132,7 +135,7 @@ def _inline(draft: Draft, node: Node, function: Callable[..., Any]) -> list[Any]
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
 
 
-def _checked(op: Op, result: Any) -> Any:
+def _checked(op: Op, result: Argument) -> Argument:
     for got, example in zip(leaves(result), leaves(op.example)):
         if isinstance(got, View) and isinstance(example, torch.Tensor):
             sizes = op.draft.sizes.indices(example.shape)
@@ -146,7 +149,7 @@ def _checked(op: Op, result: Any) -> Any:
 
 
 def _restore_strides(draft: Draft, node: Node) -> None:
-    """Copy those of its arguments that lie otherwise than traced. Later readers get the copies."""
+    """Copies the arguments that lie otherwise than traced. Later readers get the copies."""
     for source in node.all_input_nodes:
         if source in draft.layouts.flexible and isinstance(value := draft.values[source], View):
             strides = draft.sizes.indices(source.meta["val"].stride())
@@ -157,11 +160,16 @@ def _restore_strides(draft: Draft, node: Node) -> None:
                 op.flush()
 
 
-def _arguments(draft: Draft, node: Node, exact: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(
+    draft: Draft, node: Node, exact: bool
+) -> tuple[tuple[Argument, ...], dict[str, Argument]]:
     if node not in draft.layouts.flexible:
         _restore_strides(draft, node)
 
     def value_of(source: Node) -> Any:
         return (exact and draft.exact.get(source)) or draft.values[source]
 
-    return tuple(map_arg(node.args, value_of)), dict(map_arg(node.kwargs, value_of))
+    # torch's type for arguments does not have what stands for a node here.
+    args: Any = map_arg(node.args, value_of)
+    kwargs: Any = map_arg(node.kwargs, value_of)
+    return tuple(args), dict(kwargs)

@@ -1,7 +1,6 @@
 """A graph of scalars, such as attention's `score_mod`, as the body of one kernel with no loops."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -10,9 +9,9 @@ from .._compat.aot.retracing import retrace
 from ..ir.attention import RESULT
 from ..ir.body import Body, pruned
 from ..ir.kernel import Access, Instr, Kernel
-from ..ir.plan import Let, leaves
+from ..ir.plan import Argument, Let, View, leaves
 from .decompositions import decompositions
-from .draft import Decline
+from .draft import Decline, Scalar
 from .op import Op
 
 
@@ -20,11 +19,11 @@ def formula_of(
     op: Op,
     gm: GraphModule,
     scalars: Mapping[str, torch.dtype],
-    captured: Sequence[Any],
-    examples: Sequence[Any],
+    captured: Sequence[Argument],
+    examples: Sequence[object],
     result: torch.dtype,
 ) -> Kernel:
-    """The graph takes the scalars, then what it captured. The formula gives its first result."""
+    """Lowers a graph's first result as a formula. It takes the scalars, then what it captured."""
     draft, like = op.draft, next(leaves(op.example))
     op.flush()
     # Traced afresh, since torch gives scores the type of the query, but computes them in float32.
@@ -34,6 +33,8 @@ def formula_of(
     arguments = [op.temporary((), dtype) for dtype in scalars.values()]
     start, outside = len(draft.steps), set(draft.buffers)
     (value,) = draft.inline(traced, [*arguments, *captured])
+    if not isinstance(value, View | Scalar):
+        raise Decline
     output = op.copy(op.temporary((), result), value)
     op.flush()
     steps = [step for step in draft.steps[start:] if not isinstance(step, Let)]

@@ -11,12 +11,12 @@ from .op import Op
 
 
 def fresh(op: Op, order: Order, sizes: Sequence[Index], dtype: torch.dtype = torch.float32) -> View:
-    """Memory for an image."""
+    """Allocates memory for an image."""
     return op.draft.temporary(dtype, op.device, tuple(sizes), strides_in(order, sizes))
 
 
 def laid(op: Op, x: View, order: Order) -> View:
-    """Return the image, or a copy of it, with just the strides of that order."""
+    """Returns the image, or a copy of it, with just the strides of that order."""
     if lies_in(x, order):
         return x.restrided(x.sizes, strides_in(order, x.sizes))
     return op.copy(fresh(op, order, x.sizes, x.dtype), x)

@@ -1,7 +1,7 @@
 """Batches of images in memory: their dims are batch, channel, height and width."""
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 
@@ -32,7 +32,7 @@ def is_for_cudnn(example: torch.Tensor) -> bool:
     return example.device.type != "cpu"
 
 
-def is_image(example: Any) -> TypeGuard[torch.Tensor]:
+def is_image(example: object) -> TypeGuard[torch.Tensor]:
     """Whether it is one for which the place of the channels makes a difference."""
     if not isinstance(example, torch.Tensor) or example.dim() != 4 or example.is_nested:
         return False
@@ -40,8 +40,8 @@ def is_image(example: Any) -> TypeGuard[torch.Tensor]:
     return example.layout is torch.strided and batch > 0 and channels > 1 and height * width > 1
 
 
-def order_of(example: Any) -> Order | None:
-    """Of a traced image, at the example's sizes. None for any other layout, or any other value."""
+def order_of(example: object) -> Order | None:
+    """Finds a traced image's order, at the example's sizes. None for any other layout or value."""
     if not is_image(example):
         return None
     sizes, strides = ([*map(example_size, each)] for each in (example.shape, example.stride()))

@@ -22,7 +22,7 @@ OUT_OF_BOUNDS = Failure("RuntimeError", "index out of bounds")
 def coordinate(
     loop: Loop, index: View, at: Coordinates, extent: Index, failure: Failure, wraps: bool = False
 ) -> Index:
-    """The element of `index` at `at`, checked against `extent`."""
+    """Returns the element of `index` at `at`, checked against `extent`."""
     if 0 in loop.sizes:
         return 0
     return loop.checked(_element(loop, index, at), extent, failure, wraps)
@@ -36,7 +36,7 @@ def _element(loop: Loop, index: View, at: Coordinates) -> Value:
 
 
 class Subscript:
-    """`x[indices]`, where each index is a tensor of integers, or None for a whole dim."""
+    """The place `x[indices]`, where each index is a tensor of integers, or None for a whole dim."""
 
     def __init__(self, op: Op, x: View, indices: Sequence[View | None]) -> None:
         self._x = x
@@ -53,7 +53,7 @@ class Subscript:
         self.indexed_dims = range(first, first + len(shared))
 
     def coordinates(self, loop: Loop, clamps: bool = False) -> list[Index]:
-        """The element of `x` at this point of a loop over `sizes`."""
+        """Returns the element of `x` at this point of a loop over `sizes`."""
         start, stop = self.indexed_dims.start, self.indexed_dims.stop
         whole = iter(loop.index[:start] + loop.index[stop:])
         found = []

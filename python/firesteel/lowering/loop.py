@@ -1,7 +1,7 @@
 """What a lowering writes a kernel with."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch.fx import Node
@@ -13,7 +13,7 @@ from ..ir.kernel import Access, Failure, Index, Instr, Kernel, bound_var
 from ..ir.ops import IDENTITIES
 from ..ir.plan import View, product
 from ..ir.value import Operand, Value, lift, where
-from .draft import Decline, RuntimeScalar
+from .draft import Decline, RuntimeScalar, TensorOrScalar
 
 Coordinates = Sequence[Index]
 
@@ -61,13 +61,13 @@ class Loop:
     # Reading
 
     def value(self, operand: Operand, dtype: torch.dtype = torch.int64) -> Value:
-        """A number or an index as a value."""
+        """Turns a number or an index into a value."""
         return lift(self._body, operand, dtype)
 
-    def read(self, operand: Any, dtype: torch.dtype | None = None) -> Value:
-        """A tensor broadcast to this point, or a number; converted to `dtype` as eager would."""
+    def read(self, operand: TensorOrScalar, dtype: torch.dtype | None = None) -> Value:
+        """Reads a number, or a tensor broadcast to this point, and converts it as eager would."""
         if isinstance(operand, View) and operand.device != self._op.device:
-            operand, dtype = self._op.item(operand), dtype or operand.dtype
+            dtype, operand = dtype or operand.dtype, self._op.item(operand)
         if isinstance(operand, View):
             element = self.load(operand, self._broadcast(operand))
             return element if dtype in (None, operand.dtype) else element.rounded(dtype)
@@ -81,11 +81,11 @@ class Loop:
         return self.value(operand, compute_type(dtype))
 
     def read_along(self, tensor: View, *dims: int) -> Value:
-        """From a tensor whose dims are these of the loop, as a norm's per-channel weight is."""
+        """Reads from a tensor whose dims are these of the loop, as a per-channel weight's are."""
         return self.load(tensor, [self.index[dim] for dim in dims])
 
     def load(self, tensor: View, coordinates: Coordinates, mask: Value | None = None) -> Value:
-        """Zero where the mask is false."""
+        """Loads an element, or zero where the mask is false."""
         if tensor.device != self._op.device:
             raise Decline
         if 0 in tensor.sizes or (mask is not None and mask.constant is False):
@@ -97,18 +97,21 @@ class Loop:
     # Computed coordinates
 
     def at(self, replaced: dict[int, Index]) -> list[Index]:
-        """This point, with some coordinates replaced."""
+        """Returns this point, with some coordinates replaced."""
         return [replaced.get(dim, coordinate) for dim, coordinate in enumerate(self.index)]
 
     def bind(self, value: Value, extent: Index) -> Index:
-        """A value that is known to lie in `range(extent)`, as a coordinate."""
+        """Turns a value that is known to lie in `range(extent)` into a coordinate."""
         if extent in (0, 1):
             return 0
         bound = Instr("bind", torch.int64, (value.to(torch.int64).position,), extent)
         return bound_var(self._body.add(bound), extent)
 
     def checked(self, value: Value, extent: Index, failure: Failure, wraps: bool = False) -> Index:
-        """An index from the user's data as a coordinate. Out of range, the launch raises."""
+        """Turns an index from the user's data into a coordinate.
+
+        Out of range, the launch raises.
+        """
         if not proves_le(1, extent):
             raise Decline  # There may be no element to read in place of the bad one.
         value = value.to(torch.int64)
@@ -120,14 +123,14 @@ class Loop:
         return self.bind(where(inside, value, 0), extent)
 
     def within(self, position: Index, extent: Index) -> tuple[Index, Value]:
-        """A position that may lie outside `range(extent)`: a coordinate, and where it is good."""
+        """Turns any position into a coordinate, and a mask of where that is in range."""
         inside = both(self.less(-1, position), self.less(position, extent))
         if inside.constant is not None:
             return position, inside
         return self.bind(self.value(position), extent), inside
 
     def less(self, a: Index, b: Index) -> Value:
-        """`a < b`; a constant where that is certain."""
+        """Computes `a < b`, as a constant where that is certain."""
         if proves_le(a + 1, b) or proves_le(b, a):
             return self.value(proves_le(a + 1, b), torch.bool)
         ends = (*bounds(a), *bounds(b))
@@ -163,7 +166,7 @@ class Loop:
     # Writing
 
     def write(self, value: Value, output: int | None = None) -> View:
-        """Store to the op's result, or to one of several."""
+        """Stores to the op's result, or to one of several."""
         tensor = self._op.output(output)
         self.store(tensor, value)
         return tensor
@@ -175,7 +178,7 @@ class Loop:
         coordinates: Coordinates | None = None,
         mask: Value | None = None,
     ) -> None:
-        """By default at this point; a tensor that lacks the inner dims is stored once per row."""
+        """Stores a value, by default at this point, or per row if the tensor lacks inner dims."""
         if coordinates is None and tensor.rank == len(self.sizes):
             coordinates = self._broadcast(tensor)
         elif coordinates is None:
@@ -192,7 +195,10 @@ class Loop:
         combine: str | None,
         mask: Value | None = None,
     ) -> None:
-        """Only points of one row may meet at an element, so make the indexed dims inner."""
+        """Writes or combines a value.
+
+        Only points of one row may meet, so make indexed dims inner.
+        """
         if self.row_length != 0:
             access = Access(tensor.buffer, tensor.address(coordinates), combine)
             self._write("scatter", tensor, value, access, mask)
@@ -216,7 +222,7 @@ class Loop:
 
 
 def both(a: Value, b: Value) -> Value:
-    """`a & b`, decided now where one of them is a constant."""
+    """Computes `a & b`, decided now where one of them is a constant."""
     if a.constant is not None:
         return b if a.constant else a
     return a & b if b.constant is None else both(b, a)

@@ -1,17 +1,16 @@
 """Python numbers that an op converts to a tensor's type."""
 
 import math
-from typing import Any
 
 import torch
 
 from .._core.index import Expr, proves_le
 from ..ir.dtypes import INTEGERS, NARROW_FLOATS, compute_type
 from ..ir.kernel import Failure
-from ..ir.plan import Call, View
+from ..ir.plan import Argument, Call, View
 from ..ir.value import Value
 from ..runtime.checks import require_range
-from .draft import Decline, RuntimeScalar
+from .draft import Decline, RuntimeScalar, TensorOrScalar
 from .loop import Loop
 from .op import Op
 from .shapes import require_ordered
@@ -20,24 +19,30 @@ from .shapes import require_ordered
 _UNWRAPPING = (torch.ops.aten.masked_fill.Tensor, torch.ops.aten.index_fill.int_Tensor)
 
 
-def is_number(operand: Any) -> bool:
-    """To ATen's products and quotients, a CPU tensor of one element is a number too."""
+def is_number(operand: TensorOrScalar) -> bool:
+    """Whether ATen's products take it for a number, as they do a CPU tensor of one element."""
     return not isinstance(operand, View) or (operand.numel == 1 and operand.device.type == "cpu")
 
 
-def read_factor(loop: Loop, operand: Any, dtype: torch.dtype) -> Value:
-    """What a tensor is multiplied or divided by. A number is not rounded to a narrow float."""
+def read_factor(loop: Loop, operand: TensorOrScalar, dtype: torch.dtype) -> Value:
+    """Reads what a tensor is multiplied or divided by.
+
+    A number is not rounded to a narrow float.
+    """
     return loop.read(operand, compute_type(dtype) if is_number(operand) else dtype)
 
 
-def require_fill(op: Op, number: Any, tensor: View) -> None:
-    """On the CPU one narrow float overflows to infinity, as `where(mask, x, -1e9)` relies on."""
+def require_fill(op: Op, number: Argument, tensor: View) -> None:
+    """Checks that a fill value fits.
+
+    On the CPU one narrow float overflows to infinity, as `where(mask, x, -1e9)` relies on.
+    """
     if not (tensor.dtype in NARROW_FLOATS and is_number(tensor)):
         require_fit(op, number, tensor.dtype)
 
 
-def require_fit(op: Op, number: Any, dtype: torch.dtype) -> None:
-    """ATen raises on most fill values, factors and limits that overflow, so it gets those."""
+def require_fit(op: Op, number: Argument, dtype: torch.dtype) -> None:
+    """Leaves a fill value, a factor or a limit that overflows to ATen, which raises on most."""
     if isinstance(number, RuntimeScalar) or (isinstance(number, View) and op.target in _UNWRAPPING):
         _check_fit(op, number, dtype)
     if dtype in INTEGERS:
@@ -48,13 +53,13 @@ def require_fit(op: Op, number: Any, dtype: torch.dtype) -> None:
             if limits.min == 0 and not proves_le(0, number):
                 raise Decline  # Some ops wrap a negative integer into an unsigned type.
             require_ordered(op, (limits.min, number, limits.max))
-    is_finite = isinstance(number, int | float) and math.isfinite(number)
-    if dtype.is_floating_point and is_finite and abs(number) > torch.finfo(dtype).max:
+    size = abs(number) if isinstance(number, int | float) else 0
+    if dtype.is_floating_point and torch.finfo(dtype).max < size < math.inf:
         raise Decline
 
 
 def _check_fit(op: Op, number: RuntimeScalar | View, dtype: torch.dtype) -> None:
-    """For a number that is known only at run time."""
+    """Checks a number that is known only at run time."""
     given = number.dtype if isinstance(number, View) else torch.float64
     if torch.bool in (given, dtype):
         return

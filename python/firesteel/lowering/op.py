@@ -10,17 +10,17 @@ from torch.fx import Node
 from .._core.index import symbol
 from ..ir.kernel import Index
 from ..ir.layout import contiguous_strides
-from ..ir.plan import Call, CallKind, Step, View, leaves
+from ..ir.plan import Argument, Call, CallKind, Step, View, leaves
 from ..ir.target import Target
 from .calls import call_for
-from .draft import Decline, Draft, RuntimeScalar
+from .draft import Decline, Draft, RuntimeScalar, TensorOrScalar
 from .images import CHANNELS_LAST, CONTIGUOUS, order_of, strides_in
 from .loop import Loop
 
 # Called as `lowering(op, *args, **kwargs)` with the node's arguments: a View for each tensor, an
 # index for each integer, a RuntimeScalar for a float or bool known at run time. Returns the same
 # kinds.
-Lowering = Callable[..., Any]
+Lowering = Callable[..., Argument]
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
 
@@ -50,7 +50,7 @@ class Op:
 
     @cached_property
     def device(self) -> torch.device:
-        """Where its kernels run."""
+        """The device that its kernels run on."""
         examples = [self.example, *(source.meta.get("val") for source in self.node.all_input_nodes)]
         return next(x.device for x in leaves(examples) if isinstance(x, torch.Tensor))
 
@@ -63,15 +63,18 @@ class Op:
         """Whether the result is a sequence."""
         return isinstance(self.example, list | tuple)
 
-    def part(self, target: Any, example: Any) -> "Op":
-        """Another op that computes a part of this one's result. Flush it when it is lowered."""
+    def part(self, target: object, example: object) -> "Op":
+        """Makes another op that computes a part of this one's result.
+
+        Flush it when it is lowered.
+        """
         self.flush()
         part = Op(self.draft, self.node)
         part.target, part.example = target, example
         return part
 
     def output(self, position: int | None = None) -> View:
-        """Fresh memory for the result, or for one of several: as in eager, or channels-last."""
+        """Allocates the result, or one of several: as in eager, or channels-last."""
         if position not in self._outputs:
             example = self.example if position is None else self.example[position]
             sizes = self.draft.sizes.indices(example.shape)
@@ -86,13 +89,13 @@ class Op:
         return self.draft.temporary(dtype, self.device, tuple(sizes), contiguous_strides(sizes))
 
     def loop(self, sizes: Sequence[Index] | None = None, inner: Collection[int] = ()) -> Loop:
-        """Start a kernel, by default over the result. It ends when the next step starts."""
+        """Starts a kernel, by default over the result. It ends when the next step starts."""
         self.flush()
         self._open = Loop(self, self.output().sizes if sizes is None else sizes, inner)
         return self._open
 
-    def copy(self, target: View, source: Any) -> View:
-        """Broadcast and convert a tensor or a number into `target`."""
+    def copy(self, target: View, source: TensorOrScalar) -> View:
+        """Broadcasts and converts a tensor or a number into `target`."""
         loop = self.loop(target.sizes)
         wide = source.dtype if isinstance(source, View) else target.dtype
         loop.store(target, loop.read(source, wide))
@@ -105,17 +108,17 @@ class Op:
     def call(
         self,
         kind: CallKind,
-        target: Any,
+        target: object,
         /,
-        *args: Any,
-        **kwargs: Any,
+        *args: Argument,
+        **kwargs: Argument,
     ) -> Any:
-        """Have a function compute the whole result."""
+        """Has a function compute the whole result."""
         self.flush()
         return call_for(self.draft, self.node, self.example, kind, target, args, kwargs)
 
     def item(self, tensor: View) -> Index | RuntimeScalar:
-        """A 0-d CPU tensor as a launch argument, ahead of the kernel that is being written."""
+        """Makes a launch argument of a 0-d CPU tensor, ahead of the kernel being written."""
         if tensor.rank != 0 or tensor.device.type != "cpu":
             raise Decline
         name = self.draft.fresh_name("r")
@@ -127,7 +130,7 @@ class Op:
         return symbol(name)
 
     def abandon(self) -> None:
-        """Forget the kernel that is being written."""
+        """Forgets the kernel that is being written."""
         self._open = None
 
     def flush(self) -> None:

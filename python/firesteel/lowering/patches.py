@@ -21,7 +21,7 @@ LARGE_PLANE = 128
 
 
 class Geometry(NamedTuple):
-    """Each has an entry for the height and one for the width."""
+    """A convolution's window. Each field has an entry for the height and one for the width."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -46,14 +46,14 @@ class Geometry(NamedTuple):
 def convolved(
     op: Op, x: View, weight: View, bias: View | None, geometry: Geometry, result: View
 ) -> View:
-    """Like the gradients, it fills `result` or else gives a tensor in a quicker layout."""
+    """Convolves. Like the gradients, it fills `result` or gives a tensor in a quicker layout."""
     weight = _dense(op, weight)
     patches = _patches(op, x, weight, geometry, result.sizes[2:])
     return _mixed(op, _as_matrix(weight), patches, bias, result)
 
 
 def input_gradient(op: Op, grad: View, weight: View, geometry: Geometry, result: View) -> View:
-    """Windows must not overlap."""
+    """Computes the input's gradient. Windows must not overlap."""
     weight = _dense(op, weight)
     matrix = _transposed(_as_matrix(weight))
     if geometry.is_pointwise:
@@ -90,7 +90,7 @@ def is_filled_directly(op: Op, result: View) -> bool:
 
 
 def _patches(op: Op, x: View, weight: View, geometry: Geometry, plane: Sequence[Index]) -> View:
-    """An image whose channels hold, at each pixel of `plane`, all that its window covers."""
+    """Builds an image whose channels hold, at each pixel of `plane`, all that its window covers."""
     if geometry.is_pointwise:
         return x
     result = fresh(op, _order_near(x), (x.sizes[0], product(weight.sizes[1:]), *plane))
@@ -107,7 +107,10 @@ def _patches(op: Op, x: View, weight: View, geometry: Geometry, plane: Sequence[
 def _over_patches(
     op: Op, x: View, weight: View, geometry: Geometry, plane: Sequence[Index]
 ) -> tuple[Loop, list[Index], list[Index]]:
-    """A loop, and its point in the patches and in the image. A patch lies as a filter does."""
+    """Starts a loop, with its point in the patches and in the image.
+
+    A patch lies as a filter does.
+    """
     loop = op.loop((*x.sizes[:2], *geometry.size, *plane))
     image, channel, row, column, *pixel = loop.index
     place = dot((channel, row, column), weight.strides[1:])
@@ -116,7 +119,7 @@ def _over_patches(
 
 
 def _mixed(op: Op, matrix: View, x: View, bias: View | None, result: View) -> View:
-    """The matrix times the channels of each pixel."""
+    """Multiplies the channels of each pixel by the matrix."""
     if bias is not None:
         bias = bias.restrided((*bias.sizes, 1), (*bias.strides, 1))
     by_image = _goes_by_image(op, x, result)
@@ -132,7 +135,7 @@ def _mixed(op: Op, matrix: View, x: View, bias: View | None, result: View) -> Vi
 
 
 def _order_near(x: View) -> Order:
-    """Of the two in which a batch is one matrix, the one that takes no transposing."""
+    """Picks, of the two orders in which a batch is one matrix, the one with no transposing."""
     return CHANNELS_LAST if lies_in(x, CHANNELS_LAST) else CHANNELS_FIRST
 
 
@@ -153,18 +156,18 @@ def _dense(op: Op, weight: View) -> View:
 
 
 def _as_matrix(weight: View) -> View:
-    """With a row for each filter."""
+    """Views a weight with a row for each filter."""
     return weight.restrided((weight.sizes[0], product(weight.sizes[1:])), (weight.strides[0], 1))
 
 
 def _by_pixel(op: Op, x: View) -> View:
-    """As one matrix, with a row for each channel and a column for each pixel of each image."""
+    """Views a batch as one matrix, with a row for each channel and a column for each pixel."""
     x = laid(op, x, _order_near(x))
     return x.restrided((x.sizes[1], x.sizes[0] * product(x.sizes[2:])), x.strides[1::2])
 
 
 def _by_image(op: Op, x: View) -> View:
-    """As such a matrix for each image."""
+    """Views a batch as a matrix for each image, with a row for each channel."""
     x = laid(op, x, _order_near(x) if _is_one_matrix(x) else CONTIGUOUS)
     return x.restrided((*x.sizes[:2], product(x.sizes[2:])), (*x.strides[:2], x.strides[3]))
 
@@ -174,7 +177,7 @@ def _transposed(matrix: View) -> View:
 
 
 def _multiply(op: Op, a: View, b: View, bias: View | None, target: View) -> None:
-    """`bias` is one column."""
+    """Emits the matmul that fills `target`. `bias` is one column."""
     if target.strides[-1] != 1:
         a, b, target = _transposed(b), _transposed(a), _transposed(target)
         bias = bias and bias.restrided(bias.sizes[:1], bias.strides[:1])

@@ -7,10 +7,10 @@ import torch
 from torch.fx.node import map_arg
 
 from .._compat.ops.operators import common_dtype, schema_of
-from ..ir.plan import View
+from ..ir.plan import Argument, View
 from ..ir.value import Value
 from .numbers import read_factor, require_fit
-from .op import Family, Lowering, Op
+from .op import Family, Op
 
 Formula = Callable[..., Value | tuple[Value, ...]]
 _Formula = TypeVar("_Formula", bound=Formula)
@@ -30,7 +30,10 @@ Promotion = Literal["result", "rounded", "sum", "product", "bits", "common", "tr
 def pointwise(
     family: Family, *names: str, promotion: Promotion = "result"
 ) -> Callable[[_Formula], _Formula]:
-    """Tensor and Scalar arguments reach the formula as values; the others as they are."""
+    """Files a formula as a lowering.
+
+    Tensors and scalars reach it as values, the rest as they are.
+    """
 
     def add(formula: _Formula) -> _Formula:
         family(*names)(as_lowering(formula, promotion))
@@ -39,8 +42,8 @@ def pointwise(
     return add
 
 
-def as_lowering(formula: Formula, promotion: Promotion = "result") -> Lowering:
-    def lowering(op: Op, *args: Any, **kwargs: Any) -> View | tuple[View, ...]:
+def as_lowering(formula: Formula, promotion: Promotion = "result") -> Callable[..., Any]:
+    def lowering(op: Op, *args: Argument, **kwargs: Argument) -> View | tuple[View, ...]:
         result = op.output(0 if op.has_several else None)
         dtype = _operand_type(op, promotion, result, args)
         parameters = schema_of(op.target).arguments
@@ -52,7 +55,7 @@ def as_lowering(formula: Formula, promotion: Promotion = "result") -> Lowering:
         rounds = promotion in ("rounded", "common") or (promotion, op.device.type) == ("sum", "cpu")
         counts_bools = dtype is torch.bool and promotion not in ("bits", "common", "truth")
 
-        def convert(name: str, given: Any) -> Any:
+        def convert(name: str, given: Any) -> Value | Argument:
             if given is None or not is_operand[name]:
                 return given
             is_factor = (promotion, name) == ("product", "other")
@@ -76,16 +79,17 @@ _OPERAND_TYPES = frozenset({"Tensor", "Optional[Tensor]", "number", "Optional[nu
 _WRAPPING = frozenset({"self", "other"})
 
 
-def _operand_type(op: Op, promotion: Promotion, result: View, args: tuple[Any, ...]) -> torch.dtype:
+def _operand_type(
+    op: Op, promotion: Promotion, result: View, args: tuple[Argument, ...]
+) -> torch.dtype:
     if promotion == "truth":
         return torch.bool
     if promotion != "common":
         return result.dtype
-    if all(isinstance(arg, View) and arg.dtype is args[0].dtype for arg in args):
-        return args[0].dtype
-    return compared_as(op)
+    first, *others = (arg.dtype if isinstance(arg, View) else None for arg in args)
+    return first if first and all(dtype is first for dtype in others) else compared_as(op)
 
 
 def compared_as(op: Op) -> torch.dtype:
-    """The type that eager converts the op's positional arguments to."""
+    """Returns the type that eager converts the op's positional arguments to."""
     return common_dtype(*map_arg(op.node.args, lambda source: source.meta["val"]))

@@ -13,7 +13,7 @@ _UNTAGGED_LOOPS = frozenset(
 )
 _BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
 # Like a view, each gives its result the storage layout of its first argument.
-_LAYOUT_KEEPERS = frozenset({"slice_scatter", "select_scatter", "diagonal_scatter", "copy"})
+_LAYOUT_AnyERS = frozenset({"slice_scatter", "select_scatter", "diagonal_scatter", "copy"})
 
 
 def feeds_only_kernels(node: Node) -> bool:
@@ -28,11 +28,11 @@ def feeds_only_kernels(node: Node) -> bool:
 
 def is_read_by_address(node: Node) -> bool:
     """Whether an op may look at the storage around its elements."""
-    return any(_name(reader) in _BY_ADDRESS for reader in _readers(node, _LAYOUT_KEEPERS))
+    return any(_name(reader) in _BY_ADDRESS for reader in _readers(node, _LAYOUT_AnyERS))
 
 
 def _readers(node: Node, through: Collection[str] = ()) -> Iterator[Node]:
-    """Its users, and those of its views."""
+    """Yields its users, and those of its views."""
     seen, waiting = {node}, [node]
     while waiting:
         for user in waiting.pop().users:

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from .._core.index import evaluate, proves_le
 from ..ir.collisions import commutes
-from ..ir.dtypes import compute_type
+from ..ir.dtypes import Number, compute_type
 from ..ir.kernel import Index
 from ..ir.math import apply, maximum, where
 from ..ir.ops import IDENTITIES
 from ..ir.plan import View, product
 from ..ir.value import Value
-from .draft import Decline
+from .draft import Decline, TensorOrScalar
 from .loop import Loop, both
 from .op import Op
 from .shapes import at_least_1d, like_result
@@ -40,9 +40,13 @@ _ENOUGH_SERIAL_ROWS = 1 << 15
 
 
 def scattered(
-    op: Op, initial: Any, send: Sender, combine: str | None = None, include_self: bool = True
+    op: Op,
+    initial: TensorOrScalar,
+    send: Sender,
+    combine: str | None = None,
+    include_self: bool = True,
 ) -> View:
-    """The op's result: `initial`, a tensor or a number, combined with all that is sent.
+    """Computes the op's result: `initial`, a tensor or a number, combined with all that is sent.
 
     `combine` is a scatter's, or "mean". Without it the last value wins.
     """
@@ -69,8 +73,8 @@ def scattered(
     return result if target is result else op.copy(result, target)
 
 
-def summed_repeatably(op: Op, initial: Any, send: Sender) -> View:
-    """As `scattered` with "add", for an op whose CUDA kernel gives the same bits at every run.
+def summed_repeatably(op: Op, initial: TensorOrScalar, send: Sender) -> View:
+    """Scatters with "add", for an op whose CUDA kernel gives the same bits at every run.
 
     Float atomics add in no fixed order, so on a GPU such an op is left to that kernel.
     """
@@ -80,13 +84,15 @@ def summed_repeatably(op: Op, initial: Any, send: Sender) -> View:
 
 
 def _only_in_range(send: Sender) -> Sent:
-    """The target may become the caller's tensor, which a bad index must leave alone."""
+    """Masks bad indices out, since the target may become the caller's tensor."""
     sent = send()
     masks = [mask for mask in (sent.mask, *sent.loop.in_range) if mask is not None]
     return sent._replace(mask=reduce(both, masks)) if masks else sent
 
 
-def _scatter(op: Op, target: View, sent: Sent, combine: str | None, number: Any = None) -> None:
+def _scatter(
+    op: Op, target: View, sent: Sent, combine: str | None, number: Number | None = None
+) -> None:
     if _leaves_gpu_idle(op, sent.loop, combine, target.dtype):
         raise Decline
     value = sent.value if number is None else sent.loop.value(number, target.dtype)
@@ -94,7 +100,7 @@ def _scatter(op: Op, target: View, sent: Sent, combine: str | None, number: Any 
 
 
 def _leaves_gpu_idle(op: Op, loop: Loop, combine: str | None, dtype: torch.dtype) -> bool:
-    """ATen's kernels sort the indices, or have atomics for more types and ops."""
+    """Whether ATen's kernel is quicker. It sorts the indices, or has atomics for more cases."""
     if not op.runs_on.scatters_with_atomics:
         return False
     if commutes(combine, dtype, torch.are_deterministic_algorithms_enabled()):

@@ -19,7 +19,7 @@ from .op import Op
 
 
 def require_ordered(op: Op, numbers: Sequence[Index], error: str = "RuntimeError") -> None:
-    """Each is at most the next. What cannot be proved is checked at run time, with no guard."""
+    """Requires each to be at most the next. What is not proved is checked at run time."""
     pairs = list(itertools.pairwise(numbers))
     if any(proves_le(high + 1, low) for low, high in pairs):
         raise Decline  # ATen words the error.
@@ -58,17 +58,17 @@ def broadcast_sizes(op: Op, a: Sequence[Index], b: Sequence[Index]) -> list[Inde
 
 
 def typical(op: Op, index: Index) -> int:
-    """Its value in the example. This steers choices of speed, never of meaning."""
+    """Evaluates an index in the example. This steers choices of speed, never of meaning."""
     return evaluate(index, op.draft.sizes.hints)
 
 
 def position_type(count: Index) -> torch.dtype:
-    """The narrowest type worth using for numbers up to `count`."""
+    """Returns the narrowest type worth using for numbers up to `count`."""
     return torch.int32 if proves_le(count, 2**31 - 1) else torch.int64
 
 
 def like_result(op: Op, dtype: torch.dtype) -> View:
-    """Fresh memory in the layout of the op's result."""
+    """Allocates fresh memory in the layout of the op's result."""
     result = op.output()
     return op.draft.temporary(dtype, result.device, result.sizes, result.strides)
 
@@ -99,7 +99,7 @@ def is_contiguous(tensor: View) -> bool:
 
 
 def contiguous(op: Op, tensor: View) -> View:
-    """The tensor itself if it is contiguous, and else a copy that is."""
+    """Returns the tensor itself if it is contiguous, and else a copy that is."""
     if is_contiguous(tensor):
         return tensor
     return op.copy(op.temporary(tensor.sizes, tensor.dtype), tensor)

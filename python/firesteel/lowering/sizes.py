@@ -51,7 +51,7 @@ class Sizes:
         return tuple([self.index(value) for value in values])
 
     def difference(self, a: int | torch.SymInt, b: int | torch.SymInt) -> Index:
-        """`a - b`, for two numbers that may share a symbol which nothing defines."""
+        """Computes `a - b`, for two numbers that may share a symbol which nothing defines."""
         if isinstance(a, int) and isinstance(b, int):
             return a - b
         return self._convert(sympy.expand(self._expression(a) - self._expression(b)))
@@ -60,7 +60,7 @@ class Sizes:
         return isinstance(value, int) or self._expression(value).free_symbols <= self._defined
 
     def define(self, found: Iterable[tuple[compat.Symbolic, Expression]]) -> None:
-        """Learn symbols from pairs of a traced number and the way to get it at run time."""
+        """Learns symbols from pairs of a traced number and the way to get it at run time."""
         waiting = [(self._expression(number), value) for number, value in found]
         waiting.sort(key=lambda entry: not entry[0].is_Symbol)
         while len(unsolved := [e for e in waiting if not self._solve(*e)]) < len(waiting):

@@ -24,7 +24,7 @@ def find_lowering(node: Node) -> Lowering | None:
 
 
 def names_of(target: object) -> list[str]:
-    """The names that its lowering may be filed under, the more exact first."""
+    """Returns the names that its lowering may be filed under, the more exact first."""
     path = operator_path(target)
     if path is None:
         return []

@@ -19,7 +19,7 @@ MOST_UNROLLED = 27
 
 
 class Axis(NamedTuple):
-    """Along one dim, the positions that each coordinate of the result looks at."""
+    """The positions along one dim that each coordinate of the result looks at."""
 
     extent: Index  # Positions outside this range are left out.
     length: Index  # The most that one coordinate has.
@@ -33,7 +33,7 @@ def sliding(extent: Index, size: int, stride: int, padding: int, dilation: int =
 
 
 def covering(extent: Index, size: int, stride: int, padding: int) -> Axis:
-    """Of `extent` sliding windows, those that hold an element."""
+    """Builds the axis of those of `extent` sliding windows that hold an element."""
     return Axis(
         extent,
         -(-size // stride),
@@ -43,7 +43,10 @@ def covering(extent: Index, size: int, stride: int, padding: int) -> Axis:
 
 
 def adaptive(extent: Index, parts: Index) -> Axis:
-    """`extent` in even shares, rounded outward. Swapped, the shares that hold an element."""
+    """Cuts `extent` into even shares, rounded outward.
+
+    Swapped, gives those that hold an element.
+    """
     parts = maximum(parts, 1)
     if extent % parts == 0:
         return Axis(extent, extent // parts, lambda at: at * (extent // parts))
@@ -107,7 +110,7 @@ class SlidingWindow:
         return self.loop.load(tensor, tap.coordinates, tap.inside)
 
     def combine(self, how: str, values: Sequence[Value]) -> Value:
-        """Over the whole window, given a value for each tap."""
+        """Combines over the whole window, given a value for each tap."""
         return self.loop.reduce(how, functools.reduce(functools.partial(apply, how), values))
 
     def _along(self, axis: Axis, at: Index, position: Index) -> tuple[Index, Index, Value]:
@@ -118,7 +121,7 @@ class SlidingWindow:
 
 
 def per_axis(rank: int, *settings: Sequence[int]) -> list[tuple[int, ...]]:
-    """For each axis, its entry of every setting. A single entry serves all axes."""
+    """Lists, for each axis, its entry of every setting. A single entry serves all axes."""
     if not all(isinstance(entry, int) for setting in settings for entry in setting):
         raise Decline
     return [tuple([setting[dim % len(setting)] for setting in settings]) for dim in range(rank)]

@@ -22,7 +22,7 @@ Rewrite = Callable[[Plan], Plan]
 def schedule(
     plan: Plan, targets: Targets, donated: frozenset[int] = frozenset(), *late: Rewrite
 ) -> Plan:
-    """`donated` gives the positions of the inputs that may be overwritten.
+    """Runs every pass. `donated` gives the positions of the inputs that may be overwritten.
 
     `late` are a target's own passes. They see the final kernels, before memory is planned.
     """
@@ -30,7 +30,7 @@ def schedule(
 
 
 def stages(plan: Plan, targets: Targets, donated: frozenset[int], *late: Rewrite) -> Iterator[Plan]:
-    """The plan after each pass."""
+    """Yields the plan after each pass."""
     rewrites: tuple[Rewrite, ...] = (
         remove_dead_code,
         partial(update_in_place, donated=donated),

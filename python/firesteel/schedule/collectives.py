@@ -68,7 +68,7 @@ def _wait_late(slots: list[_Slot]) -> list[_Slot]:
 
 
 def _start_early(slots: list[_Slot]) -> list[_Slot]:
-    """A start takes the steps that feed it along, ahead of those that it does not need."""
+    """Moves each start up, with the steps that feed it, ahead of those that it does not need."""
     ordered: list[_Slot] = []
     for slot in slots:
         needed, passed = [slot], []

@@ -111,7 +111,7 @@ class _Uses:
         self.removed: set[int] = set()
 
     def place_of(self, name: str) -> tuple[str, Index]:
-        """The buffer that holds it now, and where in that it starts."""
+        """Returns the buffer that holds it now, and where in that it starts."""
         start: Index = 0
         while name in self.merged:
             name, shift = self.merged[name]
@@ -164,7 +164,7 @@ class _Uses:
             self.owned.discard(source)
 
     def _copy_back(self, position: int) -> int | None:
-        """The next write to a copy's source, if it puts all of the target back in its place."""
+        """Finds the next write to a copy's source, if it puts all of the target back."""
         copy = self.copies[position]
         later = _after(self.writes[self.plan.storage(copy.source)], position)
         if not later or (back := self.copies.get(later[0])) is None:
@@ -174,6 +174,6 @@ class _Uses:
         return later[0] if undoes and end - start - back.shift == copy.shift else None
 
     def _only_kernels_use(self, name: str) -> bool:
-        """A call could tell where in a storage its argument lies."""
+        """Whether only kernels use a buffer. A call could tell where in a storage it lies."""
         positions = self.reads[name] + self.writes[name]
         return all(isinstance(self.plan.steps[at], Kernel) for at in positions)

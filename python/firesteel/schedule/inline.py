@@ -68,7 +68,7 @@ def inline_producers(plan: Plan) -> Plan:
 
 
 def _formulas(plan: Plan, kernel: Kernel, step: int) -> list[tuple[str, _Formula]]:
-    """For each temporary that the kernel fills whole, one element at each point."""
+    """Finds a formula for each temporary that the kernel fills whole, one element at each point."""
     # A reader might skip the very element whose check fails.
     if kernel.inner or any(instr.op == "check" for instr in kernel.body):
         return []
@@ -90,7 +90,7 @@ def _formulas(plan: Plan, kernel: Kernel, step: int) -> list[tuple[str, _Formula
 
 
 def _pays(plan: Plan, formula: _Formula, repeats: float, stored_anyway: bool) -> bool:
-    """`repeats` is how many times each element would be computed."""
+    """Whether inlining gains, if each element is then computed `repeats` times."""
     instrs = [formula.kernel.body[at] for at in formula.positions]
     loads = [instr for instr in instrs if instr.op == "load"]
     cost = size_of(instrs)
@@ -133,7 +133,7 @@ def _expanded(plan: Plan, kernel: Kernel, formulas: dict[str, _Formula]) -> Kern
 
 
 def _read_elsewhere_than_written(plan: Plan, kernel: Kernel) -> set[str]:
-    """The storages in which a point could load what another has already overwritten."""
+    """Returns the storages in which a point could load what another has already overwritten."""
     loads: dict[str, set[object]] = {}
     for instr in kernel.body:
         if instr.op == "load":

@@ -29,7 +29,7 @@ def arranged(plan: Plan, kernel: Kernel) -> Kernel:
 
 
 def step_sizes(plan: Plan, kernel: Kernel) -> dict[Expr, float]:
-    """How far memory moves with each loop: a mean of logarithms, weighted by the bytes touched."""
+    """Measures how far memory moves with each loop: a mean of logarithms, weighted by bytes."""
     totals, weights = dict.fromkeys(kernel.loops, 0.0), dict.fromkeys(kernel.loops, 0.0)
     if len(kernel.loops) < 2:
         return totals
@@ -75,7 +75,7 @@ def _simplified(kernel: Kernel) -> Kernel:
 
 
 def _without_idle_rows(kernel: Kernel) -> Kernel:
-    """With nothing left that works along a row, the inner loops are ordinary ones, or unused."""
+    """Makes inner loops ordinary ones, or drops them, if nothing works along a row any more."""
     if not kernel.inner or any(i.op in ("reduce", "scan", "scatter") for i in kernel.body):
         return kernel
     at_each_point = {

@@ -10,7 +10,7 @@ from ..ir.value import Value, lift
 
 
 def under_mask(body: Body, mask: int, emit: Emit | None = None) -> Emit:
-    """An `emit` for `Body.splice` that touches no memory, row or check where `mask` is false."""
+    """Makes an `emit` for `Body.splice` that has no effect where `mask` is false."""
     add = emit or body.add
 
     def masked(instr: Instr) -> int:
@@ -29,7 +29,10 @@ def under_mask(body: Body, mask: int, emit: Emit | None = None) -> Emit:
 
 
 def selected(body: Body, mask: int | None, value: int, otherwise: float = 0) -> int:
-    """The value where the mask is true. With the default, what a masked load of it gives."""
+    """Returns the value where the mask is true.
+
+    With the default, what a masked load of it gives.
+    """
     if mask is None:
         return value
     dtype = body.instrs[value].dtype
@@ -40,7 +43,7 @@ def selected(body: Body, mask: int | None, value: int, otherwise: float = 0) -> 
 def masking_rows(
     body: Body, position: Index, extent: Index, covered: Index
 ) -> tuple[Emit, Value | None]:
-    """An `emit` that masks the positions past a row's extent, if chunks cover any, and its mask.
+    """Makes an `emit` that masks what chunks cover past a row's extent. Returns its mask too.
 
     What is the same all along the row stays unmasked.
     """

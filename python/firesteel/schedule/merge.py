@@ -23,7 +23,7 @@ class _Conflict(Exception):
 
 
 def merged(plan: Plan, first: Kernel, second: Kernel) -> Kernel | None:
-    """`first` and then `second` as one kernel; None where that is wrong or saves nothing."""
+    """Joins `first` and then `second` in one kernel. None where that is wrong or saves nothing."""
     instrs = first.body + second.body
     if (
         first.device != second.device
@@ -46,14 +46,14 @@ def merged(plan: Plan, first: Kernel, second: Kernel) -> Kernel | None:
 
 
 def _updates_despite_failure(plan: Plan, first: Kernel, second: Kernel) -> bool:
-    """A kernel runs on past a failed check, and what it then computes must not reach an input."""
+    """Whether what a kernel computes, as it runs on past a failed check, could reach an input."""
     if not any(instr.op == "check" for instr in first.body):
         return False
     return any(plan.buffers[plan.storage(name)].source == "input" for name in writes(second))
 
 
 def _pairings(host: Kernel, guest: Kernel) -> Iterator[Pairing]:
-    """One-to-one maps of the guest's points onto the host's points, or onto its rows."""
+    """Yields one-to-one maps of the guest's points onto the host's points, or onto its rows."""
     levels = [
         loops
         for loops in ((host.loops,) if guest.inner else dict.fromkeys((host.loops, host.outer)))

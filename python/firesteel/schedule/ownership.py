@@ -4,7 +4,7 @@ from ..ir.plan import Call, Plan, reads, writes
 
 
 def owned_buffers(plan: Plan, donated: frozenset[int]) -> set[str]:
-    """Those that nothing outside the plan can be holding, its outputs aside.
+    """Finds the buffers that nothing outside the plan can be holding, its outputs aside.
 
     A library call neither keeps nor aliases its arguments, and a collective keeps them only until
     its wait. Any other call might.

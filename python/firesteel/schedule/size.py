@@ -16,12 +16,12 @@ _MOST_LONG_FUNCTIONS = 8
 
 
 def size_of(instrs: Iterable[Instr]) -> int:
-    """In simple instructions: an exponential counts as many, and a constant as none."""
+    """Counts simple instructions: an exponential counts as many, and a constant as none."""
     return sum([OPS[i.op].cost if i.op in OPS else i.op != "const" for i in instrs])
 
 
 def is_too_large(instrs: Sequence[Instr]) -> bool:
-    """For one kernel."""
+    """Whether these are too many for one kernel."""
     functions = sum([i.op in _LONG_FUNCTIONS and i.dtype.is_floating_point for i in instrs])
     return functions > _MOST_LONG_FUNCTIONS or size_of(instrs) > LARGEST_KERNEL
 

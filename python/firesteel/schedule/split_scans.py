@@ -22,7 +22,7 @@ NewBuffer = Callable[[torch.dtype, tuple[Expr, ...]], Access]
 
 
 def can_split_scans(kernel: Kernel) -> bool:
-    """A store that happens once for a row would happen once for each chunk."""
+    """Whether it has no store that happens once for a row, and so would once for each chunk."""
     return len(kernel.inner) == 1 and not any(
         instr.op in ("reduce", "scatter") or (instr.op == "store" and kernel.inner[0] not in loops)
         for instr, loops in zip(kernel.body, dependencies(kernel))
@@ -49,7 +49,7 @@ def split_scans(kernel: Kernel, chunks: int, new_buffer: NewBuffer) -> list[Kern
 def _over_chunks(
     kernel: Kernel, chunk: Expr, totals: Mapping[int, Access], result: Access | None
 ) -> Kernel:
-    """It stores its last value to `result` or, without one, has the kernel's own effects."""
+    """Builds a kernel that stores its last value to `result`, or else has the effects."""
     (row,), source, body = kernel.inner, kernel.body, Body()
     # At least two, so that there is a loop to scan along.
     length = maximum((row.extent + chunk.extent - 1) // chunk.extent, 2)

@@ -76,7 +76,7 @@ def _fold(layer: Node, norm: Node, constants: Constants) -> bool:
 
 
 def _dense_strides(tensor: torch.Tensor) -> list[int]:
-    """In the order of its own, which decides the layout of a convolution's result."""
+    """Returns dense strides in the tensor's own order, which decides a convolution's layout."""
     strides, step = [0] * tensor.dim(), 1
     for dim in sorted(range(tensor.dim()), key=lambda d: (tensor.stride(d), tensor.size(d), -d)):
         strides[dim] = step

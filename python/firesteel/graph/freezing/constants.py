@@ -1,7 +1,7 @@
 """Which nodes have the same value for as long as the weights do."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class Constants:
         return self._nodes.get(node, False)
 
     def add(self, node: Node) -> Node:
-        """A new node that is computed from weights alone."""
+        """Notes a new node that is computed from weights alone."""
         self._nodes[node] = True
         return node
 
@@ -78,7 +78,10 @@ def _storages_given_to(nodes: list[Node]) -> set[int | None]:
 
 
 def _may_write(node: Node) -> bool:
-    """What has no schema may also hand its operands on, as a loop that runs no step does."""
+    """Whether a node may change its operands.
+
+    What has no schema may also hand its operands on, as a loop that runs no step does.
+    """
     if node.op != "call_function" or node.target is operator.getitem:
         return False
     return not is_operator(node.target) or schema_of(node.target).is_mutable
@@ -115,6 +118,6 @@ def _is_worth_keeping(node: Node, parts: list[torch.Tensor]) -> bool:
     return _bytes(parts) <= max(_SMALL_BYTES, 2 * _bytes(operands))
 
 
-def _bytes(values: list[Any]) -> int:
+def _bytes(values: Sequence[object]) -> int:
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     return sum(min(x.numel() * x.itemsize, x.untyped_storage().nbytes()) for x in tensors)

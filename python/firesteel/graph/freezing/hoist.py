@@ -1,7 +1,6 @@
 """Moves constants out of a graph, into recipes."""
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -35,7 +34,10 @@ def hoist_constants(gm: GraphModule, constants: Constants) -> tuple[Recipe, ...]
 
 
 def _results(gm: GraphModule, constants: Constants) -> set[Node]:
-    """What the graph will be given. It keeps views, and what it computes from sizes alone."""
+    """Returns what the graph will be given.
+
+    It keeps views, and what it computes from sizes alone.
+    """
     staying = {node for node in gm.graph.nodes if node not in constants}
     results = set()
     for node in reversed(gm.graph.nodes):
@@ -49,7 +51,7 @@ def _results(gm: GraphModule, constants: Constants) -> set[Node]:
 
 
 def _groups(gm: GraphModule, results: set[Node]) -> list[list[Node]]:
-    """The calls behind the results, parted so that a changed weight redoes little."""
+    """Returns the calls behind the results, parted so that a changed weight redoes little."""
     needed = set(results)
     for node in reversed(gm.graph.nodes):
         if node in needed:
@@ -73,7 +75,7 @@ def _recipe(
     weights = list({x: None for node in group for x in node.all_input_nodes if x in positions})
     slots = {node: Slot(number) for number, node in enumerate([*weights, *group])}
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if isinstance(value, list | tuple):
             return tuple(map(plain, value))
         return slots[value] if isinstance(value, Node) else value
@@ -89,7 +91,7 @@ def _recipe(
         path = operator_path(node.target)
         keywords = {name: plain(value) for name, value in node.kwargs.items()}
         target = OperatorName(path) if path else node.target
-        return Instruction(target, plain(node.args), keywords, layout)
+        return Instruction(target, tuple(map(plain, node.args)), keywords, layout)
 
     return Recipe(
         tuple(positions[weight] for weight in weights),

@@ -47,7 +47,10 @@ def _is_linear(node: Node, constants: Constants) -> bool:
 
 
 def _gains_by_joining(node: Node) -> bool:
-    """Products of one row become kernels, which fuse as they are."""
+    """Whether a matmul is narrow enough to join.
+
+    Products of one row become kernels, which fuse as they are.
+    """
     rows, columns = example(node).shape
     return columns < _NARROW and not statically_known_true(rows == 1)
 
@@ -62,7 +65,10 @@ def _joined_weight(group: list[Node], constants: Constants) -> Node:
 
 
 def _join(group: list[Node], constants: Constants) -> None:
-    """The joined weights stand after the matmul that uses them, until they leave the graph."""
+    """Replaces the matmuls by one.
+
+    The joined weights stand after the matmul that uses them, until they leave the graph.
+    """
     first = group[0]
     operands = [first.args[-2], _joined_weight(group, constants)]
     if first.target is aten.addmm.default:

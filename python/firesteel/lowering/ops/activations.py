@@ -145,7 +145,10 @@ def log_sigmoid(x: Value) -> Value:
 
 @elementwise("log_sigmoid_forward")
 def log_sigmoid_forward(x: Value) -> tuple[Value, Value]:
-    """The second result is for ATen's backward on the CPU. Ours has no use for it."""
+    """Computes `log(sigmoid(x))`.
+
+    The second result is for ATen's backward on the CPU. Ours has no use for it.
+    """
     return log_sigmoid(x), exp(-abs(x))
 
 
@@ -177,7 +180,10 @@ def sigmoid_backward(grad: Value, y: Value) -> Value:
 
 
 def _logit_type(op: Op) -> torch.dtype:
-    """The CPU's kernels round the limits and each step to a narrow float. A GPU's do not."""
+    """Picks the type that `logit` rounds to.
+
+    The CPU's kernels round the limits and each step to a narrow float. A GPU's do not.
+    """
     dtype = op.output().dtype
     return dtype if op.device.type == "cpu" else compute_type(dtype)
 

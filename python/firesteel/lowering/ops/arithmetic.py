@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from ...ir.dtypes import FLOATS
 from ...ir.math import fma, maximum, minimum, where
 from ...ir.plan import View
 from ...ir.value import Operand, Value
+from ..draft import TensorOrScalar
 from ..numbers import require_fit
 from ..op import Family, Op
 from ..pointwise import pointwise
@@ -84,7 +84,7 @@ def addcdiv(x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
 
 @elementwise("lerp")
 def lerp(start: Value, end: Value, weight: Value) -> Value:
-    """Measured from the nearer end, so that it is exact at both."""
+    """Interpolates from the nearer end, so that it is exact at both."""
     near_start = abs(weight) < 0.5
     return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
 
@@ -99,13 +99,13 @@ for _name, _operator in {"and": "and_", "or": "or_", "xor": "xor", "not": "inver
 
 
 @lowers("where.self")
-def select(op: Op, condition: View, chosen: Any, otherwise: Any) -> View:
+def select(op: Op, condition: View, chosen: TensorOrScalar, otherwise: TensorOrScalar) -> View:
     loop, dtype = op.loop(), op.output().dtype
     mask = loop.read(condition, torch.bool)
     return loop.write(where(mask, loop.read(chosen, dtype), loop.read(otherwise, dtype)))
 
 
 @lowers("masked_fill")
-def masked_fill(op: Op, x: View, mask: View, value: Any) -> View:
+def masked_fill(op: Op, x: View, mask: View, value: TensorOrScalar) -> View:
     require_fit(op, value, x.dtype)
     return select(op, mask, value, x)

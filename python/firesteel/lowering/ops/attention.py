@@ -9,16 +9,16 @@ import torch
 
 from ..._core.index import proves_le
 from ...ir.math import exp, log, where
-from ...ir.plan import View
-from ..draft import Decline
+from ...ir.plan import Argument, Ref, View
+from ..draft import Decline, Scalar
 from ..op import Family, Op
-from ..shapes import require_broadcast, require_sizes
+from ..shapes import require_broadcast, require_sizes, typical
 
 lowers_any = Family()
 
 
 @lowers_any("_scaled_dot_product_flash_attention_for_cpu")
-def cpu_attention(op: Op, *args: Any, **kwargs: Any) -> Any:
+def cpu_attention(op: Op, *args: Any, **kwargs: Any) -> Argument:
     try:
         return _for_one_query(op, *args, **kwargs)
     except Decline:
@@ -28,18 +28,20 @@ def cpu_attention(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def _for_one_query(
     op: Op,
-    query: Any,
-    key: Any,
-    value: Any,
-    dropout_p: Any = 0.0,
-    is_causal: Any = False,
+    query: View | Ref,
+    key: View | Ref,
+    value: View | Ref,
+    dropout_p: Scalar = 0.0,
+    is_causal: Scalar = False,
     *,
-    attn_mask: Any = None,
-    scale: Any = None,
+    attn_mask: View | Ref | None = None,
+    scale: Scalar | None = None,
 ) -> tuple[View, View]:
     if dropout_p or is_causal or not isinstance(scale, int | float | None):
         raise Decline
-    if not _is_one_query(query, key, value, attn_mask):
+    if isinstance(query, Ref) or isinstance(key, Ref) or isinstance(value, Ref):
+        raise Decline
+    if isinstance(attn_mask, Ref) or not _is_one_query(query, key, value, attn_mask):
         raise Decline
     batch, heads, _, width = query.sizes
     _, shared_heads, length, _ = key.sizes
@@ -54,7 +56,11 @@ def _for_one_query(
     loop = op.loop(sizes, inner=[3])
     b, h, position, column = loop.index
     product = loop.sum(loop.read(query) * loop.load(key, [b, h // group, position, column]))
-    loop.store(scores, product * (width**-0.5 if scale is None else scale), [b, h, 0, position])
+    loop.store(
+        scores,
+        product * (typical(op, width) ** -0.5 if scale is None else scale),
+        [b, h, 0, position],
+    )
 
     loop = op.loop(scores.sizes, inner=[3])
     score = loop.read(scores) if attn_mask is None else loop.read(scores) + loop.read(attn_mask)
@@ -75,9 +81,9 @@ def _for_one_query(
     return op.output(0), log_total
 
 
-def _is_one_query(query: Any, key: Any, value: Any, mask: Any) -> bool:
+def _is_one_query(query: View, key: View, value: View, mask: View | None) -> bool:
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
-    if not all(isinstance(x, View) and x.dtype is torch.float32 and x.rank == 4 for x in tensors):
+    if not all(x.dtype is torch.float32 and x.rank == 4 for x in tensors):
         return False
     _, heads, queries, width = query.sizes
     _, shared_heads, length, _ = key.sizes

@@ -39,7 +39,7 @@ def _averages(op: Op, x: View, axes: Sequence[Axis], divisor: Divisor) -> View:
 
 
 def _gradients(op: Op, grad: View, axes: Sequence[Axis], divisor: Divisor) -> View:
-    """Each element gathers its share of every window that holds it."""
+    """Has each element gather its share of every window that holds it."""
     sizes = op.output().sizes
     require_sizes(op, grad.sizes[: -len(axes)], sizes[: -len(axes)])
     window = SlidingWindow(op, sizes, axes)
@@ -94,7 +94,7 @@ def _lengths(axes: Sequence[Axis]) -> Divisor:
     ]
 
 
-def adaptive_avg_pool(rank: int, op: Op, x: View, output_size: Any) -> View:
+def adaptive_avg_pool(rank: int, op: Op, x: View, output_size: Sequence[Index]) -> View:
     axes = list(map(adaptive, x.sizes[-rank:], op.output().sizes[-rank:]))
     return _averages(op, x, axes, _lengths(axes))
 

@@ -81,7 +81,7 @@ def _batch_norm_training(
     momentum: float,
     eps: float,
 ) -> tuple[View, ...]:
-    """The result, the batch's two statistics, and any new running ones, which are the op's last."""
+    """Returns the result, the batch's two statistics, and any new running ones last."""
     _require_channels(op, x, weight, bias, running_mean, running_var)
     loop = _channel_rows(op, x)
     value = loop.read(x)
@@ -127,7 +127,7 @@ def batch_norm_undeclared(
     training: bool,
     *settings: float,
 ) -> tuple[View, ...]:
-    """Its schema hides that training writes to the running statistics."""
+    """Lowers the batch norm whose schema hides that training writes the running statistics."""
     if not training:
         return batch_norm_inference(op, x, weight, bias, running_mean, running_var, *settings)
     if running_mean is not None or running_var is not None:
@@ -137,7 +137,7 @@ def batch_norm_undeclared(
 
 @lowers("_batch_norm_with_update_functional")
 def batch_norm_with_reserve(op: Op, *args: Any) -> tuple[View, ...]:
-    """The fourth result is room for cuDNN, which our backward does not look at."""
+    """Lowers the batch norm that also returns room for cuDNN, which our backward ignores."""
     results = _batch_norm_training(op, *args)
     return *results[:3], op.output(3), *results[3:]
 

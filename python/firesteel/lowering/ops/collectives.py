@@ -4,12 +4,10 @@ The wait is declared to write the result and to read the operands. So every pass
 result is not there before it, and that the operands are in use until then.
 """
 
-from typing import Any
-
 import torch
 
 from ..._compat.ops.operators import operator_name
-from ...ir.plan import Call, Ref, View, reads, writes
+from ...ir.plan import Argument, Call, Ref, View, reads, writes
 from ...runtime.collectives import wait
 from ..calls import buffer_name
 from ..op import Family, Op
@@ -28,12 +26,12 @@ def _named(*names: str) -> list[str]:
     *_named("gather", "reduce", "scatter"),
     "_dtensor::shard_dim_alltoall",
 )
-def start(op: Op, operands: Any, *args: Any, **kwargs: Any) -> Any:
+def start(op: Op, operands: Argument, *args: Argument, **kwargs: Argument) -> Argument:
     return op.call("collective", op.target, _contiguous(op, operands), *args, **kwargs)
 
 
 @lowers(*_named("all_reduce", "broadcast"))
-def start_in_place(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
+def start_in_place(op: Op, x: Argument, *args: Argument, **kwargs: Argument) -> Argument:
     """Works on a copy, which the scheduler drops when nothing reads the operand again."""
     if not isinstance(x, View) or not is_contiguous(result := op.output()):
         return start(op, x, *args, **kwargs)
@@ -47,16 +45,16 @@ def start_in_place(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @lowers(*_named("wait_tensor"))
-def wait_for_one(op: Op, x: Any) -> Any:
+def wait_for_one(op: Op, x: Argument) -> Argument:
     return _waited(op, x, None)
 
 
 @lowers(*_named("wait_tensors"))
-def wait_for_several(op: Op, tensors: list[Any]) -> list[Any]:
+def wait_for_several(op: Op, tensors: list[Argument]) -> list[Argument]:
     return [_waited(op, x, position) for position, x in enumerate(tensors)]
 
 
-def _waited(op: Op, x: Any, position: int | None) -> Any:
+def _waited(op: Op, x: Argument, position: int | None) -> Argument:
     name = buffer_name(x)
     assert name is not None
     # By name alone: making a view may check the layout, and mend it with a copy, too soon.
@@ -69,7 +67,7 @@ def _waited(op: Op, x: Any, position: int | None) -> Any:
 
 
 def _operands_behind(op: Op, result: str) -> list[str]:
-    """The buffers that the collective which fills `result` reads, if this plan started it."""
+    """Lists what the collective which fills `result` reads, if this plan started it."""
     buffers = op.draft.buffers
     storage = buffers[result].storage
     for step in reversed(op.draft.steps) if buffers[storage].source != "input" else ():
@@ -81,7 +79,7 @@ def _operands_behind(op: Op, result: str) -> list[str]:
     return []
 
 
-def _contiguous(op: Op, value: Any) -> Any:
+def _contiguous(op: Op, value: Argument) -> Argument:
     if isinstance(value, list | tuple):
         return [_contiguous(op, item) for item in value]
     return contiguous(op, value) if isinstance(value, View) else value

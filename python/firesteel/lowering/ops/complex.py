@@ -2,7 +2,7 @@
 
 import torch
 
-from ...ir.plan import Ref, View
+from ...ir.plan import Argument, Ref, View
 from ..draft import Decline
 from ..op import Family, Op
 from . import views
@@ -15,14 +15,14 @@ lowers_any = Family()
 
 @lowers(*(name for name, lowering in views.lowers.items() if lowering is views.view))
 @lowers_any("view_as_complex", "_conj")
-def view(op: Op, base: View | Ref, *args: object, **kwargs: object) -> object:
+def view(op: Op, base: View | Ref, *args: Argument, **kwargs: Argument) -> Argument:
     if not op.node.all_input_nodes[0].meta["val"].is_complex() and isinstance(base, Ref):
         raise Decline
     return op.call("glue", op.target, base, *args, **kwargs)
 
 
 @lowers_any("view_as_real")
-def view_as_real(op: Op, source: Ref) -> object:
+def view_as_real(op: Op, source: Ref) -> Argument:
     buffer = op.draft.buffers[source.name]
     if op.draft.buffers[buffer.storage].source == "input":
         # A gradient or a saved tensor may arrive conjugated where it was not traced so.
@@ -32,7 +32,7 @@ def view_as_real(op: Op, source: Ref) -> object:
 
 
 @lowers_any("complex.default")
-def join(op: Op, real: View | Ref, imag: View | Ref) -> object:
+def join(op: Op, real: View | Ref, imag: View | Ref) -> Argument:
     if not (isinstance(real, View) and isinstance(imag, View)) or op.example.itemsize < 8:
         raise Decline
     part = op.part(op.target, torch.view_as_real(op.example))

@@ -15,7 +15,7 @@ from torch.fx import Node
 from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.ops import onednn
 from ..._compat.tensors.examples import example_size
-from ...ir.plan import Ref, View, Window, leaves, product
+from ...ir.plan import Argument, Ref, View, Window, leaves, product
 from ...ir.target import Packing, Targets
 from .. import depthwise, patches
 from ..contractions import contract
@@ -73,7 +73,7 @@ class _Traced(NamedTuple):
 
     @property
     def geometry(self) -> Geometry | None:
-        """None unless each pixel of the result looks at one window, of a fixed size."""
+        """The one window of fixed size that each pixel of the result looks at; otherwise None."""
         size = tuple(self.weight.shape[2:])
         if self.transposed or not all(isinstance(length, int) for length in size):
             return None
@@ -141,7 +141,7 @@ def _runs_channels_last(node: Node, traced: _Traced, layouts: Layouts) -> bool:
 
 
 @lowers("convolution.default")
-def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
+def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Argument) -> Argument:
     if any(onednn.PACKED in source.meta for source in op.node.all_input_nodes):
         return _call_packed(op, x, weight, bias)
     if op.node not in op.draft.layouts.flexible:
@@ -162,7 +162,7 @@ def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Any
 
 
 @lowers("convolution_backward.default")
-def convolution_backward(op: Op, grad: View, x: View, weight: View, *rest: Any) -> Any:
+def convolution_backward(op: Op, grad: View, x: View, weight: View, *rest: Any) -> Argument:
     if op.node not in op.draft.layouts.flexible:
         return op.call("library", op.target, grad, x, weight, *rest)
     *settings, wanted = rest
@@ -178,7 +178,7 @@ def convolution_backward(op: Op, grad: View, x: View, weight: View, *rest: Any) 
 def _own_gradients(
     op: Op, grad: View, x: View, weight: View, wanted: Sequence[bool]
 ) -> list[View | None]:
-    """Those of the input, the weight and the bias that are quicker without ATen's kernel."""
+    """Computes those of the three gradients that are quicker without ATen's kernel."""
     traced = _Traced.of(op.node)
     geometry = traced.geometry
     found: list[View | None] = [None] * 3
@@ -202,7 +202,10 @@ def _own_gradients(
 
 
 def _pays(op: Op, geometry: Geometry, result: View) -> bool:
-    """A copy of the result uses up what a matmul gains, except where oneDNN has to skip pixels."""
+    """Whether a matmul is the quicker form.
+
+    A copy of the result uses up what a matmul gains, except where oneDNN has to skip pixels.
+    """
     skips = geometry.stride != (1, 1) and not geometry.overlaps
     return skips or patches.is_filled_directly(op, result)
 
@@ -248,7 +251,7 @@ def _convolve(op: Op, x: View, weight: View, bias: View | None, *settings: Any) 
 
 
 def _expect(op: Op, result: View, order: Order) -> View:
-    """The launcher checks that it lies so, as it would have checked the traced strides."""
+    """Declares that a call's result lies in this order. The launcher checks it."""
     strides = strides_in(order, result.sizes)
     buffer = op.draft.buffers[result.buffer]._replace(strides=strides)
     op.draft.buffers[buffer.name] = buffer
@@ -256,7 +259,7 @@ def _expect(op: Op, result: View, order: Order) -> View:
 
 
 def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any) -> Any:
-    """ATen's kernel works channels-last, and gives its results so, if its input or weight is."""
+    """Calls the kernel in the chosen layout. ATen's is channels-last if its input or weight is."""
     traced = _Traced.of(op.node)
     deciding = [traced.x, traced.weight, *op.example] if op.has_several else [traced.result]
     turned = op.node in op.draft.layouts.channels_last or CHANNELS_LAST in map(order_of, deciding)
@@ -267,7 +270,7 @@ def _call(op: Op, example: Any, images: Sequence[View], weight: View, *rest: Any
     if would_mislead or (turned and is_for_cudnn(traced.x)):
         weight = laid(op, weight, order)
 
-    def placed(result: View | None, like: Any) -> View | None:
+    def placed(result: View | None, like: object) -> View | None:
         if result is None or result.rank != 4:
             return result
         if is_image(like):

@@ -1,15 +1,14 @@
 """Tensors made from numbers."""
 
-from typing import Any
-
 import torch
 
 from ..._core.index import maximum
 from ...ir.dtypes import compute_type
+from ...ir.kernel import Index
 from ...ir.math import apply, where
-from ...ir.plan import View
+from ...ir.plan import Argument, View
 from ...ir.value import Value
-from ..draft import Decline
+from ..draft import Decline, Scalar, TensorOrScalar
 from ..loop import Loop
 from ..numbers import require_fill, require_fit
 from ..op import Family, Op
@@ -17,7 +16,7 @@ from ..op import Family, Op
 lowers = Family()
 
 
-def _fresh(op: Op, options: dict[str, Any]) -> View:
+def _fresh(op: Op, options: dict[str, Argument]) -> View:
     if options.get("pin_memory"):
         raise Decline
     return op.output()
@@ -27,37 +26,37 @@ def _fresh(op: Op, options: dict[str, Any]) -> View:
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("prims::empty", "prims::empty_strided", "prims::empty_permuted"),
 )
-def empty(op: Op, *args: Any, **options: Any) -> View:
+def empty(op: Op, *args: Argument, **options: Argument) -> View:
     if torch.are_deterministic_algorithms_enabled():
         raise Decline  # ATen fills it then.
     return _fresh(op, options)
 
 
 @lowers("full", "full_like", "new_full", "scalar_tensor")
-def full(op: Op, *args: Any, **options: Any) -> View:
+def full(op: Op, *args: TensorOrScalar, **options: Argument) -> View:
     result = _fresh(op, options)
     require_fill(op, args[-1], result)
     return op.copy(result, args[-1])
 
 
 @lowers("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
-def zeros(op: Op, *args: Any, **options: Any) -> View:
+def zeros(op: Op, *args: Argument, **options: Argument) -> View:
     return op.copy(_fresh(op, options), 0)
 
 
 @lowers("ones", "ones_like", "new_ones")
-def ones(op: Op, *args: Any, **options: Any) -> View:
+def ones(op: Op, *args: Argument, **options: Argument) -> View:
     return op.copy(_fresh(op, options), 1)
 
 
 @lowers("arange")
-def arange(op: Op, *ends: Any, **options: Any) -> View:
+def arange(op: Op, *ends: Scalar, **options: Argument) -> View:
     start = ends[0] if len(ends) > 1 else 0
     return iota(op, None, start=start, step=ends[2] if len(ends) > 2 else 1, **options)
 
 
 @lowers("prims::iota")
-def iota(op: Op, length: Any, *, start: Any, step: Any, **options: Any) -> View:
+def iota(op: Op, length: Index | None, *, start: Scalar, step: Scalar, **options: Argument) -> View:
     result = _fresh(op, options)
     loop = op.loop()
     if isinstance(start, int) and isinstance(step, int):
@@ -68,16 +67,16 @@ def iota(op: Op, length: Any, *, start: Any, step: Any, **options: Any) -> View:
 
 
 @lowers("eye")
-def eye(op: Op, *sizes: Any, **options: Any) -> View:
+def eye(op: Op, *sizes: Argument, **options: Argument) -> View:
     _fresh(op, options)
     loop = op.loop()
     return loop.write(loop.value(loop.index[0]) == loop.index[1])
 
 
 def _evenly_spaced(
-    op: Op, start: Any, end: Any, steps: Any, wide: torch.dtype
+    op: Op, start: TensorOrScalar, end: TensorOrScalar, steps: Index, wide: torch.dtype
 ) -> tuple[Loop, Value]:
-    """Each half is measured from its own end, so that both ends are exact."""
+    """Computes evenly spaced values, each half from its own end, so that both ends are exact."""
     dtype = op.output().dtype
     if dtype is torch.bool:
         raise Decline
@@ -94,7 +93,9 @@ def _evenly_spaced(
 
 
 @lowers("linspace")
-def linspace(op: Op, start: Any, end: Any, steps: Any, **options: Any) -> View:
+def linspace(
+    op: Op, start: TensorOrScalar, end: TensorOrScalar, steps: Index, **options: Argument
+) -> View:
     dtype = _fresh(op, options).dtype
     wide = compute_type(dtype) if dtype.is_floating_point else torch.float64
     loop, value = _evenly_spaced(op, start, end, steps, wide)
@@ -102,7 +103,14 @@ def linspace(op: Op, start: Any, end: Any, steps: Any, **options: Any) -> View:
 
 
 @lowers("logspace")
-def logspace(op: Op, start: Any, end: Any, steps: Any, base: float = 10, **options: Any) -> View:
+def logspace(
+    op: Op,
+    start: TensorOrScalar,
+    end: TensorOrScalar,
+    steps: Index,
+    base: float = 10,
+    **options: Argument,
+) -> View:
     if not _fresh(op, options).dtype.is_floating_point:
         raise Decline  # The last bit of a power would decide an integer.
     loop, exponent = _evenly_spaced(op, start, end, steps, torch.float64)

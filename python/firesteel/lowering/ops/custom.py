@@ -1,12 +1,12 @@
 """Ops that run their own kernels but need care: those with effects, and those that write."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from ..._compat.ops.operators import is_operator, schema_of
-from ...ir.plan import View, leaves
+from ..._compat.ops.operators import OpOverload, is_operator, schema_of
+from ...ir.plan import Argument, View, leaves
 from ..draft import Decline
 from ..op import Family, Op
 from ..shapes import contiguous
@@ -14,15 +14,15 @@ from ..shapes import contiguous
 lowers = Family()
 
 
-def call_own_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Tensors have eager's strides, which is all that most ops ask. Some ask for contiguous."""
+def call_own_kernel(op: Op, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
+    """Calls an op's kernel on tensors with eager's strides, or contiguous ones if it asks."""
     if not is_operator(op.target) or torch.Tag.needs_contiguous_strides not in op.target.tags:
         return op.call("fallback", op.target, *args, **kwargs)
     parameters = schema_of(op.target).arguments
     written = {parameter.name for parameter in _written_parameters(op.target)}
     copied_back: list[tuple[View, View]] = []
 
-    def prepared(name: str, value: Any) -> Any:
+    def prepared(name: str, value: Argument) -> Argument:
         if isinstance(value, list | tuple):
             return [prepared(name, item) for item in value]
         if not isinstance(value, View):
@@ -43,35 +43,46 @@ def call_own_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return result
 
 
-def _call_inner(op: Op, target: Any, examples: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
-    """Wrappers spread an op's results out, and put None where it has none."""
+def _call_inner(
+    op: Op,
+    target: OpOverload,
+    examples: Sequence[object],
+    args: tuple[Argument, ...],
+    kwargs: dict[str, Argument],
+) -> tuple[Argument, ...]:
+    """Calls the op inside a wrapper, which spreads its results out and has None for no result."""
     count = len(schema_of(target).returns)
     inner = op.part(target, tuple(examples[:count]) if count > 1 else examples[0])
     result = call_own_kernel(inner, args, kwargs)
     inner.flush()
-    return tuple(result) if count > 1 else (result,)
+    return tuple(result) if count > 1 and isinstance(result, tuple) else (result,)
 
 
 @lowers("higher_order::with_effects")
-def with_effects(op: Op, token: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls keep their order, so the token has nothing to do but pass through."""
+def with_effects(
+    op: Op, token: Argument, target: object, *args: Argument, **kwargs: Argument
+) -> Argument:
+    """Calls an op that has effects. Calls keep their order, so the token just passes through."""
     if not is_operator(target):
         raise Decline
     return token, *_call_inner(op, target, op.example[1:], args, kwargs)
 
 
 @lowers("prims::_make_token")
-def make_token(op: Op) -> Any:
+def make_token(op: Op) -> Argument:
     return op.output()
 
 
 @lowers("prims::_sink_tokens")
-def sink_tokens(op: Op, tokens: Any) -> None:
-    """Ordered calls are kept whether or not anything uses their token."""
+def sink_tokens(op: Op, tokens: Argument) -> None:
+    """Does nothing: ordered calls are kept whether or not anything uses their token."""
 
 
-def _writable_copies(op: Op, tensors: Iterable[Any]) -> list[Any]:
-    """The scheduler drops a copy when nothing reads the old value again."""
+def _writable_copies(op: Op, tensors: Iterable[Argument]) -> list[View | None]:
+    """Copies what an op will write.
+
+    The scheduler drops a copy when nothing reads the old value again.
+    """
     copies = []
     for x in tensors:
         if x is not None and not isinstance(x, View):
@@ -80,14 +91,14 @@ def _writable_copies(op: Op, tensors: Iterable[Any]) -> list[Any]:
     return copies
 
 
-def _written_parameters(target: Any) -> list[torch.Argument]:
+def _written_parameters(target: object) -> list[torch.Argument]:
     if not is_operator(target):
         raise Decline
     return [p for p in schema_of(target).arguments if p.alias_info and p.alias_info.is_write]
 
 
 @lowers("higher_order::auto_functionalized")
-def functionalized(op: Op, target: Any, **kwargs: Any) -> Any:
+def functionalized(op: Op, target: OpOverload, **kwargs: Argument) -> Argument:
     """Returns the op's results, then the new value of each argument that it writes."""
     names = [parameter.name for parameter in _written_parameters(target)]
     for name in names:
@@ -98,26 +109,28 @@ def functionalized(op: Op, target: Any, **kwargs: Any) -> Any:
 
 
 @lowers("higher_order::auto_functionalized_v2")
-def functionalized_on_bases(op: Op, target: Any, *, _all_bases: list[Any], **kwargs: Any) -> Any:
-    """Each written argument is described as a view of a base. Returns the new bases last."""
+def functionalized_on_bases(
+    op: Op, target: OpOverload, *, _all_bases: list[Argument], **kwargs: Any
+) -> Argument:
+    """Calls an op that writes to views of bases, on copies. Returns the new bases last."""
     parameters = _written_parameters(target)
     bases = _writable_copies(op, _all_bases)
 
     def view(prefix: str) -> View | None:
         position = kwargs.pop(f"{prefix}_base_index")
         kwargs.pop(f"{prefix}_alias", None)
-        if position is None:
+        if position is None or (base := bases[position]) is None:
             return None
         if f"{prefix}_storage_offset" in kwargs:
             layout = [kwargs.pop(f"{prefix}_{key}") for key in ("size", "stride", "storage_offset")]
             start = op.draft.sizes.index(op.example[position - len(bases)].storage_offset())
-            return bases[position].restrided(layout[0], layout[1], layout[2] - start)
+            return base.restrided(layout[0], layout[1], layout[2] - start)
         if f"{prefix}_slice_dim" in kwargs:
             dim, start, end = (
                 kwargs.pop(f"{prefix}_slice_{key}") for key in ("dim", "start", "end")
             )
-            return bases[position].narrowed(dim, start, end - start)
-        return bases[position]
+            return base.narrowed(dim, start, end - start)
+        return base
 
     for parameter in parameters:
         name = parameter.name

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from ...ir.kernel import Failure
 from ...ir.math import apply, copysign, floor, rsqrt, sqrt, where
 from ...ir.plan import View
 from ...ir.value import Value
-from ..draft import Decline
+from ..draft import Decline, TensorOrScalar
 from ..numbers import is_number, read_factor
 from ..op import Family, Op
 from ..pointwise import as_lowering, pointwise
@@ -28,15 +27,18 @@ _Over = Callable[[Value, Value], Value]
 
 
 def _all_ones(a: Value) -> Value:
-    """What an NVIDIA GPU gives for `a / 0` and `a % 0`. It divides in 32 bits where they do."""
+    """Returns what an NVIDIA GPU gives for `a / 0` and `a % 0`.
+
+    It divides in 32 bits where they do.
+    """
     ones = ~a.like(0)
     return where(a >> 32 == 0, 2**32 - 1, ones) if a.dtype is torch.int64 else ones
 
 
 def _divide(
     op: Op,
-    a: Any,
-    b: Any,
+    a: TensorOrScalar,
+    b: TensorOrScalar,
     formula: Callable[[Value, Value], Value],
     is_remainder: bool = False,
     over_zero: Callable[[Value], Value] = _all_ones,
@@ -53,7 +55,7 @@ def _divide(
     return loop.write(result)
 
 
-def _uses_reciprocal(op: Op, divisor: Any) -> bool:
+def _uses_reciprocal(op: Op, divisor: TensorOrScalar) -> bool:
     """Whether eager multiplies instead, as its CUDA kernels do where they divide by a number."""
     return op.device.type == "cuda" and is_number(divisor)
 
@@ -64,12 +66,15 @@ def _reciprocal(x: Value) -> Value:
     return x.like(1 / known)
 
 
-def _over(op: Op, divisor: Any) -> _Over:
+def _over(op: Op, divisor: TensorOrScalar) -> _Over:
     return (lambda a, b: a * _reciprocal(b)) if _uses_reciprocal(op, divisor) else operator.truediv
 
 
 def _truncated(dtype: torch.dtype, over: _Over, a: Value, b: Value) -> Value:
-    """A quotient of floats is first rounded to `dtype`, which may make it whole."""
+    """Divides, rounding toward zero.
+
+    A float is first rounded to `dtype`, which may make it whole.
+    """
     return apply("trunc", over(a, b).rounded(dtype)) if a.dtype in FLOATS else apply("quot", a, b)
 
 
@@ -98,7 +103,7 @@ _true_division = as_lowering(operator.truediv, "product")
 
 
 @lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
-def divide(op: Op, a: Any, b: Any, rounding_mode: str | None = None) -> View:
+def divide(op: Op, a: TensorOrScalar, b: TensorOrScalar, rounding_mode: str | None = None) -> View:
     dtype = op.output().dtype
     if rounding_mode == "floor":
         return floor_divide(op, a, b)
@@ -114,18 +119,18 @@ def divide(op: Op, a: Any, b: Any, rounding_mode: str | None = None) -> View:
 
 
 @lowers("floor_divide")
-def floor_divide(op: Op, a: Any, b: Any) -> View:
+def floor_divide(op: Op, a: TensorOrScalar, b: TensorOrScalar) -> View:
     formula = functools.partial(_floored, _over(op, b))
     return _divide(op, a, b, formula, over_zero=lambda a: _all_ones(a) - (a < 0).to(a.dtype))
 
 
 @lowers("remainder")
-def remainder(op: Op, a: Any, b: Any) -> View:
+def remainder(op: Op, a: TensorOrScalar, b: TensorOrScalar) -> View:
     return _divide(op, a, b, _modulo, is_remainder=True)
 
 
 @lowers("fmod")
-def fmod(op: Op, a: Any, b: Any) -> View:
+def fmod(op: Op, a: TensorOrScalar, b: TensorOrScalar) -> View:
     return _divide(op, a, b, functools.partial(apply, "rem"), is_remainder=True)
 
 

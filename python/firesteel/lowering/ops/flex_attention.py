@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from ..._core.index import proves_le, symbols
 from ...ir.attention import GRADIENT, POSITIONS, RESULT, SCORE, Attention
 from ...ir.kernel import Kernel
-from ...ir.plan import Call, View, leaves
+from ...ir.plan import Argument, Call, View, leaves
 from ...ir.rename import rename_buffers
 from ..draft import Decline
 from ..formula import formula_of
@@ -44,9 +44,9 @@ def forward(
     score_mod: GraphModule,
     block_mask: Sequence[Any],
     scale: float,
-    kernel_options: Any,
-    score_captured: Sequence[Any] = (),
-    mask_captured: Sequence[Any] = (),
+    kernel_options: Argument,
+    score_captured: Sequence[Argument] = (),
+    mask_captured: Sequence[Argument] = (),
 ) -> tuple[View, ...]:
     blocks = _covered(op, query, key, value, block_mask, scale)
     score, mask = _score_and_mask(op, score_mod, blocks, score_captured, mask_captured, 7)
@@ -70,10 +70,10 @@ def backward(
     joint: GraphModule,
     block_mask: Sequence[Any],
     scale: float,
-    kernel_options: Any,
-    score_captured: Sequence[Any] = (),
-    mask_captured: Sequence[Any] = (),
-) -> tuple[Any, ...]:
+    kernel_options: Argument,
+    score_captured: Sequence[Argument] = (),
+    mask_captured: Sequence[Argument] = (),
+) -> tuple[Argument, ...]:
     blocks = _covered(op, query, key, value, block_mask, scale)
     captured_gradients = list(leaves(joint.graph.output_node().args))[1 + len(POSITIONS) :]
     if grad_out is None or not blocks.by_column or any(g is not None for g in captured_gradients):
@@ -99,7 +99,7 @@ def backward(
 
 
 def _covered(
-    op: Op, query: Any, key: Any, value: Any, block_mask: Sequence[Any], scale: Any
+    op: Op, query: View, key: View, value: View, block_mask: Sequence[Any], scale: float
 ) -> _Blocks:
     tensors, size = (query, key, value), (block_mask[-3], block_mask[-2])
     if not all(isinstance(x, View) and x.dtype is query.dtype for x in tensors) or op.node.kwargs:
@@ -111,7 +111,9 @@ def _covered(
         raise Decline
     if not all(proves_le(1, n) for x in tensors for n in x.sizes):
         raise Decline
-    if max(query.sizes[3], value.sizes[3]) > _WIDEST_HEAD or any(n % _SMALLEST_TILE for n in size):
+    if any(n % _SMALLEST_TILE for n in size) or not all(
+        proves_le(x.sizes[3], _WIDEST_HEAD) for x in (query, value)
+    ):
         raise Decline
     if key.sizes[:3] != value.sizes[:3] or key.sizes[0] not in (1, query.sizes[0]):
         raise Decline
@@ -126,7 +128,7 @@ def _covered(
     return _Blocks(by_row, by_column, size, block_mask[-1])
 
 
-def _examples(op: Op, position: int) -> list[Any]:
+def _examples(op: Op, position: int) -> list[object]:
     given = op.node.args[position] if position < len(op.node.args) else ()
     return list(map_arg(given, lambda node: node.meta["val"]))  # type: ignore[arg-type]
 
@@ -135,11 +137,11 @@ def _score_and_mask(
     op: Op,
     score_mod: GraphModule,
     blocks: _Blocks,
-    score_captured: Sequence[Any],
-    mask_captured: Sequence[Any],
+    score_captured: Sequence[Argument],
+    mask_captured: Sequence[Argument],
     position: int,
 ) -> tuple[Kernel, Kernel]:
-    """`position` is that of `score_captured` among the node's arguments."""
+    """Lowers the two formulas. `position` is that of `score_captured` in the node's arguments."""
     scalars = {SCORE: torch.float32, **_POSITIONS}
     for_score, for_mask = _examples(op, position), _examples(op, position + 1)
     return (

@@ -1,13 +1,13 @@
 """Conversions to and from float8. Kernels see its bytes, so no target needs to know the types."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..._compat.gpu.cuda import real_tensors
 from ...ir.math import where
-from ...ir.plan import Ref, View
+from ...ir.plan import Argument, Ref, View
 from ...ir.value import Value
 from ..draft import Decline, is_plain
 from ..op import Family, Op
@@ -29,7 +29,7 @@ _FORMATS = {torch.float8_e4m3fn: _Format(3, 7, 0x7E), torch.float8_e5m2: _Format
 
 
 @lowers("_to_copy", "prims::convert_element_type")
-def convert(op: Op, source: Any, *args: Any, **kwargs: Any) -> Any:
+def convert(op: Op, source: View | Ref, *args: Argument, **kwargs: Argument) -> Argument:
     given, result = op.node.all_input_nodes[0].meta["val"], op.example
     if given.device != result.device or kwargs.get("pin_memory"):
         raise Decline
@@ -68,7 +68,7 @@ def _encoded(x: Value, dtype: torch.dtype) -> Value:
 
 @functools.cache
 def _special_codes(dtype: torch.dtype) -> list[int]:
-    """Some versions of torch saturate where others give NaN, so this one is asked."""
+    """Asks torch for the codes of special values: some versions saturate where others give NaN."""
     with real_tensors():
         values = torch.tensor([1e30, torch.inf, torch.nan], dtype=torch.float32, device="cpu")
         return values.to(dtype).view(torch.uint8).tolist()

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 
 from ...ir.dtypes import FLOATS
 from ...ir.math import apply, copysign, isinf, isnan, maximum, minimum, where
-from ...ir.plan import View
+from ...ir.plan import Argument, View
 from ...ir.value import Value
 from ..draft import Decline
 from ..op import Family, Op
@@ -62,7 +61,7 @@ def nan_to_num(
 
 
 @lowers("nextafter")
-def nextafter(op: Op, x: View, toward: View) -> Any:
+def nextafter(op: Op, x: View, toward: View) -> Argument:
     if op.output().dtype not in FLOATS:
         raise Decline  # The next float32 would round back to the narrow float that it came from.
     return as_lowering(functools.partial(apply, "nextafter"))(op, x, toward)

@@ -1,11 +1,10 @@
 """`_foreach_*` ops: each member is lowered as the plain op, and then fuses like any other."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
-from ...ir.plan import View
+from ...ir.plan import Argument, View
 from ..op import Family, Lowering, Op
 
 _UNARY = (
@@ -36,7 +35,7 @@ def foreach_lowerings(plain: Mapping[str, Lowering]) -> Family:
 
 
 def _each(member: str, lowering: Lowering) -> Lowering:
-    def lower_members(op: Op, *args: Any, **kwargs: Any) -> list[Any]:
+    def lower_members(op: Op, *args: Argument, **kwargs: Argument) -> list[Argument]:
         packet, overload = member.split(".")
         target = getattr(getattr(torch.ops.aten, packet), overload)
         if packet in ("addcmul", "addcdiv") and isinstance(args[-1], View):
@@ -55,5 +54,5 @@ def _each(member: str, lowering: Lowering) -> Lowering:
 
 
 def _elements(factors: View, count: int) -> list[View]:
-    """A tensor that holds one number for each member."""
+    """Splits a tensor that holds one number for each member."""
     return [factors.restrided((), (), at * factors.strides[0]) for at in range(count)]

@@ -71,7 +71,10 @@ def entropy(x: Value) -> Value:
 
 @elementwise("erfinv")
 def erfinv(x: Value) -> Value:
-    """Winitzki's closed form has three digits, and each step of Halley's method triples them."""
+    """Inverts `erf`.
+
+    Winitzki's closed form has three digits, and each step of Halley's method triples them.
+    """
     size = abs(x)
     depth = -log1p(-size * size)
     middle = 2 / (math.pi * 0.147) - depth / 2

@@ -1,14 +1,13 @@
 """Reading at places that tensors of indices give."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ...ir.kernel import Failure, Index
 from ...ir.math import where
-from ...ir.plan import View
-from ..draft import Decline
+from ...ir.plan import Argument, View
+from ..draft import Decline, Scalar
 from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
 from ..op import Family, Op
 from ..shapes import at_least_1d, require_broadcast, require_ordered, unravel
@@ -17,7 +16,9 @@ lowers = Family()
 
 
 @lowers("embedding")
-def embedding(op: Op, weight: View, indices: View, *backward_options: Any, **more: Any) -> View:
+def embedding(
+    op: Op, weight: View, indices: View, *backward_options: Argument, **more: Argument
+) -> View:
     loop = op.loop()
     *at, column = loop.index
     row = coordinate(loop, indices, at, weight.sizes[0], OUT_OF_RANGE)
@@ -58,7 +59,7 @@ def index(op: Op, x: View, indices: Sequence[View | None]) -> View:
 
 
 @lowers("_unsafe_masked_index")
-def masked_index(op: Op, x: View, mask: View, indices: Sequence[View | None], fill: Any) -> View:
+def masked_index(op: Op, x: View, mask: View, indices: Sequence[View | None], fill: Scalar) -> View:
     subscript = Subscript(op, x, indices)
     require_broadcast(op, subscript.sizes, op.output().sizes)
     if len(subscript.sizes) != op.output().rank:
@@ -78,7 +79,7 @@ def take(op: Op, x: View, index: View) -> View:
 
 @lowers("masked_scatter")
 def masked_scatter(op: Op, x: View, mask: View, source: View) -> View:
-    """Each chosen element takes the next one of the source."""
+    """Gives each chosen element the next one of the source."""
     if source.dtype is not x.dtype or mask.dtype is not torch.bool:
         raise Decline
     result = op.output()

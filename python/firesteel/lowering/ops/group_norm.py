@@ -22,7 +22,7 @@ lowers = Family()
 
 
 def _grouped(x: View, groups: int, dim: int = 1) -> View:
-    """With its channels as two dims: the group, and the place in the group."""
+    """Views a tensor with its channels as two dims: the group, and the place in the group."""
     members, step = x.sizes[dim] // groups, x.strides[dim]
     return x.restrided(
         (*x.sizes[:dim], groups, members, *x.sizes[dim + 1 :]),
@@ -40,7 +40,7 @@ def _require_shapes(op: Op, x: View, shape: Sequence[Index], *parameters: View |
 
 
 def _of_channel(loop: Loop, tensor: View | None, like: Value, default: float) -> Value:
-    """In a loop over samples, groups and places."""
+    """Reads a channel's value, in a loop over samples, groups and places."""
     if tensor is None:
         return like.like(default)
     groups = loop.sizes[1]

@@ -62,7 +62,7 @@ def _as_masked_map(op: Op, placed: list[tuple[View, Index]], dim: int) -> View:
 
 
 def _with_shared_kernels(op: Op, pieces: list[View], dim: int) -> View:
-    """A sum of the pieces' dynamic sizes is passed as one number, not as each of its terms."""
+    """Copies each piece with a kernel that is told where to write, as one number."""
     result = op.output()
     strides = [
         _as_launch_argument(op, step, *bounds(step)) if _is_sum(step) else step

@@ -1,13 +1,12 @@
 """Vector norms and distances, and the ops that rescale by one."""
 
 import math
-from typing import Any
 
 from ..._core.index import proves_le
 from ...ir.math import apply, sqrt, where
-from ...ir.plan import View
+from ...ir.plan import Argument, View
 from ...ir.value import Value
-from ..draft import Decline
+from ..draft import Decline, Scalar
 from ..loop import Loop
 from ..op import Family, Op
 from ..shapes import broadcast_sizes, require_sizes, unsqueezed
@@ -16,7 +15,7 @@ from .reductions import Dims, rows_of
 lowers = Family()
 
 
-def _sum_of_powers(loop: Loop, value: Value, order: Any) -> Value:
+def _sum_of_powers(loop: Loop, value: Value, order: Scalar) -> Value:
     if not isinstance(order, int | float):
         raise Decline
     if order == 2:
@@ -24,7 +23,7 @@ def _sum_of_powers(loop: Loop, value: Value, order: Any) -> Value:
     return loop.sum(abs(value) if order == 1 else apply("pow", abs(value), order))
 
 
-def _length(loop: Loop, value: Value, order: Any) -> Value:
+def _length(loop: Loop, value: Value, order: Scalar) -> Value:
     if not isinstance(order, int | float) or not value.dtype.is_floating_point:
         raise Decline
     if (order < 0 or order == math.inf) and not proves_le(1, loop.row_length):
@@ -41,7 +40,7 @@ def _length(loop: Loop, value: Value, order: Any) -> Value:
 
 @lowers("linalg_vector_norm", "norm")
 def vector_norm(
-    op: Op, x: View, order: Any = 2, dims: Dims = None, keepdim: bool = False, **dtype: Any
+    op: Op, x: View, order: Scalar = 2, dims: Dims = None, keepdim: bool = False, **dtype: Argument
 ) -> View:
     loop = rows_of(op, x, dims)
     value = loop.read(x, op.output().dtype)
@@ -50,14 +49,14 @@ def vector_norm(
 
 @lowers("linalg__powsum")
 def sum_of_powers(
-    op: Op, x: View, order: Any = 2, dims: Dims = None, keepdim: bool = False, **dtype: Any
+    op: Op, x: View, order: Scalar = 2, dims: Dims = None, keepdim: bool = False, **dtype: Argument
 ) -> View:
     loop = rows_of(op, x, dims)
     return loop.write(_sum_of_powers(loop, loop.read(x, op.output().dtype), order))
 
 
 @lowers("dist")
-def distance(op: Op, a: View, b: View, order: Any = 2) -> View:
+def distance(op: Op, a: View, b: View, order: Scalar = 2) -> View:
     sizes, dtype = broadcast_sizes(op, a.sizes, b.sizes), op.output().dtype
     loop = op.loop(sizes, inner=range(len(sizes)))
     return loop.write(_length(loop, loop.read(a, dtype) - loop.read(b, dtype), order))
@@ -65,7 +64,10 @@ def distance(op: Op, a: View, b: View, order: Any = 2) -> View:
 
 @lowers("_cdist_forward")
 def pairwise_distances(op: Op, a: View, b: View, order: float, compute_mode: int | None) -> View:
-    """ATen takes Euclidean distances between many points from a matmul, which is quicker."""
+    """Computes the distances between all pairs of points.
+
+    ATen takes Euclidean distances between many points from a matmul, which is quicker.
+    """
     if order == 2 or a.dtype is not b.dtype:
         raise Decline
     require_sizes(op, a.sizes[-1:], b.sizes[-1:])
@@ -75,14 +77,14 @@ def pairwise_distances(op: Op, a: View, b: View, order: float, compute_mode: int
 
 
 def _slices(op: Op, x: View, dim: int) -> Loop:
-    """A row for each position along `dim`."""
+    """Starts a loop with a row for each position along `dim`."""
     if x.rank == 0:
         raise Decline
     return op.loop(x.sizes, inner=[other for other in range(x.rank) if other != dim % x.rank])
 
 
 @lowers("renorm")
-def renorm(op: Op, x: View, order: Any, dim: int, longest: Any) -> View:
+def renorm(op: Op, x: View, order: Scalar, dim: int, longest: Scalar) -> View:
     loop = _slices(op, x, dim)
     value = loop.read(x)
     length, limit = _length(loop, value, order), loop.read(longest, value.dtype)

@@ -1,9 +1,7 @@
 """Matmul and attention, which call tuned kernels."""
 
-from typing import Any
-
 from ..._compat.ops.operators import operator_name
-from ...ir.plan import Call, View
+from ...ir.plan import Argument, Call, View
 from ..contractions import multiply
 from ..op import Family, Op
 from .products import is_matrix_by_vector, matrix_by_vector
@@ -13,7 +11,7 @@ lowers_any = Family()
 
 
 @lowers("mm.default", "addmm.default", "bmm.default", "baddbmm.default")
-def matmul(op: Op, *operands: View, **factors: Any) -> View:
+def matmul(op: Op, *operands: View, **factors: Argument) -> View:
     if is_matrix_by_vector(op.node):
         return matrix_by_vector(op, *operands)
     result = op.output()
@@ -45,5 +43,5 @@ def matmul(op: Op, *operands: View, **factors: Any) -> View:
         for direction in ("", "_backward")
     ),
 )
-def library_call(op: Op, *args: Any, **kwargs: Any) -> Any:
+def library_call(op: Op, *args: Argument, **kwargs: Argument) -> Argument:
     return op.call("library", op.node.target, *args, **kwargs)

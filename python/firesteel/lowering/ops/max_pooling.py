@@ -11,7 +11,7 @@ from ...ir.dtypes import lowest
 from ...ir.kernel import Index
 from ...ir.math import isnan, minimum, where
 from ...ir.math import maximum as larger
-from ...ir.plan import View, product
+from ...ir.plan import Argument, View, product
 from ..draft import Decline
 from ..indexing import OUT_OF_BOUNDS, coordinate
 from ..op import Family, Lowering, Op
@@ -27,7 +27,10 @@ _MOST_GATHERED_WINDOWS = 9
 def _largest(
     window: SlidingWindow, x: View, starts: Sequence[Index], first_inside: Sequence[Index]
 ) -> tuple[View, View]:
-    """The first of equal elements wins, or the last NaN. Indices address the unpadded plane."""
+    """Finds each window's largest element.
+
+    The first of equal elements wins, or the last NaN. Indices address the unpadded plane.
+    """
     if x.dtype is torch.bool:
         raise Decline
     loop, taps = window.loop, window.taps(starts)
@@ -65,14 +68,16 @@ def max_pool(
     return _largest(window, x, starts, first_inside)
 
 
-def adaptive_max_pool(rank: int, op: Op, x: View, output_size: Any) -> tuple[View, View]:
+def adaptive_max_pool(
+    rank: int, op: Op, x: View, output_size: Sequence[Index]
+) -> tuple[View, View]:
     sizes = op.output(0).sizes
     window = SlidingWindow(op, sizes, list(map(adaptive, x.sizes[-rank:], sizes[-rank:])))
     return _largest(window, x, window.starts(), window.starts())
 
 
 def fractional_max_pool(
-    rank: int, op: Op, x: View, size: Sequence[int], output_size: Any, samples: View
+    rank: int, op: Op, x: View, size: Sequence[int], output_size: Sequence[Index], samples: View
 ) -> tuple[View, View]:
     if samples.rank != 3 or samples.dtype is not x.dtype or x.dtype.itemsize < 4:
         raise Decline  # ATen places the windows of narrow floats with narrow arithmetic.
@@ -134,7 +139,7 @@ def sent_back(rank: int, op: Op, grad: View, x: View, *rest: Any) -> View:
     return _to_plane(rank, op, grad, rest[-1], functools.partial(scattered, combine="add"))
 
 
-def max_unpool(rank: int, op: Op, x: View, indices: View, *geometry: Any) -> View:
+def max_unpool(rank: int, op: Op, x: View, indices: View, *geometry: Argument) -> View:
     return _to_plane(rank, op, x, indices, scattered)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from ..._core.index import maximum, minimum, proves_le
 from ...ir.kernel import Index
 from ...ir.math import where
 from ...ir.plan import View
+from ..draft import TensorOrScalar
 from ..loop import Loop, both
 from ..numbers import require_fit
 from ..op import Family, Op
@@ -28,7 +28,7 @@ def _widths(x: View, pad: Sequence[Index]) -> dict[int, tuple[Index, Index]]:
 
 
 @lowers("constant_pad_nd")
-def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
+def constant_pad(op: Op, x: View, pad: Sequence[Index], value: TensorOrScalar = 0) -> View:
     require_fit(op, value, x.dtype)
     only_appends = all(
         before == 0 and proves_le(0, after) for before, after in _widths(x, pad).values()
@@ -45,8 +45,8 @@ def constant_pad(op: Op, x: View, pad: Sequence[Index], value: Any = 0) -> View:
     return loop.write(element if is_zero else where(inside, element, fill))
 
 
-def _appended(op: Op, x: View, value: Any) -> View:
-    """A plain copy, which the kernel that makes `x` can take in, and a fill of what is left."""
+def _appended(op: Op, x: View, value: TensorOrScalar) -> View:
+    """Pads by a plain copy, which the kernel that makes `x` can take in, and a fill of the rest."""
     inside = op.output()
     for dim, size in enumerate(x.sizes):
         op.copy(inside.narrowed(dim, size, inside.sizes[dim] - size), value)

@@ -1,12 +1,10 @@
 """Products too small for a library call."""
 
-from typing import Any
-
 import torch
 from torch.fx import Node
 
 from ...ir.plan import View
-from ..draft import Decline
+from ..draft import Decline, Scalar
 from ..numbers import require_fit
 from ..op import Family, Op
 from ..shapes import require_broadcast
@@ -18,7 +16,7 @@ _LOOPED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @lowers("addr")
 def add_outer_product(
-    op: Op, x: View, column: View, row: View, *, beta: Any = 1, alpha: Any = 1
+    op: Op, x: View, column: View, row: View, *, beta: Scalar = 1, alpha: Scalar = 1
 ) -> View:
     dtype = op.output().dtype
     if dtype is torch.bool or not isinstance(beta, int | float):
@@ -56,7 +54,7 @@ def is_matrix_by_vector(node: Node) -> bool:
 
 
 def matrix_by_vector(op: Op, *operands: View) -> View:
-    """It uses each element of the matrix once, so a reduction is as quick, and that can fuse."""
+    """Lowers it as a reduction, which can fuse, and is as quick: each element is used once."""
     *bias, left, right = operands
     result = op.output()
     loop = op.loop((*result.sizes, left.sizes[-1]), inner=[-1])

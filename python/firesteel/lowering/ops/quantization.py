@@ -1,14 +1,12 @@
 """Affine quantization, per tensor and per channel. Each step rounds as the eager op's does."""
 
-from typing import Any
-
 import torch
 
 from ...ir.dtypes import compute_type
 from ...ir.math import apply, maximum, minimum
-from ...ir.plan import View
+from ...ir.plan import Argument, View
 from ...ir.value import Value
-from ..draft import Decline
+from ..draft import Decline, TensorOrScalar
 from ..loop import Loop
 from ..op import Family, Op
 from ..shapes import require_sizes
@@ -16,8 +14,8 @@ from ..shapes import require_sizes
 lowers = Family()
 
 
-def _number(loop: Loop, given: Any, dtype: torch.dtype) -> Value:
-    """A setting may come as a tensor of one element."""
+def _number(loop: Loop, given: TensorOrScalar, dtype: torch.dtype) -> Value:
+    """Reads a setting, which may come as a tensor of one element."""
     if isinstance(given, View):
         if given.numel != 1:
             raise Decline
@@ -25,7 +23,7 @@ def _number(loop: Loop, given: Any, dtype: torch.dtype) -> Value:
     return loop.read(given, dtype)
 
 
-def _check_range(x: View, low: Any, high: Any, dtype: torch.dtype) -> None:
+def _check_range(x: View, low: TensorOrScalar, high: TensorOrScalar, dtype: torch.dtype) -> None:
     if compute_type(x.dtype) is not torch.float32 or dtype.is_floating_point:
         raise Decline
     limits = torch.iinfo(dtype)
@@ -35,7 +33,13 @@ def _check_range(x: View, low: Any, high: Any, dtype: torch.dtype) -> None:
 
 @lowers("quantized_decomposed::quantize_per_tensor")
 def quantize(
-    op: Op, x: View, scale: Any, zero_point: Any, low: Any, high: Any, dtype: torch.dtype
+    op: Op,
+    x: View,
+    scale: TensorOrScalar,
+    zero_point: TensorOrScalar,
+    low: TensorOrScalar,
+    high: TensorOrScalar,
+    dtype: torch.dtype,
 ) -> View:
     _check_range(x, low, high, dtype)
     loop = op.loop()
@@ -46,7 +50,14 @@ def quantize(
 
 
 @lowers("quantized_decomposed::dequantize_per_tensor")
-def dequantize(op: Op, x: View, scale: Any, zero_point: Any, *unused: Any, **options: Any) -> View:
+def dequantize(
+    op: Op,
+    x: View,
+    scale: TensorOrScalar,
+    zero_point: TensorOrScalar,
+    *unused: Argument,
+    **options: Argument,
+) -> View:
     dtype = op.output().dtype
     if not dtype.is_floating_point:
         raise Decline
@@ -80,7 +91,13 @@ def quantize_per_channel(
 
 @lowers("quantized_decomposed::dequantize_per_channel")
 def dequantize_per_channel(
-    op: Op, x: View, scales: View, zeros: View | None, axis: int, *unused: Any, **options: Any
+    op: Op,
+    x: View,
+    scales: View,
+    zeros: View | None,
+    axis: int,
+    *unused: Argument,
+    **options: Argument,
 ) -> View:
     loop = _channel_loop(op, x, axis, scales, zeros)
     level, dtype = loop.read(x), x.dtype

@@ -10,7 +10,7 @@ from ..._core.index import maximum
 from ...ir.kernel import Index
 from ...ir.layout import row_major
 from ...ir.math import where
-from ...ir.plan import View
+from ...ir.plan import Argument, View
 from ..draft import Decline
 from ..op import Family, Op
 from ..shapes import ravel, unravel
@@ -20,7 +20,10 @@ lowers = Family()
 
 @lowers("repeat")
 def repeat(op: Op, x: View, repeats: Sequence[Index]) -> View:
-    """Each dim of the result is a pair of loops, so that no index needs a modulo."""
+    """Tiles a tensor.
+
+    Each dim of the result is a pair of loops, so that no index needs a modulo.
+    """
     result = op.output()
     added = result.rank - x.rank
     sizes: list[Index] = []
@@ -67,12 +70,12 @@ def triu(op: Op, x: View, diagonal: Index = 0) -> View:
 
 
 def _near(diagonal: Index) -> Index:
-    """Still outside any matrix if it was, but safe to add to."""
+    """Clamps an offset, so that it is safe to add to, and still outside any matrix if it was."""
     return max(-(2**61), min(diagonal, 2**61)) if isinstance(diagonal, int) else diagonal
 
 
 @lowers("view_copy.default", "_reshape_copy")
-def reshaped_copy(op: Op, x: View, shape: Any) -> View:
+def reshaped_copy(op: Op, x: View, shape: Sequence[Index]) -> View:
     result = op.output()
     op.copy(result.restrided(x.sizes, row_major(x.sizes)), x)
     return result
@@ -84,8 +87,8 @@ def reshaped_copy(op: Op, x: View, shape: Any) -> View:
     *("slice_copy", "select_copy", "narrow_copy", "_reshape_alias_copy"),
     *("split_copy", "split_with_sizes_copy", "unbind_copy"),
 )
-def view_copy(op: Op, x: View, *args: Any, **kwargs: Any) -> View | tuple[View, ...]:
-    """The view of the same name, taken of the example, says what to copy."""
+def view_copy(op: Op, x: View, *args: Argument, **kwargs: Argument) -> View | tuple[View, ...]:
+    """Copies what the view of the same name, taken of the example, covers."""
     if op.node.meta.get("unbacked_bindings"):
         raise Decline
     packet, overload = op.target.__name__.split(".")
@@ -106,7 +109,13 @@ def view_copy(op: Op, x: View, *args: Any, **kwargs: Any) -> View | tuple[View, 
 
 
 @lowers("as_strided_copy")
-def as_strided_copy(op: Op, x: View, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+def as_strided_copy(
+    op: Op,
+    x: View,
+    size: Sequence[Index],
+    stride: Sequence[Index],
+    storage_offset: Index | None = None,
+) -> Argument:
     if storage_offset is not None and op.draft.buffers[x.buffer].source != "temporary":
         # The offset counts from the start of a storage, and where `x` lies in its own can change.
         return op.call("glue", op.target, x, size, stride, storage_offset)

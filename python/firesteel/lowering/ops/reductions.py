@@ -1,17 +1,16 @@
 """Sums, extremes and moments over some dims."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ..._core.index import minimum, proves_le
 from ...ir.math import exp, isinf, isnan, log, maximum, sqrt, where
-from ...ir.plan import View, product
+from ...ir.plan import Argument, View, product
 from ...ir.value import Value
-from ..draft import Decline
+from ..draft import Decline, Scalar, TensorOrScalar
 from ..loop import Loop
-from ..op import Family, Op
+from ..op import Family, Lowering, Op
 from ..pointwise import compared_as
 from ..shapes import position_type, ravel
 
@@ -21,7 +20,7 @@ Dims = int | Sequence[int] | None
 
 
 def rows_of(op: Op, x: View, dims: Dims) -> Loop:
-    """A loop over `x` that reduces `dims`; none, or an empty list, means all."""
+    """Starts a loop over `x` that reduces `dims`; none, or an empty list, means all."""
     dims = [dims] if isinstance(dims, int) else dims
     return op.loop(x.sizes, inner=dims or range(x.rank))
 
@@ -31,7 +30,7 @@ def _numeric(value: Value) -> Value:
 
 
 @lowers("sum", "prims::sum")
-def total(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> View:
+def total(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Argument) -> View:
     loop = rows_of(op, x, dims)
     value = loop.read(x, op.output().dtype)
     return loop.write(loop.reduce("bit_or" if value.dtype is torch.bool else "add", value))
@@ -39,7 +38,7 @@ def total(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: An
 
 @lowers("nansum")
 def total_of_numbers(
-    op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Any
+    op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Argument
 ) -> View:
     loop = rows_of(op, x, dims)
     value = loop.read(x)
@@ -70,18 +69,18 @@ def logsumexp(op: Op, x: View, dims: Dims, keepdim: bool = False) -> View:
 
 
 @lowers("prod", "prims::prod")
-def prod(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> View:
+def prod(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Argument) -> View:
     loop = rows_of(op, x, dims)
     return loop.write(loop.reduce("mul", _numeric(loop.read(x, op.output().dtype))))
 
 
 @lowers("mean")
-def mean(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> View:
+def mean(op: Op, x: View, dims: Dims = None, keepdim: bool = False, **dtype: Argument) -> View:
     loop = rows_of(op, x, dims)
     return loop.write(loop.mean(loop.read(x, op.output().dtype)))
 
 
-def _truth(combine: str) -> Any:
+def _truth(combine: str) -> Lowering:
     def lowering(op: Op, x: View, dims: Dims = None, keepdim: bool = False) -> View:
         # Here an empty list reduces nothing.
         loop = op.loop(x.sizes) if dims == [] else rows_of(op, x, dims)
@@ -98,7 +97,14 @@ _MOST_CANDIDATES = 64
 
 
 @lowers("isin")
-def is_among(op: Op, x: Any, candidates: Any, *, invert: bool = False, **hints: Any) -> View:
+def is_among(
+    op: Op,
+    x: TensorOrScalar,
+    candidates: TensorOrScalar,
+    *,
+    invert: bool = False,
+    **hints: Argument,
+) -> View:
     if any(isinstance(given, View) and given.dtype is torch.bool for given in (x, candidates)):
         raise Decline
     shape = op.output().sizes
@@ -122,7 +128,7 @@ def _nonempty_rows(op: Op, x: View, dims: Dims) -> Loop:
 
 
 def _first_position(loop: Loop, value: Value, extreme: Value) -> Value:
-    """Where in the row the extreme first occurs. If it is NaN, so is the first NaN."""
+    """Finds where in the row the extreme first occurs. If it is NaN, so is the first NaN."""
     sizes = [loop.sizes[dim] for dim in loop.inner_dims]
     dtype = position_type(loop.row_length)
     position = loop.value(ravel([loop.index[dim] for dim in loop.inner_dims], sizes), dtype)
@@ -162,8 +168,11 @@ def both_extremes(op: Op, x: View, dim: Dims = None, keepdim: bool = False) -> t
     return loop.write(least, 0), loop.write(most, 1)
 
 
-def moments(loop: Loop, value: Value, correction: Any = 0) -> tuple[Value, Value]:
-    """The row's mean and variance. Two passes keep the digits that a large mean would take."""
+def moments(loop: Loop, value: Value, correction: Scalar = 0) -> tuple[Value, Value]:
+    """Computes the row's mean and variance.
+
+    Two passes keep the digits that a large mean would take.
+    """
     center = loop.mean(value)
     deviation = value - center
     freedom = value.like(loop.row_length)
@@ -174,7 +183,7 @@ def moments(loop: Loop, value: Value, correction: Any = 0) -> tuple[Value, Value
 
 @lowers("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
 def spread(
-    op: Op, x: View, dims: Dims = None, *, correction: Any = None, keepdim: bool = False
+    op: Op, x: View, dims: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
 ) -> View | tuple[View, View]:
     loop = rows_of(op, x, dims)
     center, variance = moments(loop, loop.read(x), 1 if correction is None else correction)

@@ -1,7 +1,5 @@
 """Running sums, products and extremes along a dim."""
 
-from typing import Any
-
 import torch
 
 from ...ir.math import isnan, where
@@ -15,7 +13,7 @@ lowers = Family()
 
 def _running(name: str, combine: str) -> None:
     @lowers(f"{name}.default")
-    def lowering(op: Op, x: View, dim: int, *, dtype: Any = None) -> View:
+    def lowering(op: Op, x: View, dim: int, *, dtype: torch.dtype | None = None) -> View:
         result = op.output()
         is_float = result.dtype.is_floating_point
         if result.dtype is torch.bool or (combine == "logaddexp" and not is_float):
@@ -36,7 +34,10 @@ _running("_logcumsumexp", "logaddexp")
 def _running_extreme(name: str, combine: str) -> None:
     @lowers(f"{name}.default")
     def lowering(op: Op, x: View, dim: int) -> tuple[View, View]:
-        """Among equals, and among NaNs, the last one wins."""
+        """Scans for the extreme and its position.
+
+        Among equals, and among NaNs, the last one wins.
+        """
         loop = op.loop(x.sizes, inner=[dim])
         value = loop.read(x, torch.uint8 if x.dtype is torch.bool else None)
         extreme = loop.scan(combine, value)

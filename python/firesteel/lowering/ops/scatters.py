@@ -1,14 +1,13 @@
 """Writing or accumulating at places that tensors of indices give."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ...ir.kernel import Failure, Index
 from ...ir.math import where
 from ...ir.plan import View
-from ..draft import Decline
+from ..draft import Decline, Scalar, TensorOrScalar
 from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
 from ..numbers import require_fit
 from ..op import Family, Op
@@ -31,7 +30,7 @@ _COMBINES = {
 }
 
 
-def _require_dtype(x: View, source: Any) -> None:
+def _require_dtype(x: View, source: TensorOrScalar) -> None:
     if isinstance(source, View) and source.dtype is not x.dtype:
         raise Decline
 
@@ -92,7 +91,7 @@ def scatter(
     x: View,
     dim: int,
     index: View,
-    source: Any,
+    source: TensorOrScalar,
     reduce: str | None = None,
     *,
     include_self: bool = True,
@@ -128,7 +127,13 @@ def scatter_add(op: Op, x: View, dim: int, index: View, source: View) -> View:
 
 
 def _along(
-    op: Op, x: View, dim: int, index: View, source: Any, failure: Failure, wraps: bool = False
+    op: Op,
+    x: View,
+    dim: int,
+    index: View,
+    source: TensorOrScalar,
+    failure: Failure,
+    wraps: bool = False,
 ) -> Sender:
     """Sends each slice of `source` along `dim` to the slice of `x` that `index` names."""
     x, index = at_least_1d(x), at_least_1d(index)
@@ -136,7 +141,7 @@ def _along(
     sizes = replaced(x.sizes, dim, index.sizes[0])
     if index.rank != 1:
         raise Decline
-    if not wraps:
+    if not wraps and isinstance(source, View):
         _require_dtype(x, source)
         require_sizes(op, at_least_1d(source).sizes, sizes, failure.error)
 
@@ -154,7 +159,7 @@ def index_copy(op: Op, x: View, dim: int, index: View, source: View) -> View:
 
 
 @lowers("index_fill")
-def index_fill(op: Op, x: View, dim: int, index: View, value: Any) -> View:
+def index_fill(op: Op, x: View, dim: int, index: View, value: TensorOrScalar) -> View:
     if isinstance(value, View) and value.rank:
         raise Decline
     require_fit(op, value, x.dtype)
@@ -162,7 +167,7 @@ def index_fill(op: Op, x: View, dim: int, index: View, value: Any) -> View:
 
 
 @lowers("index_add")
-def index_add(op: Op, x: View, dim: int, index: View, source: View, *, alpha: Any = 1) -> View:
+def index_add(op: Op, x: View, dim: int, index: View, source: View, *, alpha: Scalar = 1) -> View:
     require_fit(op, alpha, x.dtype)
     # Where it can, ATen hands the work to `scatter_add`, which has another error.
     as_scatter = x.rank > 1 and dim % x.rank in (0, x.rank - 1) and alpha == 1
@@ -226,7 +231,7 @@ def embedding_backward(
 
 @lowers("masked_scatter_backward")
 def masked_scatter_backward(op: Op, grad: View, mask: View, sizes: Sequence[Index]) -> View:
-    """The gradients of the chosen elements in order, then zeros."""
+    """Writes the gradients of the chosen elements in order, then zeros."""
     require_broadcast(op, mask.sizes, grad.sizes)
     room = op.output().numel
 

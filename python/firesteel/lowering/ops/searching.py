@@ -1,13 +1,11 @@
 """Finding where values belong in sorted rows."""
 
-from typing import Any
-
 import torch
 
 from ..._core.index import bounds
 from ...ir.math import where
 from ...ir.plan import View
-from ..draft import Decline
+from ..draft import Decline, TensorOrScalar
 from ..indexing import OUT_OF_BOUNDS, coordinate
 from ..op import Family, Op
 from ..pointwise import compared_as
@@ -20,14 +18,14 @@ lowers = Family()
 def searchsorted(
     op: Op,
     boundaries: View,
-    values: Any,
+    values: TensorOrScalar,
     *,
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
     sorter: View | None = None,
 ) -> View:
-    """A binary search, unrolled. It takes ATen's steps, so NaN and unsorted rows end alike."""
+    """Unrolls a binary search. It takes ATen's steps, so NaN and unsorted rows end alike."""
     if boundaries.rank == 0 or side not in (None, "left", "right") or (right and side == "left"):
         raise Decline
     length = boundaries.sizes[-1]
@@ -58,7 +56,7 @@ def searchsorted(
 
 
 @lowers("bucketize")
-def bucketize(op: Op, values: Any, boundaries: View, **options: bool) -> View:
+def bucketize(op: Op, values: TensorOrScalar, boundaries: View, **options: bool) -> View:
     if boundaries.rank != 1 or boundaries.dtype is torch.bool:
         raise Decline
     return searchsorted(op, boundaries, values, **options)  # type: ignore[arg-type]

@@ -32,7 +32,7 @@ def slice_scatter(
     end: Index | None = None,
     step: Index = 1,
 ) -> View:
-    """Without `x`, the rest is zero."""
+    """Writes a tensor into a slice of a copy of `x`. Without `x`, the rest is zero."""
     result = _result(op, x)
     size = result.sizes[dim]
     start = 0 if start is None else _clamped(start, size)
@@ -44,7 +44,9 @@ def slice_scatter(
 
 
 @lowers("slice_backward")
-def slice_backward(op: Op, grad: View, input_sizes: Any, *args: Any, **kwargs: Any) -> View:
+def slice_backward(
+    op: Op, grad: View, input_sizes: Sequence[Index], *args: Any, **kwargs: Any
+) -> View:
     return slice_scatter(op, None, grad, *args, **kwargs)
 
 
@@ -60,7 +62,9 @@ def select_scatter(op: Op, x: View | None, part: View, dim: int, index: Index) -
 
 
 @lowers("select_backward")
-def select_backward(op: Op, grad: View, input_sizes: Any, dim: int, index: Index) -> View:
+def select_backward(
+    op: Op, grad: View, input_sizes: Sequence[Index], dim: int, index: Index
+) -> View:
     return select_scatter(op, None, grad, dim, index)
 
 
@@ -83,7 +87,7 @@ def diagonal_scatter(
 
 
 @lowers("diagonal_backward")
-def diagonal_backward(op: Op, grad: View, input_sizes: Any, *args: int) -> View:
+def diagonal_backward(op: Op, grad: View, input_sizes: Sequence[Index], *args: int) -> View:
     return diagonal_scatter(op, None, grad, *args)
 
 
@@ -116,7 +120,9 @@ def as_strided_scatter(
 
 
 @lowers("unfold_backward")
-def unfold_backward(op: Op, grad: View, input_sizes: Any, dim: int, size: int, step: int) -> View:
+def unfold_backward(
+    op: Op, grad: View, input_sizes: Sequence[Index], dim: int, size: int, step: int
+) -> View:
     sizes = at_least_1d(op.output()).sizes
     dim %= len(sizes)
     grad = grad if op.output().rank else unsqueezed(grad, 0)
@@ -156,7 +162,10 @@ def _overwritten(op: Op, x: View | None, window: View, part: View) -> View:
 
 
 def _result(op: Op, x: View | None) -> View:
-    """These ops keep their input's layout and copy its whole storage. Kernels copy no gaps."""
+    """Allocates the result.
+
+    These ops keep their input's layout and copy its whole storage. Kernels copy no gaps.
+    """
     loses_storage = x is not None and not _fills_its_storage(op, x) and is_read_by_address(op.node)
     if loses_storage or _may_overlap(op.output()):
         raise Decline
@@ -164,7 +173,7 @@ def _result(op: Op, x: View | None) -> View:
 
 
 def _fills_its_storage(op: Op, x: View) -> bool:
-    """Of the op's first argument."""
+    """Whether the op's first argument covers all of its storage."""
     sizes = op.draft.sizes
     room = op.node.all_input_nodes[0].meta["val"].untyped_storage().nbytes()
     return (
@@ -183,7 +192,7 @@ def _may_overlap(tensor: View) -> bool:
 
 
 def _clamped(end: Index, size: Index) -> Index:
-    """One end of a slice, as a position from 0 to `size`."""
+    """Turns one end of a slice into a position from 0 to `size`."""
     if proves_le(_TO_THE_END, end):
         return size
     if proves_le(0, end):

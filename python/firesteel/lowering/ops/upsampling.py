@@ -36,7 +36,7 @@ class _Resize(NamedTuple):
     align_corners: bool
 
     def pitch(self, like: Value) -> Value:
-        """How far apart neighbours of the target lie in the source."""
+        """Says how far apart neighbours of the target lie in the source."""
         source, target = like.like(self.source), like.like(self.target)
         if self.align_corners:
             return where(target > 1, (source - 1) / (target - 1), 0)
@@ -48,7 +48,7 @@ class _Resize(NamedTuple):
         return pitch * at if self.align_corners else pitch * (at + 0.5) - 0.5
 
     def pitch_unless_equal(self, like: Value) -> Value:
-        """Between equal sizes a given scale counts for nothing."""
+        """Returns the pitch, but between equal sizes a given scale counts for nothing."""
         return where(like.like(self.source) == self.target, 1, self.pitch(like))
 
 
@@ -93,7 +93,7 @@ def _source(
     taps: Sequence[Index],
     dtype: torch.dtype,
 ) -> tuple[list[Index], Value]:
-    """The coordinates and the weight of one tap. The loop starts with the target's dims."""
+    """Returns the coordinates and the weight of one tap. The loop starts with the target's dims."""
     if not dtype.is_floating_point:
         raise Decline
     coordinates, weights = loop.index[:2], []

@@ -8,7 +8,7 @@ from torch.fx import Node
 from ..._compat.gpu.user_kernels import kernel_and_constants, launch_through_torch
 from ..._compat.ops.operators import is_operator
 from ...ir.layout import is_dense
-from ...ir.plan import Call, View
+from ...ir.plan import Argument, Call, View
 from ...runtime.user_kernel import UserKernel
 from ..draft import Decline
 from ..op import Family, Op
@@ -22,9 +22,9 @@ _NAME = "higher_order.triton_kernel"
 def user_kernel(
     op: Op,
     *,
-    kwargs: dict[str, Any],
+    kwargs: dict[str, Argument],
     tensors_to_clone: list[str],
-    tensor_bases: Any = None,
+    tensor_bases: Argument = None,
     **launch: Any,
 ) -> dict[str, View]:
     """Returns the new value of each argument that it writes."""
@@ -49,8 +49,8 @@ def user_kernel(
     return results
 
 
-def _writable(op: Op, tensor: Any, node: Node) -> View:
-    """The same window on a copy of the whole buffer: a pointer reaches the gaps too."""
+def _writable(op: Op, tensor: Argument, node: Node) -> View:
+    """Returns the same window on a copy of the whole buffer: a pointer reaches the gaps too."""
     if not isinstance(tensor, View):
         raise Decline
     whole = op.draft.buffers[tensor.buffer].view()
@@ -64,9 +64,9 @@ def _writable(op: Op, tensor: Any, node: Node) -> View:
     return window
 
 
-def _is_uninitialised(node: Any) -> bool:
+def _is_uninitialised(node: Node) -> bool:
     while is_operator(node.target) and node.target.is_view:
-        node = node.args[0]
+        node = node.all_input_nodes[0]
     if not is_operator(node.target) or node.target.namespace != "aten":
         return False
     return node.target.__name__.startswith(("empty", "new_empty"))

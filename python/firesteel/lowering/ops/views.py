@@ -1,11 +1,12 @@
 """Views. Every tensor lies in memory as it does in eager, so its metadata says all there is."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
+from ...ir.kernel import Index
 from ...ir.layout import is_dense
-from ...ir.plan import View, leaves
+from ...ir.plan import Argument, View, leaves
 from ..op import Family, Op
 from ..readers import feeds_only_kernels, is_read_by_address
 
@@ -20,7 +21,7 @@ lowers = Family()
     *("slice.Tensor", "select.int", "diagonal", "unfold", "unbind"),
     *("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"),
 )
-def view(op: Op, base: View, *args: Any, **kwargs: Any) -> Any:
+def view(op: Op, base: View, *args: Argument, **kwargs: Argument) -> Argument:
     sizes = op.draft.sizes
     start = op.node.all_input_nodes[0].meta["val"].storage_offset()
     numbers = [n for x in leaves(op.example) for n in (*x.shape, *x.stride())]
@@ -37,7 +38,13 @@ def view(op: Op, base: View, *args: Any, **kwargs: Any) -> Any:
 
 
 @lowers("as_strided", "prims::as_strided")
-def as_strided(op: Op, base: View, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+def as_strided(
+    op: Op,
+    base: View,
+    size: Sequence[Index],
+    stride: Sequence[Index],
+    storage_offset: Index | None = None,
+) -> Argument:
     if storage_offset is None or op.draft.buffers[base.buffer].source == "temporary":
         return view(op, base, size, stride, storage_offset)
     # The offset counts from the start of a storage, and where an input lies in its own can change.
@@ -45,8 +52,11 @@ def as_strided(op: Op, base: View, size: Any, stride: Any, storage_offset: Any =
 
 
 @lowers("view.dtype")
-def view_as_dtype(op: Op, base: View, dtype: torch.dtype) -> Any:
-    """Where only kernels see the result, a copy of the bits serves as well, and it fuses."""
+def view_as_dtype(op: Op, base: View, dtype: torch.dtype) -> Argument:
+    """Views a tensor as another type.
+
+    If only kernels see it, a copy of the bits serves, and fuses.
+    """
     fuses = (
         dtype.itemsize == base.dtype.itemsize
         and torch.bool not in (dtype, base.dtype)

@@ -29,7 +29,10 @@ class Accumulator:
     """One running value for each lane, in registers."""
 
     def __init__(self, w: Writer, instr: Instr, start: Val, results: int, is_long: bool) -> None:
-        """`results` is the number of lanes if each has its own row, and 1 if they share one."""
+        """Starts the running value.
+
+        `results` is the number of lanes if each has its own row, and 1 if they share one.
+        """
         self.w, self.instr, self.lanes, self.results = w, instr, start.lanes, results
         self.slot = w.alloca(start.type)
         w.store(self.slot, start)
@@ -69,7 +72,7 @@ class Accumulator:
         return self.w.convert("fptrunc", total, ELEMENTS[self.instr.dtype])
 
     def _scanned(self, x: Val) -> Val:
-        """Along the lanes, from a running value that is the same in all of them."""
+        """Scans along the lanes, from a running value that is the same in all of them."""
         w, lanes, before = self.w, self.lanes, self._current()
         for bit in range(lanes.bit_length() - 1):
             # The upper half of each group of lanes takes in the last of the lower half.

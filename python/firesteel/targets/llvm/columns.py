@@ -98,7 +98,7 @@ class ColumnWriter:
 
 
 def _waiting(instr: Instr) -> str:
-    """The type of a running value in its array."""
+    """Returns the type of a running value in its array."""
     if is_float_sum(instr):
         return "double"
     return "i8" if instr.dtype is torch.bool else ELEMENTS[instr.dtype]

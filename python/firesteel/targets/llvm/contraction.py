@@ -125,7 +125,7 @@ def _overwritten(plan: Plan, epilogue: Kernel, sums: View) -> str | None:
 
 
 def _layout(x: View) -> list[Index]:
-    """A dim of size 1 is broadcast."""
+    """Lists a view's offset and strides. A dim of size 1 is broadcast."""
     return [x.offset, *[0 if size == 1 else stride for size, stride in zip(x.sizes, x.strides)]]
 
 

@@ -98,7 +98,10 @@ def _is_less_its_maximum(body: Body, at: int) -> bool:
 
 
 def _as_int32(x: Value) -> Value | None:
-    """An int64 that is known to fit. Twice as many go in a vector, and more operations exist."""
+    """Narrows an int64 that is known to fit.
+
+    Twice as many go in a vector, and more operations exist.
+    """
     instr = x.body.instrs[x.position]
     if instr.op == "const" and fits_32_bits(instr.attr):
         return Value(x.body, const(instr.attr, torch.int32))

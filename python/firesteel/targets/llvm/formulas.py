@@ -37,7 +37,7 @@ class LineKernel(NamedTuple):
 
     @property
     def hints(self) -> dict[str, int]:
-        """With a line of one unit, a step is no longer than that, and leaves no tail."""
+        """Typical arguments. With a line of one unit, a step is no longer, and leaves no tail."""
         pitches = {f"pitch{at}": 1024 for at in range(len(self.streams))}
         return {"lines": 48, "units": 1 if self.unit > 1 else _LARGEST_UNIT, **pitches}
 
@@ -59,7 +59,7 @@ def epilogue_kernel(epilogue: Kernel, sums: View, place: str) -> LineKernel | No
 
 
 def _streams(kernel: Kernel, lines: View, op: str) -> tuple[Kernel, dict[Access, Stream]] | None:
-    """None unless each access stands still along a line, or moves with it element by element."""
+    """Finds a kernel's streams. None unless each stands still along a line or moves with it."""
     if any(instr.op in ("index", "scalar", "bind") for instr in kernel.body):
         return None
     if (by_element := over_elements(kernel, lines, op)) is None:

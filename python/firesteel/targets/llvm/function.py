@@ -75,7 +75,7 @@ def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:
 
 
 def _arrange(point: Point, strategy: Strategy) -> tuple[list[Level], Visit]:
-    """The outer loops, and what writes all that is inside them."""
+    """Returns the outer loops, and what writes all that is inside them."""
     w, kernel, vector = point.w, strategy.kernel, strategy.vector
     rows = split_rows(kernel)
     loops = [Level(var) for var in kernel.outer if var != vector]

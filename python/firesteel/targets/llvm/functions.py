@@ -49,7 +49,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _nearest(a: Value, b: Value | float, bias: int) -> tuple[Value, Value]:
-    """`a * b` rounded to a whole number; and an int32 whose low bits hold that plus `bias`."""
+    """Rounds `a * b`, and gives an int32 too whose low bits hold that plus `bias`."""
     shifted = fma(a, b, _ROUNDER + bias)
     return shifted - (_ROUNDER + bias), shifted.bits_as(torch.int32)
 
@@ -65,7 +65,7 @@ def _power_of_two(field: Value) -> Value:
 
 
 def _scaled(x: Value, field: Value) -> Value:
-    """`x * 2 ** (field - _LOW_BIAS)`, by two factors since one cannot span the range."""
+    """Computes `x * 2 ** (field - _LOW_BIAS)`, by two factors since one cannot span the range."""
     low = minimum(field, 0x4B400000 + _LOW_BIAS)  # The bits of `_ROUNDER`, and the bias.
     return x * _power_of_two(field - low + (254 - _LOW_BIAS)) * _power_of_two(low)
 
@@ -77,7 +77,7 @@ def exp(x: Value) -> Value:
 
 
 def exp_of_nonpositive(x: Value) -> Value:
-    """The same values as `exp` in fewer steps, for what softmax asks."""
+    """Computes the same values as `exp` in fewer steps, for what softmax asks."""
     x = maximum(x, -104.6)
     n, field = _nearest(x, _LOG2E, _LOW_BIAS)
     lowered = [coefficient * 2.0 ** (127 - _LOW_BIAS) for coefficient in (1, *_EXP)]
@@ -113,7 +113,7 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """As `1 - 2 ** log2(erfc(x))`, which is accurate near 0 and saturates at exactly 1."""
+    """Computes `1 - 2 ** log2(erfc(x))`, which is accurate near 0 and saturates at exactly 1."""
     size = minimum(abs(x), 4.0)
     slope = _polynomial(size, _ERF)
     n, field = _nearest(size, slope, 127)
@@ -122,13 +122,13 @@ def erf(x: Value) -> Value:
 
 
 def _with_sign_of(size: Value, x: Value) -> Value:
-    """`copysign`, for a `size` whose sign bit is clear."""
+    """Computes `copysign`, for a `size` whose sign bit is clear."""
     sign = x.bits_as(torch.int32) & -(1 << 31)
     return (size.bits_as(torch.int32) | sign).bits_as(torch.float32)
 
 
 def _log_parts(x: Value) -> tuple[Value, Value]:
-    """`e` and `log(m)` with `x == m * 2 ** e`, for a finite positive `x`."""
+    """Computes `e` and `log(m)` with `x == m * 2 ** e`, for a finite positive `x`."""
     denormal = x < 2.0**-126
     bits = where(denormal, x * 2.0**23, x).bits_as(torch.int32)
     above = bits - 0x3F3504F3  # The bits of sqrt(1/2).
@@ -161,7 +161,10 @@ def log1p(x: Value) -> Value:
 
 
 def _circular(name: str, quarter_turns: int, x: Value) -> Value:
-    """The sine of `x` and some quarter turns. A sine and a cosine share all but the last steps."""
+    """Computes the sine of `x` and some quarter turns.
+
+    A sine and a cosine share all but the last steps.
+    """
     n, count = _nearest(x, 2 / math.pi, 0)
     r = _less_multiple(x, n, _HALF_PI)
     square = r * r

@@ -48,7 +48,7 @@ class Indices:
         )
 
     def step(self, index: Index) -> Index | None:
-        """The difference between neighbouring lanes, if that is the same for all."""
+        """Returns the difference between neighbouring lanes, if that is the same for all."""
         if self.lanes.var is None or self.lanes.width == 1:
             return 0
         if any(self.named[v.name].lanes > 1 for v in variables(index)):
@@ -56,11 +56,11 @@ class Indices:
         return stride(index, self.lanes.var)
 
     def first(self, index: Index) -> Val:
-        """Its value in the first lane."""
+        """Returns its value in the first lane."""
         return self._value(index, "i64", spread=False)
 
     def each(self, index: Index, element: str) -> Val:
-        """Its value in every lane: a scalar if they agree."""
+        """Returns its value in every lane: a scalar if they agree."""
         if not self.varies(index):
             return self.w.convert("trunc", self.first(index), element)
         if element == "i64" and fits_32_bits(index):

@@ -22,7 +22,7 @@ class Kept(NamedTuple):
 
 
 def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:
-    """For row mode. A column's sweeps are few, or too long to keep."""
+    """Chooses what waits for later sweeps of a row. A column's are few, or too long to keep."""
     kernel, body = strategy.kernel, strategy.kernel.body
     kept: dict[int, Kept] = {}
     if strategy.vector not in kernel.inner:
@@ -65,7 +65,7 @@ def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:
 
 
 def _cost_again(kernel: Kernel, root: int, varying: dict[int, int], kept: dict[int, Kept]) -> int:
-    """Counted only as far as it matters."""
+    """Counts what it costs to compute a value again, only as far as that matters."""
     seen, pending, cost = {root}, [root], 0
     while pending and cost < _WORTH_KEEPING:
         at = pending.pop()

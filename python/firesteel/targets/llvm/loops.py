@@ -34,7 +34,7 @@ def steps_of(loops: Sequence[Level]) -> Index:
 
 
 def nest(point: Point, loops: Sequence[Level], visit: Visit) -> None:
-    """Every point of the loops, whose extents are known not to be zero."""
+    """Visits every point of the loops, whose extents are known not to be zero."""
     if loops:
         run(point, loops[0], None, lambda inside: nest(inside, loops[1:], visit))
     else:
@@ -57,7 +57,7 @@ def run(point: Point, loop: Level, span: Span | None, visit: Visit) -> None:
 
 
 def values_in(tile: Point, loop: Level) -> tuple[Val, Val]:
-    """The range of the var's values that a tile covers."""
+    """Returns the range of the var's values that a tile covers."""
     w = tile.w
     start, stop = (w.binary("mul", end, loop.width) for end in tile.spans[loop.var])
     return start, w.intrinsic("smin", stop, tile.indices.first(loop.var.extent))
@@ -106,7 +106,7 @@ def _wastes_little(extent: Index, width: int) -> bool:
 
 
 def shared_loops(loops: Sequence[Level]) -> int:
-    """How many of the leading loops are divided among threads."""
+    """Says how many of the leading loops are divided among threads."""
     tasks = 1
     for count, loop in enumerate(loops):
         if tasks >= _ENOUGH_TASKS:
@@ -116,14 +116,17 @@ def shared_loops(loops: Sequence[Level]) -> int:
 
 
 def share(point: Point, loops: Sequence[Level], part: Val, parts: Val, visit: Visit) -> None:
-    """One of `parts` consecutive shares of the loops' points."""
+    """Visits one of `parts` consecutive shares of the loops' points."""
     w, first, shared = point.w, point.indices.first, shared_loops(loops)
     tasks = first(steps_of(loops[:shared]))
     begin = w.binary("udiv", w.binary("mul", tasks, part), parts)
     end = w.binary("udiv", w.binary("mul", tasks, w.binary("add", part, 1)), parts)
 
     def descend(outside: Point, level: int, passed: Val) -> None:
-        """`passed` counts the steps of this loop that the loops outside have gone by."""
+        """Writes one loop of the share.
+
+        `passed` counts the steps of this loop that the loops outside have gone by.
+        """
         if level == shared:
             nest(outside, loops[level:], visit)
             return

@@ -20,7 +20,7 @@ _SMALL = 1 << 12  # With so few multiplications, the cost of the call is all tha
 
 
 class Matrices(NamedTuple):
-    """Each view has a batch, rows and columns. The elements of a row of the result are adjacent."""
+    """The operands, each with a batch, rows and columns. The result's rows have no gaps."""
 
     kind: int
     result: View
@@ -31,7 +31,7 @@ class Matrices(NamedTuple):
 
 
 def as_matrices(plan: Plan, step: Contraction) -> Matrices | None:
-    """None where the kernel cannot do the work, or the library is quicker."""
+    """Views the operands as matrices. None where the library has to run it, or is quicker."""
     if step.window:
         return _of_convolution(plan, step, step.window)
     result, left, right, *bias = map(_as_batch, (step.result, *step.operands))

@@ -68,7 +68,7 @@ class LaneAccess:
         self._is_masked_by_lane = mask is not None and mask.lanes > 1
 
     def load(self, changes: bool = False) -> Val:
-        """`changes` says that the kernel has written here, so the load cannot move."""
+        """Loads the lanes. `changes` says that the kernel has written here, so it cannot move."""
         if changes:
             self.base = self.w.pinned(self.base)
         value = self._load(changes)
@@ -200,7 +200,7 @@ class LaneAccess:
             self._store_each(value)
 
     def _opaque(self, mask: Val) -> Val:
-        """LLVM's x86 back end can drop a mask that it finds to be constant only as it goes."""
+        """Hides a mask's value. LLVM's x86 back end can drop one that it finds constant late."""
         w, var = self.w, self.indices.lanes.var
         if mask.is_constant or var is None or not self.indices.named[var.name].is_constant:
             return mask
@@ -214,7 +214,7 @@ class LaneAccess:
         return pointer if self.gate is None else self.w.select(self.gate, pointer, elsewhere())
 
     def _lane_mask(self) -> Val | None:
-        """All that switches lanes off; None if nothing but the gate and the count does."""
+        """Joins all that switches lanes off. None if nothing but the gate and the count does."""
         mask = self.mask
         if mask is None:
             return None
@@ -223,7 +223,7 @@ class LaneAccess:
         return mask
 
     def _pointers(self, elsewhere: Callable[[], Val]) -> list[Val]:
-        """One for each lane that may be live."""
+        """Computes a pointer for each lane that may be live."""
         w, indices, mask = self.w, self.indices, self._lane_mask()
         if self.step is not None and mask is None:
             first, step = self._first(), self.step

@@ -28,7 +28,7 @@ def widened(x: Value, cpu: Cpu) -> Value:
 
 
 def bfloat16_bits(x: Value, is_nan_plain: bool) -> Value:
-    """An int32 whose high half is `x` rounded: to the nearest, and a tie to even."""
+    """Returns an int32 whose high half is `x` rounded: to the nearest, and a tie to even."""
     rounded = _rounded_up(x.bits_as(torch.int32), 16)
     return rounded if is_nan_plain else where(isnan(x), 0x7FC00000, rounded)
 
@@ -60,5 +60,5 @@ def float16(x: Value, cpu: Cpu) -> Value:
 
 
 def _rounded_up(bits: Value, dropped: int) -> Value:
-    """So that dropping the low bits rounds."""
+    """Adds to the bits, so that dropping the low ones rounds."""
     return bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)

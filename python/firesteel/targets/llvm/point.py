@@ -31,7 +31,7 @@ class KernelScope:
         self._allocated: list[Val] = []
 
     def array(self, length: Val, dtype: torch.dtype) -> Val:
-        """Memory for one call. Ask for it at the outermost level, after all other early returns."""
+        """Allocates memory for one call. Ask at the outermost level, after other early returns."""
         w = self.w
         if length.is_constant and int(length.ref) * dtype.itemsize <= _LARGEST_ON_STACK:
             return w.alloca(f"[{length.ref} x {in_memory(dtype)}]")
@@ -54,7 +54,7 @@ class KernelScope:
             self.w.line(f"  {self.w.declare('free', 'void', ['ptr'])}({memory})")
 
     def needed(self, roots: Iterable[int], known: Container[int]) -> list[int]:
-        """The roots and what they need, in order. It does not look behind what is known."""
+        """Returns the roots and what they need, in order. It does not look behind what is known."""
         found = set(roots)
         pending = [at for at in found if at not in known]
         while pending:
@@ -81,7 +81,7 @@ class Point:
         self.spans: dict[Expr, tuple[Val, Val]] = {}  # At a tile, the steps that it covers.
 
     def at(self, var: Expr, value: Val, lanes: Lanes | None = None) -> "Point":
-        """A point inside this one, in the loop of `var`."""
+        """Returns a point inside this one, in the loop of `var`."""
         named = {**self.named, var.name: value}
         return Point(self.frame, named, dict(self.values), lanes or self.lanes)
 

@@ -153,13 +153,13 @@ _UNSIGNED: dict[str, Spelling] = {
 
 
 def operation(w: Writer, op: str, dtype: torch.dtype, *operands: Val) -> Val:
-    """`dtype` is that of the operands."""
+    """Writes a row of `OPS`. `dtype` is that of the operands."""
     table = _FLOAT if dtype.is_floating_point else _SIGNED if dtype.is_signed else _UNSIGNED
     return table[op](w, *operands)
 
 
 def cast(w: Writer, x: Val, source: torch.dtype, target: torch.dtype) -> Val:
-    """Of the narrow floats, only float16 gets here, and only where the CPU converts it."""
+    """Writes a conversion. The only narrow float here is float16, where the CPU converts it."""
     element = ELEMENTS[target]
     if source is target:
         return x

@@ -22,7 +22,7 @@ SMALL = 4096  # A kernel of this many points is over before more code could pay 
 
 
 class Transposition(NamedTuple):
-    """Loads that are contiguous along another loop than the vector's."""
+    """The loads that are contiguous along another loop than the vector's."""
 
     across: Expr
     loads: tuple[int, ...]
@@ -33,7 +33,7 @@ def cost_of(instr: Instr) -> int:
 
 
 def fitted(width: int, extent: Index) -> int:
-    """No wider than the loop needs."""
+    """Narrows a width to what the loop needs."""
     return min(width, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else width
 
 
@@ -55,7 +55,7 @@ def _regroups(body: Sequence[Instr], scan: Instr) -> bool:
 
 
 class Strategy:
-    """Hints steer its choices, and every choice is right for all sizes."""
+    """How a kernel is laid out. Hints steer its choices, each of which is right for all sizes."""
 
     def __init__(self, kernel: Kernel, hints: Mapping[str, int], cpu: Cpu) -> None:
         self.kernel, self.cpu = kernel, cpu
@@ -80,7 +80,10 @@ class Strategy:
         self.transposition = None if self.vector is None else self._transposition(self.vector)
 
     def width(self, positions: Sequence[int]) -> int:
-        """Several vectors to a step hide latency, until registers and compile time run short."""
+        """Picks the lanes of a step.
+
+        More hide latency, until registers and compile time run short.
+        """
         vector, lanes = self.vector, self.cpu.lanes
         assert vector is not None
         varying = [at for at in positions if vector in self.loops[at]]
@@ -125,7 +128,7 @@ class Strategy:
         return is_wide and self.extents[kernel.inner[0]] >= 32 and swept > _CACHED_BYTES
 
     def repeats_columns(self) -> Expr | None:
-        """In a map kernel, a loop around the vector's that costly values do not change with."""
+        """Finds a loop around the vector's that a map kernel's costly values do not change with."""
         others = [loop for loop in self.kernel.outer if loop != self.vector]
         if self.kernel.inner or not others or self.extents[others[-1]] < 4:
             return None
@@ -150,7 +153,7 @@ class Strategy:
         return None if any(vector in self.loops[at] for at in binds) else stride(index, vector)
 
     def _total(self, vector: Expr) -> float:
-        """The instructions that the whole kernel runs if `vector` is the vector's var."""
+        """Counts the instructions that the whole kernel runs if `vector` is the vector's var."""
         kernel, extent = self.kernel, self.extents[vector]
         along_rows = vector in kernel.inner
         one_by_one = along_rows and is_serial(kernel.body, range(len(kernel.body)))
@@ -182,7 +185,7 @@ class Strategy:
         return (6 if self._scans and vector in self.kernel.outer else 3) * lanes
 
     def _size(self, at: int, vector: Expr, masks_lanes: bool) -> int:
-        """Roughly, its machine instructions for each vector."""
+        """Estimates an instruction's machine instructions for each vector."""
         instr = self.kernel.body[at]
         if instr.op not in ACCESSES:
             return 8 * cost_of(instr) if cost_of(instr) > 8 else min(1, cost_of(instr))

@@ -43,7 +43,7 @@ def unless_empty(point: Point, loops: Sequence[Expr]) -> Iterator[None]:
 def advance(
     point: Point, sweep: Sweep, accumulators: dict[int, Accumulator], also: Sequence[int] = ()
 ) -> None:
-    """One point of a sweep. `also` names more values to compute."""
+    """Writes one point of a sweep. `also` names more values to compute."""
     body = point.frame.body
 
     def add(at: int, point: Point) -> Val:
@@ -81,7 +81,7 @@ class RowWriter:
         self.prefetcher = max(later, key=self._new_work, default=None)
 
     def write(self, row: Point) -> None:
-        """All that happens at one outer point, or at one vector of them."""
+        """Writes all that happens at one outer point, or at one vector of them."""
         for number, sweep in enumerate(self.rows.sweeps):
             self._write_sweep(row, number, sweep)
         finish_row(row, self.rows)
@@ -136,7 +136,7 @@ class RowWriter:
         return self._place(at, point).load(changes=True)
 
     def _prefetch_next_row(self, point: Point) -> None:
-        """Only the first sweep waits for memory, so the longest of the others fetches for it."""
+        """Fetches the next row. Only the first sweep waits for memory, so a later one does this."""
         kernel, (vector, width, live, _) = self.kernel, point.lanes
         if vector is None or live is not None:
             return

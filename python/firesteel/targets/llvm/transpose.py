@@ -113,7 +113,7 @@ class TransposeWriter:
         group: int,
         groups: int,
     ) -> None:
-        """In blocks of `group` rows and `group * groups` columns."""
+        """Transposes a tile, in blocks of `group` rows and `group * groups` columns."""
         w, first, element = self.w, tile.indices.first, in_memory(load.dtype)
         down, along, wide = self.down, self.along.var, group * groups
         step = stride(load.attr.index, along)
@@ -140,7 +140,7 @@ class TransposeWriter:
 
 
 def _transposed(w: Writer, vectors: list[Val]) -> list[Val]:
-    """Each square of `len(vectors)` lanes, by interleaving the first vectors with the last."""
+    """Transposes each square of `len(vectors)` lanes, interleaving first vectors with last."""
     group, lanes = len(vectors), vectors[0].lanes
     half = group // 2
     low = [at // group * group + at % group // 2 + at % 2 * lanes for at in range(lanes)]

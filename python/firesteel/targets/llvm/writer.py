@@ -108,7 +108,7 @@ class Writer:
         self._scopes[-1].lines.append(text)
 
     def pure(self, text: str, element: str, lanes: int, depth: int) -> Val:
-        """An instruction that may run earlier; `depth` is the deepest of its operands'."""
+        """Writes an instruction that may run earlier; `depth` is the deepest of its operands'."""
         scope = self._scopes[depth]
         value = scope.known.get(text)
         if value is None:
@@ -118,13 +118,13 @@ class Writer:
         return value
 
     def here(self, text: str, element: str, lanes: int = 1) -> Val:
-        """An instruction that stays where it is written."""
+        """Writes an instruction that stays where it is written."""
         self._count += 1
         self.line(f"  %t{self._count} = {text}")
         return Val(f"%t{self._count}", element, lanes, self.depth)
 
     def pinned(self, value: Val) -> Val:
-        """The same value, but what uses it stays inside the present scope."""
+        """Returns the same value, but what uses it stays inside the present scope."""
         return value._replace(depth=self.depth)
 
     # Instructions. A scalar beside a vector is broadcast.
@@ -173,7 +173,7 @@ class Writer:
         return f"call {result} @{name}"
 
     def call(self, name: str, *args: Val) -> Val:
-        """A pure function whose result has the type of its first argument."""
+        """Calls a pure function whose result has the type of its first argument."""
         first = args[0]
         start = self.declare(name, first.type, [arg.type for arg in args])
         depth = max([arg.depth for arg in args])
@@ -198,7 +198,7 @@ class Writer:
         return self.pure(f"extractelement {x}, {at}", x.element, 1, max(x.depth, at.depth))
 
     def regrouped(self, x: Val, element: str) -> Val:
-        """The same bits, in lanes of another size."""
+        """Returns the same bits, in lanes of another size."""
         lanes = x.lanes * SIZES[x.element] // SIZES[element]
         return self.pure(f"bitcast {x} to {type_of(element, lanes)}", element, lanes, x.depth)
 
@@ -210,7 +210,7 @@ class Writer:
         return self.shuffle(x, None, range(start, start + lanes))
 
     def padded(self, x: Val, lanes: int, fill: Number = 0) -> Val:
-        """`x` in the first lanes of a longer vector."""
+        """Puts `x` in the first lanes of a longer vector."""
         if x.lanes == lanes:
             return x
         if x.lanes == 1:
@@ -220,7 +220,7 @@ class Writer:
         return self.shuffle(x, rest, [min(lane, x.lanes) for lane in range(lanes)])
 
     def joined(self, parts: list[Val]) -> Val:
-        """One vector from scalars, or from a power of two of equal vectors."""
+        """Builds one vector from scalars, or from a power of two of equal vectors."""
         if len(parts) > 1 and parts[0].lanes == 1:
             whole = Val("poison", parts[0].element, len(parts))
             for lane, x in enumerate(parts):
@@ -312,7 +312,7 @@ class Writer:
         self.line(f"  br label %{name}.end\n{name}.end:")
 
     def unless(self, condition: Val, usual: Val, instead: Callable[[], Val]) -> Val:
-        """`usual`, but in the rare case of `condition` what `instead` writes."""
+        """Gives `usual`, but in the rare case of `condition` what `instead` writes."""
         slot = self.alloca(usual.type)
         self.store(slot, usual)
         with self.when(condition, rarely=True):

@@ -49,7 +49,7 @@ def compile_attention(attention: Attention) -> Generated:
 
 
 def _tile_choices(attention: Attention) -> list[_Tiles]:
-    """From the likely fastest to the smallest."""
+    """Lists the tiles, from the likely fastest to the smallest."""
     query, key, value = attention.tensors[:3]
     widest = maximum(query.sizes[3], value.sizes[3])
     assert isinstance(widest, int)
@@ -79,7 +79,10 @@ def _tile_choices(attention: Attention) -> list[_Tiles]:
 
 
 class _Writer:
-    """In the text, a tile of scores has the `kept` axis first and the `walked` axis second."""
+    """Writes one attention kernel.
+
+    In the text, a tile of scores has the `kept` axis first and the `walked` axis second.
+    """
 
     def __init__(self, attention: Attention, tiles: _Tiles) -> None:
         self.attention, self.tiles = attention, tiles
@@ -177,12 +180,12 @@ class _Writer:
         self.code.line(f"q = {self.load('query', 'kept')}")
 
     def lists(self) -> list[bool]:
-        """For each list of blocks, whether its blocks need the mask."""
+        """Names each list of blocks, and says whether its blocks need the mask."""
         return [True, False] if "full_counts" in self.tensors else [True]
 
     @contextlib.contextmanager
     def walk(self, masked: bool) -> Iterator[None]:
-        """One flat loop over the tiles of all listed blocks, which Triton can pipeline."""
+        """Writes one flat loop over the tiles of all listed blocks, which Triton can pipeline."""
         kind, step = "some" if masked else "full", self.tiles.walked
         counts, blocks = f"{kind}_counts", f"{kind}_blocks"
         per_block = self.size((minimum(self.walked_block, self.walked_length) + step - 1) // step)
@@ -246,7 +249,10 @@ class _Writer:
         return text if text.isalnum() else f"({text})"
 
     def pointer(self, name: str, coordinates: Sequence[str]) -> str:
-        """A dimension of size 1 is broadcast, except along a tile, whose shape it must keep."""
+        """Spells a tensor's pointers.
+
+        A dimension of size 1 is broadcast, except along a tile, whose shape it must keep.
+        """
         tensor = self.tensors[name]
         terms = [
             f"({at}) * {self.size(stride)}"
@@ -261,7 +267,7 @@ class _Writer:
         return max(power_of_two_over(size), 16)
 
     def access(self, name: str, axis: str) -> tuple[str, str]:
-        """The pointers to a tile of a tensor, and their mask."""
+        """Returns the pointers to a tile of a tensor, and their mask."""
         _, _, length, width = self.tensors[name].sizes
         prefix = "shared_" if name.removeprefix("grad_") in ("key", "value") else ""
         lanes = f"tl.arange(0, {self.width(name)})[None, :]" + ".to(tl.int64)" * self.code.wide

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -18,7 +17,10 @@ _MARGIN = 0.98
 
 
 def suits(request: KernelRequest, deterministic: bool) -> bool:
-    """Made-up data could fail a check, and says nothing of a gather's speed."""
+    """Whether a kernel can be timed.
+
+    Made-up data could fail a check, and says nothing of a gather's speed.
+    """
     kernel = request.kernel
     if kernel.device.type != "cuda" or 0 in request.hints.values():
         return False
@@ -28,7 +30,7 @@ def suits(request: KernelRequest, deterministic: bool) -> bool:
 
 
 def fastest(request: KernelRequest, rivals: Sequence[CudaKernel]) -> CudaKernel:
-    """The first rival is the heuristic's."""
+    """Times the rivals and picks one. The first is the heuristic's."""
     device = request.kernel.device
     try:
         with real_tensors():
@@ -40,7 +42,7 @@ def fastest(request: KernelRequest, rivals: Sequence[CudaKernel]) -> CudaKernel:
     return rivals[times.index(min(times))]
 
 
-def made_up_arguments(request: KernelRequest) -> list[Any]:
+def made_up_arguments(request: KernelRequest) -> list[torch.Tensor | float]:
     """Ones, as far as the indices reach in both directions."""
     buffers, sizes, scalars = signature(request.kernel)
     known = {size: request.hints[size.name] for size in sizes}
@@ -57,7 +59,7 @@ def made_up_arguments(request: KernelRequest) -> list[Any]:
     return [*tensors, *known.values(), *[1.0] * len(scalars)]
 
 
-def time_launch(launch: Callable[..., None], args: Sequence[Any], device: torch.device) -> float:
+def time_launch(launch: Callable[..., None], args: Sequence[object], device: torch.device) -> float:
     with torch.cuda.device(device):
         # Filling this empties the cache, and keeps the GPU busy while the launch is queued.
         cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size

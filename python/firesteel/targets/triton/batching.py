@@ -53,7 +53,7 @@ def batch_equal_kernels(plan: Plan, compiled: KernelTable, serves: Serves) -> Pl
 
 
 def _batches(plan: Plan, kernels: list[Kernel]) -> Iterator[list[Kernel]]:
-    """In an order that keeps each after all that it depends on."""
+    """Yields the batches, in an order that keeps each after all that it depends on."""
     written: dict[str, int] = defaultdict(int)
     read: dict[str, int] = defaultdict(int)
     families: dict[tuple[int, Hashable], list[Kernel]] = defaultdict(list)

@@ -22,7 +22,10 @@ class BlockShape(NamedTuple):
 
 
 def choose_block(tiling: Tiling, gpu: Gpu, any_row: bool = False) -> BlockShape:
-    """`any_row` asks for a block that is right however long a symbolic row turns out to be."""
+    """Picks a kernel's block.
+
+    `any_row` asks for a block that is right however long a symbolic row turns out to be.
+    """
     kernel = tiling.kernel
     if not kernel.loops:
         return BlockShape((), 1)
@@ -37,7 +40,7 @@ def choose_block(tiling: Tiling, gpu: Gpu, any_row: bool = False) -> BlockShape:
 
 
 def neighbours(tiling: Tiling, block: BlockShape) -> list[BlockShape]:
-    """Other blocks worth timing. They are right wherever `block` is."""
+    """Lists other blocks worth timing. They are right wherever `block` is."""
     found = [block._replace(warps=warps) for warps in (block.warps // 2, block.warps * 2)]
     for at in range(len(block.sizes)):
         if at == len(tiling.kernel.outer) and (block.persistent or tiling.ordered):
@@ -68,7 +71,7 @@ def _clamp(size: int, low: int, high: int) -> int:
 
 
 def _limit(tiling: Tiling, at: int) -> int:
-    """The largest useful size along an axis. A symbolic one may well outgrow its hint."""
+    """Returns the largest useful size along an axis. A symbolic one may well outgrow its hint."""
     size = _round_up(tiling.sizes[at])
     return size if isinstance(tiling.kernel.loops[at].extent, int) else max(size, 4 * _WARP)
 
@@ -78,7 +81,7 @@ def _warps(elements: int, per_thread: int, most: int = _MOST_WARPS) -> int:
 
 
 def _strip(tiling: Tiling, gpu: Gpu) -> BlockShape:
-    """Large enough to keep two vectors a thread in flight, if that still fills the GPU."""
+    """Picks a block that keeps two vectors a thread in flight, if that still fills the GPU."""
     smallest = _WARP * tiling.vector
     if not isinstance(tiling.kernel.outer[0].extent, int):
         smallest *= 4
@@ -90,7 +93,10 @@ def _strip(tiling: Tiling, gpu: Gpu) -> BlockShape:
 
 
 def _tile(tiling: Tiling) -> BlockShape:
-    """Each side spans a cache line; what a short side cannot use goes to the other."""
+    """Picks a block whose sides span a cache line.
+
+    What a short side cannot use goes to the other.
+    """
     side = max(8 * tiling.vector, 32)
     x = min(side, _limit(tiling, 1))
     y = min(side * side // x, _limit(tiling, 0))

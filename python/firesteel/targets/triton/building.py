@@ -15,7 +15,7 @@ from triton.language.extra.cuda import libdevice
 
 
 def compile_all(jobs: Iterable[tuple[TritonSource, int]]) -> dict[tuple[TritonSource, int], Binary]:
-    """On threads: most of the work is outside the GIL, and a process is slow to start."""
+    """Compiles on threads: most of the work is outside the GIL, and a process is slow to start."""
     distinct = list(dict.fromkeys(jobs))
     if not distinct:
         return {}

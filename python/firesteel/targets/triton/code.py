@@ -75,7 +75,7 @@ class SourceLines:
         return self.indices[atom].text
 
     def mask(self, shape: Shape, condition: Term | None = None) -> str | None:
-        """True in the lanes of a shape that are points of the kernel and meet the condition."""
+        """Spells what is true in the lanes that are points of the kernel and meet the condition."""
         parts = [mask.text for at, mask in self.masks.items() if shape and shape[at] > 1]
         return " & ".join(parts + ([condition.text] if condition else [])) or None
 

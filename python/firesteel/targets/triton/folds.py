@@ -15,7 +15,7 @@ _STATE_OPS = {SHIFTED_EXP_SUM: "maximum", SQUARED_DEVIATIONS: "add"}
 
 
 class Fold:
-    """In a loop over the row: `begin` before it, `step` inside it, and `end` after it."""
+    """A reduction or a scan: `begin` before the loop over a row, `step` inside, `end` after."""
 
     def __init__(self, code: SourceLines, instr: Instr, name: str, block: Shape) -> None:
         self.code, self.instr, self.name, self.block = code, instr, name, block
@@ -31,7 +31,7 @@ class Fold:
         return spell_number(number, self.dtype, shape)
 
     def padded(self, operand: Term) -> str:
-        """The operand over the whole block, with the identity past the end of the row."""
+        """Returns the operand over the whole block, with the identity past the end of the row."""
         text = spell_cast(operand.spread(self.block).text, self.instr.dtype, self.dtype)
         if mask := self.code.masks.get(len(self.block) - 1):
             text = f"tl.where({mask.text}, {text}, {self.identity()})"
@@ -53,7 +53,7 @@ class Fold:
         return self.code.let(spell_cast(text, self.dtype, self.instr.dtype), shape, self.name)
 
     def whole(self, operand: Term) -> Term:
-        """Without a loop, when the block holds the row."""
+        """Folds without a loop, when the block holds the row."""
         if self.instr.op == "scan":
             return self.result(self.scanned(self.padded(operand)), self.block)
         return self.result(self.reduced(self.padded(operand)), self.per_row)
@@ -62,13 +62,13 @@ class Fold:
         self.code.line(f"{self.state} = {self.identity(self.block)}")
 
     def step(self, operand: Term, *masks: Term) -> Term | None:
-        """A scan's value at this step."""
+        """Returns a scan's value at this step."""
         combined = spell_op(self.op, self.dtype, [self.state, self.padded(operand)])
         self.code.line(f"{self.state} = {combined}")
         return None
 
     def end(self, length: Index) -> Term | None:
-        """A reduction's value."""
+        """Returns a reduction's value."""
         return self.result(self.reduced(self.state), self.per_row)
 
 
@@ -89,7 +89,7 @@ class Scan(Fold):
 
 
 class ShiftedExpSum(Fold):
-    """Each lane keeps its maximum, and its sum relative to that: one `exp` an element."""
+    """A softmax's sum. Each lane keeps it relative to its own maximum: one `exp` an element."""
 
     def begin(self) -> None:
         super().begin()
@@ -115,7 +115,7 @@ class ShiftedExpSum(Fold):
 
 
 class SquaredDeviations(Fold):
-    """Welford's update in each lane, and Chan's merge of the lanes.
+    """A variance's sum: Welford's update in each lane, and Chan's merge of the lanes.
 
     A lane measures from its first element, since a running mean that is large would be too coarse.
     """

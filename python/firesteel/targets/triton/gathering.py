@@ -16,7 +16,7 @@ _MOST_BYTES = 32 << 20
 
 
 def gather_small_kernels(plan: Plan) -> tuple[list[Step], set[int]]:
-    """The steps in their new order, and the `id` of each that is now beside its like."""
+    """Returns the steps in their new order, and the `id` of each that is now beside its like."""
     storage = plan.storage
     writers = Counter(storage(name) for step in plan.steps for name in writes(step))
     last_write = {storage(name): at for at, step in enumerate(plan.steps) for name in writes(step)}

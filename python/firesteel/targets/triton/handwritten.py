@@ -37,7 +37,7 @@ class Written(NamedTuple):
 
 
 def build(parameters: Parameters, rivals: Iterable[Written]) -> list[Generated]:
-    """Those of the rivals that fit in the GPU's shared memory."""
+    """Compiles the rivals, and returns those that fit in the GPU's shared memory."""
     gpu, where = device.describe(parameters.device), parameters.device
     names = tuple(parameters.tensors), tuple(parameters.sizes)
     pairs = [_variants(parameters, written) for written in rivals]
@@ -59,7 +59,7 @@ def build(parameters: Parameters, rivals: Iterable[Written]) -> list[Generated]:
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """The keyword for `tl.dot`, which would otherwise use TF32 whatever torch allows."""
+    """Returns the keyword for `tl.dot`, which would otherwise use TF32 whatever torch allows."""
     if dtype is not torch.float32:
         return ""
     return f', input_precision="{"tf32" if matmul_may_use_tf32() else "ieee"}"'

@@ -19,7 +19,10 @@ NARROW_LIMIT = 2**31 - 2**20
 
 
 def spell_index(index: Index, named: Callable[[Expr], str]) -> str:
-    """`named` gives the variable that holds a var, a symbol, or a division, `min` or `max`."""
+    """Spells an index.
+
+    `named` gives the variable that holds a var, a symbol, or a division, `min` or `max`.
+    """
     if isinstance(index, int):
         return str(index)
     if index.kind == "add":
@@ -30,7 +33,7 @@ def spell_index(index: Index, named: Callable[[Expr], str]) -> str:
 
 
 def spell_atom(atom: Expr, named: Callable[[Expr], str], integer: str) -> str:
-    """The definition of a division, a `min` or a `max`. `integer` is the type of indices."""
+    """Spells a division, a `min` or a `max`. `integer` is the type of indices."""
     a, b = [_operand(arg, named) for arg in atom.args]
     if atom.kind in ("min", "max"):
         return f"tl.{atom.kind}imum({a}, {b})"
@@ -59,7 +62,7 @@ def _never_negative(index: Index) -> bool:
 
 
 def narrow_conditions(kernel: Kernel, given: Iterable[Expr]) -> tuple[Index, ...] | None:
-    """32 bits hold every index while these are within the limit. None if that cannot be told."""
+    """Lists what must be within the limit for 32 bits to hold every index. None if unknown."""
     found: set[Index] = set()
     try:
         for index in [*given, *kernel.loops, *kernel.indices()]:
@@ -80,7 +83,10 @@ def narrow_conditions(kernel: Kernel, given: Iterable[Expr]) -> tuple[Index, ...
 
 
 def _magnitude(index: Index, found: set[Index]) -> Index:
-    """A bound on the absolute value, in symbols alone. `found` gains it and those of its parts."""
+    """Returns a bound on the absolute value, in symbols alone.
+
+    `found` gains it and those of its parts.
+    """
     bound: Index
     if isinstance(index, int):
         bound = abs(index)

@@ -75,7 +75,7 @@ def _is_fixed(plan: Plan, tensor: View) -> bool:
 
 
 def _reach(tensor: View) -> int:
-    """How many elements lie from the start of its buffer to its own end."""
+    """Says how many elements lie from the start of its buffer to its own end."""
     return (bounds(tensor.address([size - 1 for size in tensor.sizes]))[1] or 0) + 1
 
 

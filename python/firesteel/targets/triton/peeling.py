@@ -23,7 +23,7 @@ class Peeling(NamedTuple):
 def peeling_of(
     tiling: Tiling, kernel: Kernel, block: BlockShape, sweep: list[int]
 ) -> Peeling | None:
-    """For the instructions of one sweep along a row."""
+    """Finds how to peel one sweep along a row, given its instructions."""
     (row,), step, vector = kernel.inner, block.sizes[-1], tiling.vector
     instrs = [kernel.body[at] for at in sweep]
     if not isinstance(row.extent, int) or row.extent % vector == 0 or row.extent < 4 * step:
@@ -44,7 +44,7 @@ def _is_ragged(start: Index, kernel: Kernel, vector: int) -> bool:
 
 
 def whole_programs(tiling: Tiling, block: BlockShape) -> int | None:
-    """Of a long strip that ends within a vector: how many programs need no mask."""
+    """Counts the programs that need no mask, in a long strip that ends within a vector."""
     kernel = tiling.kernel
     if (
         len(kernel.loops) != 1

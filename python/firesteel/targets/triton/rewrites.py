@@ -14,7 +14,7 @@ SHIFTED_EXP_SUM = "shifted_exp_sum"
 
 
 def with_half_open_ranges(kernel: Kernel) -> Kernel:
-    """Triton vectorises under the masks `0 <= i` and `i < 64`, but not `-1 < i` or `i <= 63`."""
+    """Rewrites `-1 < i` and `i <= 63` as `0 <= i` and `i < 64`, under which Triton vectorises."""
     body = Body()
 
     def emit(instr: Instr) -> int:
@@ -36,7 +36,7 @@ def with_half_open_ranges(kernel: Kernel) -> Kernel:
 
 
 def with_online_softmax(kernel: Kernel) -> Kernel:
-    """The sum of `exp(x - max(x))` is gathered in the sweep that finds the maximum."""
+    """Gathers the sum of `exp(x - max(x))` in the sweep that finds the maximum."""
     body = list(kernel.body)
     for position, instr in enumerate(body):
         if instr.op != "reduce" or instr.attr != "add" or body[instr.args[0]].op != "exp":
@@ -50,7 +50,7 @@ def with_online_softmax(kernel: Kernel) -> Kernel:
 
 
 def with_quick_sigmoids(kernel: Kernel) -> Kernel:
-    """`a / (1 + exp(b))` takes a third of the instructions where it ends up rounded to 16 bits."""
+    """Computes `a / (1 + exp(b))` in a third of the instructions, where it ends up in 16 bits."""
     source, body = kernel.body, Body()
     coarse = _seen_only_in_16_bits(kernel)
     positions = iter(range(len(source)))
@@ -75,7 +75,7 @@ def with_quick_sigmoids(kernel: Kernel) -> Kernel:
 
 
 def _seen_only_in_16_bits(kernel: Kernel) -> set[int]:
-    """The float32 values that reach nothing but a narrow float, and that through arithmetic."""
+    """Finds the float32 values that reach only a narrow float, and that through arithmetic."""
     shown: set[int] = set()
     for at, instr in reversed(list(enumerate(kernel.body))):
         hides = instr.op == "cast" and instr.dtype in NARROW_FLOATS

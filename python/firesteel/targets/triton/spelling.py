@@ -107,7 +107,7 @@ _HELPERS = {
 
 
 def pointer_type(dtype: torch.dtype) -> str:
-    """Bools are bytes in memory."""
+    """Spells the type of a pointer. Bools are bytes in memory."""
     name = TYPES[torch.uint8 if dtype is torch.bool else dtype].removeprefix("tl.")
     for long, short in (("uint", "u"), ("int", "i"), ("bfloat", "bf"), ("float", "fp")):
         name = name.replace(long, short)
@@ -115,13 +115,13 @@ def pointer_type(dtype: torch.dtype) -> str:
 
 
 def spell_op(op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
-    """`dtype` is that of the operands, which are names."""
+    """Spells a row of `OPS`. `dtype` is that of the operands, which are names."""
     table = {torch.float32: _SINGLE, torch.float64: _DOUBLE}.get(dtype, _WHOLE)
     return table[op].format(*operands, top=8 * dtype.itemsize - 1)
 
 
 def spell_quickly(op: str, dtype: torch.dtype, operand: str) -> str:
-    """`exp` or `reciprocal`, where the last bits of a float32 cannot show."""
+    """Spells `exp` or `reciprocal`, where the last bits of a float32 cannot show."""
     if dtype is torch.float32:
         return spell_op(f"quick_{op}", dtype, [f"({operand})"])
     return spell_op("exp", dtype, [operand]) if op == "exp" else f"1 / ({operand})"
@@ -159,13 +159,13 @@ def assert_message(failure: Failure) -> str:
 
 
 def combiner(op: str, dtype: torch.dtype) -> tuple[str, str]:
-    """The name and the definition of the function that a reduction or a scan combines with."""
+    """Names and defines the function that a reduction or a scan combines with."""
     name = f"_{op}_{TYPES[dtype].removeprefix('tl.')}"
     return name, f"@triton.jit\ndef {name}(a, b):\n    return {spell_op(op, dtype, 'ab')}\n"
 
 
 def helpers_for(text: str) -> list[str]:
-    """The definitions that a piece of code needs."""
+    """Returns the definitions that a piece of code needs."""
     needed: list[str] = []
     for head, body in reversed(_HELPERS.items()):
         if re.search(rf"\b{head.partition('(')[0]}\(", text):

@@ -78,7 +78,7 @@ def _needs_no_rows(kernel: Kernel) -> bool:
 
 
 def _runs(kernel: Kernel, extents: Mapping[Expr, int]) -> Counter[Run]:
-    """The runs of the large tensors, and how many bytes lie in each."""
+    """Returns the runs of the large tensors, and how many bytes lie in each."""
     found: Counter[Run] = Counter()
     for instr in kernel.accesses():
         strides = {loop: stride(instr.attr.index, loop) for loop in kernel.loops}
@@ -99,7 +99,10 @@ def _runs(kernel: Kernel, extents: Mapping[Expr, int]) -> Counter[Run]:
 
 
 def _follows_row(run: Run, inner: Run, extents: Mapping[Expr, int]) -> bool:
-    """A row of a few short runs, such as a pooling window, is better left to one thread."""
+    """Whether threads run along a row.
+
+    A row of a few short runs, such as a pooling window, is better left to one thread.
+    """
     shared = [loop for loop in run if loop in inner]
     if not shared or run[-1] != inner[-1]:
         return False
@@ -111,7 +114,7 @@ def _ending_in(loops: Run, run: Run, without: Run = ()) -> Run:
 
 
 def _join(name: str, loops: Sequence[Expr], mapping: dict[Expr, Index]) -> Expr:
-    """One axis for several loops, which `mapping` comes to express through it."""
+    """Makes one axis for several loops, which `mapping` comes to express through it."""
     axis = var(name, product([loop.extent for loop in loops]))
     rest: Index = axis
     for loop in loops[:0:-1]:

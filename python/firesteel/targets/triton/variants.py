@@ -59,7 +59,7 @@ def choices_for(request: KernelRequest, tiling: Tiling, gpu: Gpu, tune: bool) ->
 
 
 def _useful_multiples(kernel: Kernel, hints: Mapping[str, int], vector: int) -> tuple[Expr, ...]:
-    """The symbols that let accesses be vectors by being multiples, as their hints are."""
+    """Returns the symbols that let accesses be vectors by being multiples, as their hints are."""
     # An access is a vector if its run starts on one and is a whole number of them long.
     needs = {
         part

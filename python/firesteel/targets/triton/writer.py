@@ -136,7 +136,7 @@ class _Writer:
         return self.code.loop(f"for start in range({first}, {limit.text}, {self.block[-1]}):")
 
     def peeled_steps(self, positions: list[int], peeling: Peeling) -> None:
-        """The steps that need no mask, and then the rest, which wraps round to the row's start."""
+        """Writes the steps that need no mask, then the rest, which wraps to the row's start."""
         code, (row,), last = self.code, self.kernel.inner, len(self.block) - 1
         middle = ends = "start + lanes"
         if peeling.start is not None:
@@ -167,7 +167,7 @@ class _Writer:
         return Term(f"{text if text.isidentifier() else f'({text})'}.to(tl.int64)", shape)
 
     def emit(self, positions: Iterable[int]) -> None:
-        """The effects come last."""
+        """Writes these instructions. The effects come last."""
         fenced = False
         for position in positions:
             instr = self.kernel.body[position]
@@ -222,7 +222,7 @@ class _Writer:
         return code.let(text, shape, name)
 
     def access(self, instr: Instr, shape: Shape) -> tuple[Term, str | None]:
-        """The pointers, in at least that shape, and their mask."""
+        """Returns the pointers, in at least that shape, and their mask."""
         offset = self.offsets.get(instr.attr.index) or self.code.index(instr.attr.index)
         text = offset.text if offset.text.isidentifier() else f"({offset.text})"
         text = instr.attr.buffer if instr.attr.index == 0 else f"{instr.attr.buffer} + {text}"
