@@ -6,6 +6,8 @@ from torch.utils._pytree import tree_leaves
 
 import firesteel
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 timm = pytest.importorskip("timm")
 

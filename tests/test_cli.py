@@ -38,6 +38,7 @@ def test_bad_arguments_print_the_usage(arguments, capsys):
     assert "usage: firesteel" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_a_healthy_installation(cache_dir, capsys):
     status = main(["doctor"])
     report = capsys.readouterr().out
@@ -67,6 +68,7 @@ def test_the_doctor_names_every_problem(cache_dir, tmp_path, monkeypatch, capsys
     assert "wrong with: torch, GPU, cache." in report
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_fine_tunes_a_model(tmp_path, cache_dir, monkeypatch, capsys):
     words = {word: number for number, word in enumerate(sorted({*TEXT.split()}))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="the"))
@@ -96,6 +98,7 @@ def test_the_demo_runs_and_fine_tunes_a_model(tmp_path, cache_dir, monkeypatch, 
     assert not cache_dir.exists()
 
 
+@pytest.mark.slow
 def test_the_demo_says_what_it_could_not_download(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))

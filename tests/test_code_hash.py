@@ -100,6 +100,7 @@ def test_a_value_read_from_a_library_counts(monkeypatch):
     assert before is not None and code_hash(function) not in (before, None)
 
 
+@pytest.mark.slow
 def test_the_hash_is_the_same_in_another_process():
     source = "S = {'a', 'b', 'c', aten.sin, aten.cos}\ndef f(x): return x in S or x in {'d', 'e'}"
     imports = "from firesteel.user_code.code_hash import code_hash"

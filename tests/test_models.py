@@ -10,6 +10,8 @@ import transformers
 
 import firesteel
 
+pytestmark = pytest.mark.slow
+
 TEXT = "It was the best of times, it was the worst of times."
 
 

@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 STAGES = ("pipeline", "graph", "lowering", "ir", "schedule", "targets")
 
 TRAINING = """

@@ -54,6 +54,7 @@ def check(program, **options):
         raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", "interpreter", "triton"])
 @settings(
     max_examples=EXAMPLES or 15,

@@ -256,6 +256,7 @@ threading.Thread(target=work).start()
 """
 
 
+@pytest.mark.slow
 def test_the_nesting_limit_holds_on_a_small_stack():
     done = subprocess.run([sys.executable, "-c", DEEP], capture_output=True, text=True, check=True)
     assert done.stdout == "The tree nests more than 1000 containers deep.\n", done.stderr

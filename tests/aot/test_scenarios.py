@@ -41,6 +41,7 @@ def test_in_blocks_and_then_from_the_cache(name, shared_cache, monkeypatch):
         assert (second.kernels, second.library_ops) == (first.kernels, first.library_ops)
 
 
+@pytest.mark.slow
 def test_from_the_cache_in_a_new_process_that_loads_no_compiler(shared_cache, monkeypatch):
     folder, filled = shared_cache
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(folder))

@@ -9,6 +9,8 @@ import transformers as hf
 import firesteel
 from tests.support import compiled
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
 TOKENS = torch.arange(12).view(2, 6)
 

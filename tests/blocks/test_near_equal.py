@@ -183,6 +183,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     usual=st.sampled_from(STEPS),

@@ -208,6 +208,7 @@ with context.Pool(8) as pool:
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_on_an_empty_cache_compile_once():
     command = [sys.executable, "-c", EIGHT_PROCESSES]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300)

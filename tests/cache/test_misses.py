@@ -36,6 +36,7 @@ run()
 """
 
 
+@pytest.mark.slow
 def test_another_process_is_told_what_differs():
     run()
     settings = {**os.environ, "TORCH_LOGS": "+firesteel"}

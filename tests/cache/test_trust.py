@@ -140,6 +140,7 @@ assert x.grad.tolist() == [1, 1, 1]
 """
 
 
+@pytest.mark.slow
 def test_compiling_needs_no_working_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", "relative")
     command = [sys.executable, "-c", IN_A_DELETED_FOLDER]

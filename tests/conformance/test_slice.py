@@ -8,6 +8,8 @@ from tests.conformance.cases import Case, all_cases
 from tests.conformance.judge import judge
 from tests.conformance.report import complaint
 
+pytestmark = pytest.mark.slow
+
 
 def some(count, **kinds):
     return random.Random(0).sample(all_cases(**kinds), count)

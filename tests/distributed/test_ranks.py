@@ -1,15 +1,12 @@
-"""What needs a process group. The test runs this file as two gloo ranks on loopback."""
+"""What needs a process group. The test runs these checks as two gloo ranks on loopback."""
 
-import os
-import subprocess
-import sys
 import threading
 import warnings
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
+
+from tests.distributed.ranks import run_ranks
 
 
 def check_gathered_shapes(fd, mesh, rank):
@@ -95,13 +92,11 @@ def check_the_guard_around_compiled_code(fd, rows, columns, whole):
     assert firesteel.stats().graphs == 2
 
 
-def main(rank, store):
+def check_all(rank, folder):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
     from firesteel import distributed as fd
 
-    timeout = timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
     data = torch.arange(16.0).view(4, 4)
     tensors = [distribute_tensor(data, mesh, [p]) for p in (Shard(0), Shard(1), Replicate())]
@@ -109,25 +104,11 @@ def main(rank, store):
     check_finding_the_mesh(fd, mesh, tensors[0])
     check_the_guard(fd, *tensors)
     check_the_guard_around_compiled_code(fd, *tensors)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {
-        "GLOO_SOCKET_IFNAME": loopback,
-        "OMP_NUM_THREADS": "1",
-        "FIRESTEEL_CACHE_DIR": str(tmp_path / "cache"),
-    }
-    command = [sys.executable, __file__, str(tmp_path / "store")]
-    ranks = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(2)]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    run_ranks(check_all, 2, tmp_path)
 
 
 def test_the_guard_checks_its_mode():
@@ -135,7 +116,3 @@ def test_the_guard_checks_its_mode():
 
     with pytest.raises(ValueError, match="'raise' or 'warn'"):
         explicit_redistribution(mode="log")
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[2]), sys.argv[1])

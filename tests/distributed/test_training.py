@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -27,6 +28,8 @@ import firesteel
 from examples import sharded_llama
 from examples.sharded_llama import Llama, parallelize
 from tests.distributed.ranks import LOOPBACK, run_ranks
+
+pytestmark = pytest.mark.slow
 
 LAYERS = 3
 

@@ -41,6 +41,7 @@ def runnable_program(random):
     return program
 
 
+@pytest.mark.slow
 @few(50)
 @given(st.randoms(use_true_random=True))
 def test_random_programs(random):

@@ -11,6 +11,8 @@ from torch import nn
 import firesteel
 from tests.regions.support import Graphs, check
 
+pytestmark = pytest.mark.slow
+
 ATTENTION = "scaled_dot_product_attention"
 TOKENS = torch.tensor([[5, 9, 2, 7, 3], [4, 4, 8, 1, 6]])
 SMALL = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}

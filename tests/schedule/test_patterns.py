@@ -87,6 +87,7 @@ def test_few_long_rows_are_split(shape, dim, dynamic, plans):
     assert any(name.startswith("partial") for name in plans[0].buffers)
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size(plans):
     def fn(x):
         for step in range(300):

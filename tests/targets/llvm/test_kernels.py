@@ -49,6 +49,7 @@ def test_float_remainder_is_exact(name):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @as_if_large
 @seeded(120)
 @given(random_cases())

@@ -185,6 +185,7 @@ def test_wrong_arguments_are_refused():
         launch(x, 4, 4)
 
 
+@pytest.mark.slow
 def test_a_kernel_runs_in_another_process_without_llvm(tmp_path):
     torch.save(compiled(BY_NAME["atan_f32"]), tmp_path / "kernel")
     script = """
@@ -198,6 +199,7 @@ assert torch.allclose(result[:20], x[:20].atan()) and "llvmlite.binding" not in 
     subprocess.run([sys.executable, "-c", script, tmp_path / "kernel"], check=True)
 
 
+@pytest.mark.slow
 def test_kernels_share_a_preloaded_openmp_with_torch(tmp_path):
     """A renamed copy of torch's libgomp stands in for Intel's libiomp5."""
     mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}

@@ -48,6 +48,7 @@ def causal(batch, head, row, column):
     return row >= column
 
 
+@pytest.mark.slow
 def test_masks_biases_and_grouped_heads_forward_and_backward(where, described, monkeypatch):
     slopes, document = torch.rand(4, device=where), torch.arange(70, device=where) // 64
 
@@ -126,6 +127,7 @@ def described(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_bfloat16_values_and_binaries(where, described, monkeypatch):
     blocks = create_block_mask(causal, None, None, 256, 256, where)
     args = inputs(where, (1, 1, 256, 128), (1, 1, 256, 128), dtype=torch.bfloat16)

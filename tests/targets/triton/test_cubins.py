@@ -20,6 +20,8 @@ from tests.targets.triton.support import (
     variants_of,
 )
 
+pytestmark = pytest.mark.slow
+
 SWIGLU = """
     gate = cast(f32, load(bf16, p0[{0}]))
     up = cast(f32, load(bf16, p1[{0}]))

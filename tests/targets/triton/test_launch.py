@@ -139,6 +139,7 @@ def test_a_grid_past_the_limit_is_refused(cuda):
         generated.kernel.load()(torch.zeros(16), 2**43)
 
 
+@pytest.mark.slow
 def test_a_warm_start_does_not_import_triton(cuda):
     """Not even for the general variant, which the first process compiled at a launch."""
     script = """

@@ -34,6 +34,7 @@ def test_every_op_in_every_type():
         assert_matches_interpreter(compile_kernels, each)
 
 
+@pytest.mark.slow
 def test_rows_that_take_many_steps(monkeypatch):
     def short_steps(tiling, gpu, any_row=False):
         step = 1 if tiling.ordered else max(1 << tiling.sizes[-1].bit_length() >> 2, 4)
