@@ -14,6 +14,8 @@ from .fuse import fuse
 from .inline import inline_producers
 from .loops import arrange_loops
 from .memory import plan_memory
+from .order import lower_the_peak
+from .row_groups import group_rows
 from .split import split_long_rows
 
 Rewrite = Callable[[Plan], Plan]
@@ -42,8 +44,10 @@ def stages(plan: Plan, targets: Targets, donated: frozenset[int], *late: Rewrite
         remove_dead_code,
         overlap_collectives,
         arrange_loops,
+        group_rows,
         partial(split_long_rows, targets=targets),
         partial(fuse_epilogues, targets=targets),
+        partial(lower_the_peak, donated=donated),
         *late,
         partial(plan_memory, donated=donated),
     )

@@ -8,10 +8,13 @@ from ..ir.kernel import Kernel
 from ..ir.layout import is_dense
 from ..ir.plan import Allocate, Buffer, Plan, Release, Step, names_in, product, reads, writes
 from ..ir.rename import rename_buffers
+from .lifetimes import freed_sizes, held_bytes
 from .ownership import owned_buffers
 
-# How many steps a dead buffer may wait for a new one of its size. Waiting holds memory.
+# How many steps a dead buffer may wait for a new one of its size. Waiting holds memory,
+# so only a small buffer may raise the peak by that.
 _LONGEST_WAIT = 12
+_NEGLIGIBLE = 1 << 18
 
 
 def plan_memory(plan: Plan, donated: frozenset[int]) -> Plan:
@@ -29,6 +32,9 @@ def plan_memory(plan: Plan, donated: frozenset[int]) -> Plan:
         if name in plan.buffers and name not in returned and name not in plan.constants:
             dying[position].append(name)
 
+    sizes = freed_sizes(plan, donated)
+    held = held_bytes(plan, [set(map(plan.storage, names)) for names in touched], sizes)
+    peak = max(held, default=0)
     steps = list(plan.steps)
     allocations: dict[int, list[Allocate]] = defaultdict(list)
     allocated: set[str] = set()
@@ -47,7 +53,10 @@ def plan_memory(plan: Plan, donated: frozenset[int]) -> Plan:
                     steps[position] = rename_buffers(kernel, {old: name})
             queue = waiting[_size_class(buffer)]
             if not old and queue and position - last_use[queue[-1]] <= _LONGEST_WAIT:
-                old = queue.pop()
+                idle, size = range(last_use[queue[-1]] + 1, position), sizes.get(name, 0)
+                if size < _NEGLIGIBLE or all(held[at] + size <= peak for at in idle):
+                    old = queue.pop()
+                    held[idle.start : idle.stop] = [held[at] + size for at in idle]
             if old:
                 reused.add(old)
             allocations[position].append(Allocate(name, old))
@@ -66,14 +75,14 @@ def plan_memory(plan: Plan, donated: frozenset[int]) -> Plan:
 
 
 def _size_class(buffer: Buffer) -> Hashable:
-    """Equal for buffers that can take each other's place; None for one with gaps."""
+    """Give what is equal for buffers that can take each other's place; None for one with gaps."""
     if not buffer.sizes or not is_dense(buffer.sizes, buffer.strides):
         return None
     return buffer.dtype, buffer.device, product(buffer.sizes)
 
 
 def _overwritable(plan: Plan, kernel: Kernel, new: Buffer, spare: list[str]) -> str | None:
-    """A buffer that the kernel loads only where it stores `new`, so that one can be the other."""
+    """Find a buffer that the kernel loads only where it stores `new`, so one can be the other."""
     accesses = defaultdict(set)
     for instr in kernel.accesses():
         accesses[instr.attr.buffer].add((instr.op, instr.attr.index))
