@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from .backend import reset, stats
     from .regions import compile
     from .reporting import explain
+    from .saving.loader import load
+    from .saving.saver import save
     from .user_code.extensions import register_lowering, register_pass
 
 __all__ = [
@@ -15,10 +17,12 @@ __all__ = [
     "distributed",
     "explain",
     "lazy",
+    "load",
     "pytree",
     "register_lowering",
     "register_pass",
     "reset",
+    "save",
     "stats",
 ]
 
@@ -27,9 +31,11 @@ _SUBMODULES = {"distributed", "lazy", "pytree"}
 _HOMES = {
     "compile": "regions",
     "explain": "reporting",
+    "load": "saving.loader",
     "register_lowering": "user_code.extensions",
     "register_pass": "user_code.extensions",
     "reset": "backend",
+    "save": "saving.saver",
     "stats": "backend",
 }
 

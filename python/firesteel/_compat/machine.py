@@ -4,19 +4,42 @@ import functools
 import hashlib
 import importlib.util
 import platform
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
 
+# Each can also run those after it, down to the baseline of its architecture.
+_X86 = ("avx512", "avx2", "sse2")
+INSTRUCTION_SETS = (*_X86, "neon")
+
+_chosen: ContextVar[str | None] = ContextVar("instruction_set", default=None)
+
 
 def instruction_set() -> str:
-    """Name the vector instructions that eager uses, so `ATEN_CPU_CAPABILITY` holds for both."""
+    """Name the vector instructions that code is generated and loaded for."""
+    return _chosen.get() or runnable_instruction_sets()[0]
+
+
+def runnable_instruction_sets() -> tuple[str, ...]:
+    """List this machine's, from the one that eager uses, as `ATEN_CPU_CAPABILITY` lets it."""
     machine = platform.machine()
     if machine == "x86_64":
         capability = torch.backends.cpu.get_cpu_capability().lower()
-        return capability if capability in ("avx2", "avx512") else "sse2"
-    return "neon" if machine in ("aarch64", "arm64") else machine
+        return _X86[_X86.index(capability) if capability in _X86 else -1 :]
+    return ("neon" if machine in ("aarch64", "arm64") else machine,)
+
+
+@contextmanager
+def using_instruction_set(name: str) -> Iterator[None]:
+    """Have this thread compile and load as on a machine that has this one."""
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
 
 
 def fingerprint(device_types: Collection[str]) -> dict[str, str]:

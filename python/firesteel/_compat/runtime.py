@@ -15,7 +15,13 @@ reinterpret = _guards._reinterpret_tensor  # type: ignore[attr-defined]
 assert_layout = _guards.assert_size_stride
 # Some gradients, such as that of `sgn`, are zeros with sizes and strides but no memory.
 is_unallocated_zeros = torch.Tensor._is_zerotensor
+without_autocast = torch._C._DisableAutocast
 profiler_range = torch._C._profiler._RecordFunctionFast
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that computes its ops in Python."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_profiling() -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+    """Runs the command, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         # A path may hold what the terminal's encoding lacks.
@@ -21,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from . import cache
 
             return cache.run(arguments.action)
+        if arguments.command == "inspect":
+            from . import inspect
+
+            return inspect.run(arguments.file)
         from . import doctor
 
         return doctor.run()
@@ -48,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     summary = "show or empty the disk cache"
     cache = commands.add_parser("cache", help=summary, description=summary)
     cache.add_argument("action", choices=["info", "clear"])
+
+    summary = "describe a file that firesteel.save wrote, without running its code"
+    commands.add_parser("inspect", help=summary, description=summary).add_argument("file")
 
     summary = "check the installation and say what is wrong"
     commands.add_parser("doctor", help=summary, description=summary)

@@ -10,7 +10,8 @@ from .._compat.native import THREAD_COUNT, address_of, direct_data_pointers
 from .._core.launch import Launch, matmul_address
 from .program import CompiledKernel
 
-# The one function that a kernel imports from the extension, not from torch.
+# The one function that a kernel imports from the extension, not from torch. Saved files call it, so
+# one that takes other arguments or other panels needs another name, and this one has to stay.
 MATMUL = "firesteel_matmul"
 
 

@@ -11,6 +11,7 @@ from .._compat.runtime import is_profiling
 from .expressions import FUNCTIONS, Apply, Variable
 from .linked import Fixed, Given, Held, LinkedCall, Made, Operand, Sizes, Use
 from .replay import Boxed, Capture, Replayer
+from .tensors import with_strides
 from .training import TrainingReplayer
 from .watching import FindWatcher, call_watched
 
@@ -109,7 +110,7 @@ class _Writer:
         for name, (position, query, dim) in call.symbols.items():
             asked = f".{query}({'' if dim is None else dim})" if query else ""
             lines.append(f"{self._symbols[name]} = args[{position}]{asked}")
-        for use, watcher, (read, unread) in zip(call.uses, watchers, _last_needs(call)):
+        for use, watcher, (read, unread) in zip(call.uses, watchers, last_needs(call)):
             block = blocks[use.block]
             callee = block.direct or block.call
             name = self._constant(callee)
@@ -188,7 +189,7 @@ class _Writer:
         return name
 
 
-def _last_needs(call: LinkedCall) -> list[tuple[list[Made], list[Made]]]:
+def last_needs(call: LinkedCall) -> list[tuple[list[Made], list[Made]]]:
     """For each use: the values that it is the last to read, and its results that nothing reads."""
     needed = {x for x in call.results if type(x) is Made}
     found = []
@@ -198,15 +199,6 @@ def _last_needs(call: LinkedCall) -> list[tuple[list[Made], list[Made]]]:
         needed.update(read)
         found.append((read, unread))
     return found[::-1]
-
-
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """Give the same elements these strides. Those of dimensions of size 1 do not matter."""
-    shape = tensor.shape
-    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
-        return tensor
-    distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(shape)
 
 
 def _with_contiguous_shard(x: torch.Tensor) -> torch.Tensor:

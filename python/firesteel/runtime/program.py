@@ -63,6 +63,9 @@ class Program:
     kernel_count: int = 0
     fallback_ops: Mapping[str, int] = field(default_factory=dict)
     library_ops: Mapping[str, int] = field(default_factory=dict)
+    # Positions of the inputs that it writes to, and of those that it never looks at.
+    written: frozenset[int] = frozenset()
+    unused: frozenset[int] = frozenset()
     capture: Capture | None = None  # In the modes that use CUDA graphs, for a program on a GPU.
     # With frozen weights: the recipes whose results it takes after its other inputs.
     prologue: tuple[Recipe, ...] = ()

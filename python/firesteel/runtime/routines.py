@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 import torch
 
-from . import attention, checks, collectives, control
+from . import attention, checks, chunks, collectives, control, tensors
 
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "getitem"),
@@ -32,6 +32,9 @@ ROUTINES: Mapping[str, Callable[..., object]] = MappingProxyType(
         "require_range": checks.require_range,
         "hides_later_keys": attention.hides_later_keys,
         "redo_doubtful_rows": attention.redo_doubtful_rows,
+        "with_strides": tensors.with_strides,
+        "in_chunks": chunks.in_chunks,
+        "add_product": chunks.add_product,
         "wait": collectives.wait,
     }
 )

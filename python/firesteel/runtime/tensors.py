@@ -53,6 +53,15 @@ def conform(
     return copy
 
 
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """Gives the same elements these strides. Those of dimensions of size 1 do not matter."""
+    shape = tensor.shape
+    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
+        return tensor
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(shape)
+
+
 def span_of(tensor: torch.Tensor) -> int:
     """Counts the elements from a tensor's first to its last."""
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))

@@ -42,15 +42,17 @@ def study_capture(plan: Plan, gm: GraphModule, donated: frozenset[int]) -> Captu
     if obstacle := next(filter(None, map(_obstacle, calls)), None):
         return Capture(obstacle)
 
+    written = written_inputs(plan) - donated
+    return Capture(None, devices.pop(), written, _addressed_inputs(gm), donated)
+
+
+def written_inputs(plan: Plan) -> frozenset[int]:
     changed = {
         plan.storage(name)
         for step in plan.steps
         for name in (step.writes if isinstance(step, Call) else writes(step))
     }
-    written = {at for at, name in enumerate(plan.inputs) if plan.storage(name) in changed}
-    return Capture(
-        None, devices.pop(), frozenset(written - donated), _addressed_inputs(gm), donated
-    )
+    return frozenset(at for at, name in enumerate(plan.inputs) if plan.storage(name) in changed)
 
 
 def _obstacle(call: Call) -> str | None:

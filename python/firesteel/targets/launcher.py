@@ -10,7 +10,20 @@ from .._core.index import Expr, symbols
 from ..ir.expressions import from_index
 from ..ir.kernel import Index, Kernel
 from ..ir.layout import is_dense
-from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, Release, View, leaves
+from ..ir.plan import (
+    Allocate,
+    Buffer,
+    Call,
+    Let,
+    Plan,
+    Ref,
+    Release,
+    View,
+    leaves,
+    names_in,
+    reads,
+    writes,
+)
 from ..ir.target import Launch
 from ..runtime.actions import (
     Action,
@@ -31,6 +44,7 @@ from ..runtime.expressions import Variable
 from ..runtime.program import CompiledKernel, OperatorName, Program, RoutineName, Step
 from ..runtime.routines import routine_name
 from ..runtime.tensors import HUGE_PAGE
+from .capture import written_inputs
 from .layouts import Shape, shape_of, tensor_shapes
 from .memory_checks import memory_checks
 
@@ -64,8 +78,17 @@ def write_program(plan: Plan, launches: Mapping[int, Launch], trust_inputs: bool
         kernel_count + sum(program.kernel_count for program in nested),
         dict(fallback_ops),
         dict(library_ops),
+        written_inputs(plan),
+        _unused_inputs(plan),
         steps=tuple(writer.steps),
     )
+
+
+def _unused_inputs(plan: Plan) -> frozenset[int]:
+    used = names_in(plan.outputs)
+    for step in plan.steps:
+        used |= {step.reuses or ""} if isinstance(step, Allocate) else reads(step) | writes(step)
+    return frozenset(at for at, name in enumerate(plan.inputs) if name not in used)
 
 
 def _native_calls(plan: Plan) -> dict[int, Launch]:

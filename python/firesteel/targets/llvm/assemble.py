@@ -2,14 +2,15 @@
 
 import llvmlite.binding as llvm
 
-from .isa import Cpu, host
+from ..._compat.machine import runnable_instruction_sets
+from .isa import CPUS, Cpu
 
 
 class Assembler:
     """For one thread at a time."""
 
     def __init__(self, cpu: Cpu) -> None:
-        if cpu.triple == host().triple:
+        if cpu.triple == CPUS[runnable_instruction_sets()[0]].triple:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
         else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
-from ..._compat.machine import instruction_set
+from ..._compat.machine import instruction_set, runnable_instruction_sets
 from ...errors import CompileError
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -44,9 +44,14 @@ CPUS = {
 }
 
 
-@functools.cache
 def host() -> Cpu:
-    name = instruction_set()
+    """Gives the CPU that code is being generated for."""
+    return _tuned(instruction_set())
+
+
+@functools.cache
+def _tuned(name: str) -> Cpu:
     if name not in CPUS:
         raise CompileError(f"firesteel generates code for x86-64 and AArch64, not for {name}.")
-    return replace(CPUS[name], tuned_for=llvm.get_host_cpu_name())
+    is_own = name == runnable_instruction_sets()[0]
+    return replace(CPUS[name], tuned_for=llvm.get_host_cpu_name()) if is_own else CPUS[name]

@@ -1,0 +1,31 @@
+"""The model in `format_1.firesteel`. It uses each part of the format that a CPU can."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(4, 16, 3, padding=1), nn.BatchNorm2d(16)
+        self.wide = nn.Conv2d(16, 16, 3, padding=1)
+        self.depthwise = nn.Conv2d(16, 16, 3, groups=16)
+        self.words, self.mix = nn.Embedding(9, 16), nn.Linear(16, 16)
+        self.register_buffer("narrow", torch.empty(16, 16, dtype=torch.bfloat16))
+        self.register_buffer("total", torch.zeros(16))
+        # No generator's numbers are promised to stay.
+        for at, weight in enumerate([*self.parameters(), self.narrow]):
+            waves = (torch.arange(weight.numel(), dtype=torch.float64) * (at + 1.5)).sin()
+            weight.data.copy_(waves.view_as(weight) / 4)
+        self.eval()
+
+    def forward(self, images, tokens, scale=0.5):
+        pixels = self.norm(self.stem(images)).relu()
+        pixels = self.depthwise(F.gelu(self.wide(pixels)) + pixels).mean((2, 3))
+        words = self.words(tokens)[:, None]
+        words = F.scaled_dot_product_attention(words, words, words, is_causal=True)
+        scores = (self.mix(words).sum((1, 2)) * scale + pixels) @ self.narrow.float()
+        scores = torch.cond(scores.sum() < 1e9, torch.sin, torch.cos, (scores,))
+        self.total += scores.sum(0)
+        return {"scores": scores, "rest": (self.total.sort()[0], [len(images), None])}
