@@ -54,6 +54,12 @@ class Patch(Row, enum.Enum):
         Scope.FRAME,
         "some fake results have another shape, type or layout than eager's",
     )
+    WRAP_MODULE = (
+        f"{_VARIABLES}.builder:VariableBuilder",
+        "wrap_module",
+        Scope.FRAME,
+        "its switch for recurrent modules admits all of them or none",
+    )
     MODULE_CALL = (
         f"{_VARIABLES}.nn_module:UnspecializedNNModuleVariable",
         "call_function",

@@ -24,6 +24,7 @@ from ..internals import signature_with
 from ..patches import Patch
 from ..tensors import fake_results
 from .guards import Interrupts
+from .recurrent import recurrent_layers_traced
 
 # A Dynamo VariableTracker: what stands for a Python value during a trace.
 Variable = Any
@@ -74,6 +75,7 @@ def serve_call_handlers() -> None:
         with ExitStack() as stack:
             if isinstance(backend, OwnBackend):
                 stack.enter_context(fake_results.as_in_eager())
+                stack.enter_context(recurrent_layers_traced())
             if isinstance(backend, CallHandler):
                 backend.interrupts.raise_pending()
                 for context in _serving(backend):

@@ -129,7 +129,14 @@ def _margin_gradient(run: _Run, op: OpOverload, args: _Args, kwargs: _Kwargs) ->
     return run(aten.new_empty.default, args[1], args[1].shape)
 
 
+def _lstm_layer(run: _Run, op: OpOverload, args: _Args, kwargs: _Kwargs) -> object:
+    """Give the workspace, whose size only oneDNN knows, a type that no kernel looks into."""
+    *results, workspace = run(op, *args, **kwargs)
+    return *results, run(aten.new_empty.default, workspace, [0], dtype=torch.uint16)
+
+
 _OWN_RULES = {
+    aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten.unique_dim.default: _unique,
     aten.unique_consecutive.default: _unique,
     aten.multilabel_margin_loss_forward.default: _margin_loss,
