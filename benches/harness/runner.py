@@ -79,7 +79,7 @@ class Runner:
             self._prime(folder)
         for attempts_left in (1, 0):
             self.doing(need._replace(what=cache or "setting up").key)
-            worker = stack.enter_context(_start(folder))
+            worker = stack.enter_context(start_worker(folder))
             worker.create(f"{__package__}.model_job:ModelJob", *need[:3])
             record = worker.call("first_call")
             # A run that missed has filled the cache for the next.
@@ -112,7 +112,7 @@ class Runner:
         folder = self._folder("kernels")
         if any(map(is_inductor, contenders)):
             self._prime(folder)
-        worker = _start(folder, **_KEEP_MEMORY)
+        worker = start_worker(folder, **_KEEP_MEMORY)
         # Short calls need more rounds, and shorter ones, for the same spread.
         settings = 3 * self.rounds, self.seconds_a_round / 10
         worker.create(f"{__package__}.kernel_job:KernelJob", contenders, *settings)
@@ -132,7 +132,7 @@ class Runner:
         primer = self._folder("primer")
         if not (primer / "ready").exists():
             self.doing("Inductor's header and CPU checks")
-            with _start(primer) as worker:
+            with start_worker(primer) as worker:
                 worker.create(f"{__package__}.model_job:prime_inductor")
             (primer / "ready").touch()
         shutil.copytree(primer / "inductor", folder / "inductor")
@@ -172,7 +172,7 @@ def compile_bytecode() -> None:
                 compileall.compile_dir(folder, quiet=2)
 
 
-def _start(folder: Path, **environment: str) -> Worker:
+def start_worker(folder: Path, **environment: str) -> Worker:
     # A user's `module:function` is looked for in the current folder too.
     path = [str(ROOT), os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
     return Worker(folder, {"PYTHONPATH": os.pathsep.join(path), **environment})
