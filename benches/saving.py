@@ -1,7 +1,7 @@
 """Saved models beside AOTInductor and ONNX Runtime: `python -m benches.saving`.
 
 Each file is made in a fresh process with empty caches, and loaded in others that have imported
-only torch. ONNX Runtime needs the `onnxruntime` and `onnxscript` packages.
+only torch. ONNX Runtime needs the `bench` extra.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """A torch.compile backend that compiles in seconds, however deep the model."""
 
+import contextlib
 import importlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -50,3 +54,35 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class _WhenTorchCompiles:
+    """Tells torch of firesteel's cache artifacts as soon as it imports its compiler.
+
+    `load_cache_artifacts` drops what it has not been told of, and usually comes before any compile.
+    """
+
+    MODULE = "torch.fx.experimental.symbolic_shapes"
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self.MODULE else None
+        if spec is not None and spec.loader is not None:
+            run = spec.loader.exec_module
+
+            def run_and_tell(module: ModuleType) -> None:
+                run(module)
+                self.tell()
+
+            spec.loader.exec_module = run_and_tell  # type: ignore[method-assign]
+        return spec
+
+    @staticmethod
+    def tell() -> None:
+        with contextlib.suppress(RuntimeError):  # An unsupported torch, which any use reports.
+            importlib.import_module(".cache.artifacts", __name__)
+
+
+if _WhenTorchCompiles.MODULE in sys.modules:
+    _WhenTorchCompiles.tell()
+else:
+    sys.meta_path.insert(0, _WhenTorchCompiles())

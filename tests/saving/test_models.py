@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import random
 import subprocess
 import sys
+import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,6 +84,7 @@ FUNCTIONS = {
     "literals": lambda x: x.masked_fill(x > 0, -torch.inf) + torch.tensor([1.0, 2, 3, 4]),
     "types": lambda x: (x.bfloat16() * 2, x.double() @ x.double().T, x > 0, (x * 9).long()),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True),
+    "item": lambda x: x[(x[0, 0] > 0).long()],
     "branch": branch,
     "loop": loop,
     "built_in": torch.tanh,
@@ -158,6 +161,20 @@ def test_buffers_belong_to_the_loaded_object(path):
     assert path.read_bytes() == written
 
 
+def test_the_number_in_a_0d_tensor_is_read_in_each_call(path):
+    def function(x, n):
+        return x[: n.item()] * 2, x[n]
+
+    loaded = saved(function, path, torch.ones(4), torch.tensor(2))
+    for n in (0, 1, 3):
+        assert_alike(loaded, function, torch.randn(4), torch.tensor(n))
+
+
+def test_a_recurrent_layer_can_be_saved(path):
+    model, x = nn.LSTM(4, 5).eval(), torch.randn(3, 2, 4)
+    assert_alike(saved(model, path, x), model, x)
+
+
 def test_threads_may_call_at_once(path):
     model, inputs = stack(2, 64), torch.randn(32, 300, 64).unbind()
     loaded = saved(model, path, inputs[0])
@@ -226,6 +243,25 @@ def test_a_compiled_model_and_a_method_can_be_saved(path):
         assert_alike(saved(given, path, x), model, x)
 
 
+def test_saving_keeps_nothing_alive(path):
+    model = stack(2)
+    loaded = saved(model, path, torch.ones(2, 16))
+    weights = [weakref.ref(x) for x in (loaded, *model.parameters())]
+    del model, loaded
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_the_model_is_not_run_where_dynamo_is_off(path):
+    model = Stateful()
+    with (
+        torch.compiler.set_stance("force_eager"),
+        pytest.raises(CompileError, match="switched off"),
+    ):
+        saved(model, path, torch.ones(2))
+    assert model.count == 0
+
+
 def test_a_custom_op_is_called_by_name(path):
     with torch.library._scoped_library("saving_test", "DEF") as library:
         library.define("twice(Tensor x) -> Tensor")
@@ -269,7 +305,7 @@ LOG = []
     [
         (lambda x: x + 1 if x.sum() > 0 else x, "(?s)one graph.*test_models.py"),
         (lambda x: print(x) or x + 1, "one graph"),
-        (Counting(), "side effect: the model changes model"),
+        (Counting(), "side effect: the model changes model.calls"),
         (lambda x: LOG.append(x + 1) or x, "side effect: the model changes LOG"),
         (lambda x: x + random.random(), "Python's random"),
         (Growing(), r"buffer model.seen to keep .* from float32\[1\] to float32\[3\]"),

@@ -85,7 +85,8 @@ class Scaled(nn.Module):
         self.register_buffer("total", torch.zeros(16))
 
     def forward(self, x, *, scale):
-        self.total += x.sum(0)
+        with torch.no_grad():
+            self.total += x.sum(0)
         return {"y": self.layers(x) * scale + self.total}
 
 

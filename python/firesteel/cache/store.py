@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -57,17 +58,18 @@ class Store:
     _warned: bool = False
 
     def read(self, key: bytes) -> Iterator[bytes]:
-        """The intact entries under `key`, most recently used first."""
+        """Yields the intact entries under `key`, most recently used first."""
         found = []
         with self._missing_on_error(), self._open("blocks") as blocks:
             found = [x for name in _slots(key) if (x := self._read_file(blocks, name, key))]
-        for _, name, _, payload in sorted(found, reverse=True):
+        for _, name, label, payload in sorted(found, reverse=True):
             with suppress(OSError), self._open("blocks") as blocks:
                 os.utime(name, dir_fd=blocks, follow_symlinks=False)
+            _offer_to_torch(key, label + b"\n" + payload)
             yield payload
 
     def labels(self, ending: bytes) -> list[bytes]:
-        """The labels of the intact entries whose keys end so. This does not count as a use."""
+        """Lists the labels of the intact entries whose keys end so. This is no use of them."""
         found = []
         with self._missing_on_error(), self._open("blocks") as blocks:
             pattern = re.compile(rf"([0-9a-f]{{2}})*{ending.hex()}\.\d\.entry")
@@ -81,6 +83,7 @@ class Store:
         body = label + b"\n" + payload
         if _HEADER_BYTES + len(body) > self.max_bytes:
             return
+        _offer_to_torch(key, body)
         try:
             with self._open("blocks", create=True) as blocks:
                 name = self._slot_to_fill(blocks, key)
@@ -123,7 +126,7 @@ class Store:
         return usage
 
     def located(self) -> Path:
-        """The folder. Raises `OSError` if there is none."""
+        """Gives the folder. Raises `OSError` if there is none."""
         if self.folder is None:
             raise OSError(errno.EINVAL, "the home folder or the working directory is missing")
         return self.folder
@@ -143,7 +146,7 @@ class Store:
         return FileLock(path, mode=self.trust.file_mode)
 
     def _slot_to_fill(self, blocks: int, key: bytes) -> str:
-        """An empty or damaged slot, or else the one that has gone unused for longest."""
+        """Picks an empty or damaged slot, or else the one that has gone unused for longest."""
         taken = []
         for name in _slots(key):
             entry = self._read_file(blocks, name, key)
@@ -204,7 +207,7 @@ class Store:
             log.warning("firesteel %s", self.explain(error))
 
     def explain(self, error: OSError) -> str:
-        """What went wrong and what to do, as a sentence that lacks its subject."""
+        """Says what went wrong and what to do, as a sentence that lacks its subject."""
         if isinstance(error, Untrusted):
             return (
                 f"does not trust its cache, which holds code: {error.strerror}. Set "
@@ -216,6 +219,12 @@ class Store:
             f"cannot write to its cache{place} ({error.strerror or error}), so the next run will "
             "compile again. Set FIRESTEEL_CACHE_DIR to a folder that can be written."
         )
+
+
+def _offer_to_torch(key: bytes, body: bytes) -> None:
+    """Adds an entry to torch's cache artifacts, in a process that compiles."""
+    if artifacts := sys.modules.get(f"{__package__}.artifacts"):
+        artifacts.record_artifact(key, body)
 
 
 def _slots(key: bytes) -> list[str]:
@@ -236,7 +245,7 @@ def _remove(folder: int, name: str) -> None:
 
 
 def _header(key: bytes, *body: bytes) -> bytes:
-    """The checksum covers the key, so an entry under another's name fails it."""
+    """Makes an entry's header. Its checksum covers the key, so a renamed entry fails it."""
     checksum = hashlib.sha256(key)
     for part in body:
         checksum.update(part)

@@ -144,8 +144,6 @@ class Examples:
                 tensor = torch.empty_strided(
                     shape, saved.strides_for(shape), dtype=saved.dtype, device=value.device
                 )
-                if not shape:
-                    tensor.copy_(value)  # Dynamo may read a number.
                 mark_dynamic(tensor, [dim for dim, x in enumerate(saved.sizes) if varies(x)])
                 tensors.append(tensor)
                 rules[id(tensor)] = saved.sizes

@@ -43,6 +43,8 @@ def unpack(
         return _declared(program, example) if isinstance(example, torch.SymInt) else None
 
     positional, named = tree_unflatten([*map(shape_of, examples)], structure)
+    if any(str(node.target).startswith("wrap_with_") for node in program.graph.nodes):
+        program = program.run_decompositions({})  # Dynamo cannot trace those with dynamic sizes.
     # Calling the module itself would run checks that Dynamo cannot trace.
     return Unpacked(program.module().forward, args, kwargs, ByArgument(positional, named))
 

@@ -183,6 +183,9 @@ class Linker:
     def _portable(self, constant: object) -> object:
         """Leaves out what ties a program's constant to this process."""
         if isinstance(constant, Program):
+            for op in constant.fallback_ops:
+                if op.startswith("higher_order."):
+                    raise CompileError(f"firesteel.save cannot save {op}: here it runs in Python.")
             portable = {name: self._portable(x) for name, x in constant.constants.items()}
             return replace(constant, constants=portable)
         if isinstance(constant, CudaKernel):

@@ -19,12 +19,13 @@ from ..errors import CompileError
 from ..regions.model import original_of
 from ..runtime import Program
 from .container import Blob, PathLike, require_writable, write_file
-from .contents import CONTENTS, Build, Case, Contents
+from .contents import CONTENTS, Build, Case, Contents, TensorInput
 from .coverage import trace_ranges
 from .encoding import Unsavable, encode
 from .examples import Examples
 from .exported import unpack
 from .linking import Linker, TracedCall
+from .structure import places
 from .tracing import Traced, trace
 from .weights import WeightTable
 
@@ -44,9 +45,9 @@ def save(
     which sizes may vary, as in `torch.export`.
     """
     require_writable(path)
-    parsed, instruction_sets = _parse(options)
     with collection_postponed(), torch.inference_mode(False), torch.no_grad():
         function, examples = _prepare(model, args, kwargs or {}, dynamic_shapes)
+        parsed, instruction_sets = _parse(options, examples)
         sessions = {name: Session(backend.session.recorder) for name in instruction_sets}
 
         def traces_with(options: Options) -> list[Traced]:
@@ -60,10 +61,13 @@ def save(
         write_file(path, _blobs(examples, traces, instruction_sets))
 
 
-def _parse(options: Mapping[str, object] | None) -> tuple[Options, list[str]]:
+def _parse(options: Mapping[str, object] | None, examples: Examples) -> tuple[Options, list[str]]:
     given = {"freeze": True, **(options or {})}
     here = runnable_instruction_sets()
-    names = given.pop("instruction_sets", (here[0], here[-1]))
+    leaves = [leaf for _, leaf in places(examples.interface.arguments, "")]
+    is_on_gpu = any(isinstance(x, TensorInput) and x.device_type == "cuda" for x in leaves)
+    # Each set takes a compile, and leaves a GPU's work as it is.
+    names = given.pop("instruction_sets", here[-1:] if is_on_gpu else (here[0], here[-1]))
     if not (
         isinstance(names, list | tuple) and names and all(x in INSTRUCTION_SETS for x in names)
     ):

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .._compat.dynamo.calls import OwnBackend
-from .._compat.dynamo.whole_frame import FrameFacts, frame_facts, one_whole_frame, reason_of
+from .._compat.dynamo.whole_frame import (
+    FrameFacts,
+    frame_facts,
+    hide_contents,
+    one_whole_frame,
+    reason_of,
+)
 from .._compat.machine import using_instruction_set
 from .._compat.modules.tables import buffer_table
 from .._compat.tensors import symbols
@@ -65,6 +71,9 @@ class _Entry(nn.Module):
         self.owner = getattr(function, "__self__", None)
 
     def forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        if not torch.compiler.is_compiling():
+            raise CompileError("firesteel.save needs Dynamo, which is switched off.")
+        hide_contents()
         # With the second result there is a graph, even if the model computes nothing.
         return self.function(*args, **kwargs), torch.empty(0, device="cpu")
 
@@ -95,8 +104,7 @@ def trace(
             traced.rebound += [Rebound(f"{name}.{k}", before.get(k), table[k]) for k in changed]
             table.clear()
             table.update(before)
-    if not traced.calls:
-        raise CompileError("firesteel.save needs Dynamo, which is switched off in this process.")
+        vars(backend).clear()  # Dynamo keeps a backend for good, and this one holds the weights.
     return traced
 
 
@@ -112,6 +120,7 @@ class _SavingBackend(OwnBackend):
 
     def __call__(self, gm: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
         traced = self.traced
+        hide_contents()
         self._allow_effects(frame_facts())
         (returned,) = gm.graph.output_node().args
         results = [example_of(node) for node in returned]  # type: ignore[union-attr, arg-type]
@@ -135,6 +144,7 @@ class _SavingBackend(OwnBackend):
         traced.outputs = [(_stand_in(at, x), x) for at, x in enumerate(results)]
 
         def note_inputs(*args: object) -> object:
+            traced = self.traced
             traced.inputs = [sizes.get(at, arg) for at, arg in enumerate(args)]
             return [stand_in for stand_in, _ in traced.outputs]
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._dynamo import config, exc
+from torch._dynamo.comptime import comptime
 from torch._dynamo.source import DynamicScalarSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
 from torch.fx.experimental.sym_node import DynamicInt
 
 from .effects import pending_effects
@@ -40,7 +42,23 @@ def dynamic_int(value: int) -> int:
 
 def one_whole_frame() -> AbstractContextManager[object]:
     """Has Dynamo take floats as constants, and raise where it would fall back to eager."""
-    return config.patch(specialize_float=True, suppress_errors=False)
+    return config.patch(specialize_float=True, allow_rnn=True, suppress_errors=False)
+
+
+def hide_contents() -> None:
+    """Has Dynamo assume nothing of the number in a 0-d tensor. Call it traced, and in the backend.
+
+    It would take that number as it takes a size, and guard on it.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_hide_contents)
+    else:
+        _hide_contents(None)
+
+
+def _hide_contents(_: object) -> None:
+    mode: Any = TracingContext.get().fake_mode
+    mode.fake_tensor_converter.export = True
 
 
 def reason_of(error: Exception) -> BaseException | str | None:
@@ -61,10 +79,11 @@ def frame_facts() -> FrameFacts:
 
     changed: list[tuple[str, Any, object]] = []
     for address in pending_effects(tx, (), ()).stale:
-        source = output.side_effects.id_to_variable[address].source
+        source = (variable := output.side_effects.id_to_variable[address]).source
+        attributes = [*output.side_effects.store_attr_mutations.get(variable, ())]
         is_table = getattr(source, "member", None) == "_buffers"
         table, owner = (real(source), real(source.base)) if is_table else (None, None)
-        changed.append((_readable(source.name), table, owner))
+        changed.append((".".join([_readable(source.name), *attributes[:1]]), table, owner))
     deferred = {
         "draws from Python's random": output.random_calls,
         "prints or logs": tx.debug_locals,
