@@ -84,7 +84,7 @@ FUNCTIONS = {
     "literals": lambda x: x.masked_fill(x > 0, -torch.inf) + torch.tensor([1.0, 2, 3, 4]),
     "types": lambda x: (x.bfloat16() * 2, x.double() @ x.double().T, x > 0, (x * 9).long()),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True),
-    "item": lambda x: x[(x[0, 0] > 0).long()],
+    "item": lambda x: x * x.sum().item(),
     "branch": branch,
     "loop": loop,
     "built_in": torch.tanh,
@@ -163,7 +163,7 @@ def test_buffers_belong_to_the_loaded_object(path):
 
 def test_the_number_in_a_0d_tensor_is_read_in_each_call(path):
     def function(x, n):
-        return x[: n.item()] * 2, x[n]
+        return x[: n.item()] * 2, x.index_select(0, n)
 
     loaded = saved(function, path, torch.ones(4), torch.tensor(2))
     for n in (0, 1, 3):

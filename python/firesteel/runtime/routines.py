@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 import torch
 
-from . import attention, checks, chunks, collectives, control, tensors
+from . import attention, checks, chunks, collectives, control, recurrent, tensors
 
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "getitem"),
@@ -35,6 +35,7 @@ ROUTINES: Mapping[str, Callable[..., object]] = MappingProxyType(
         "with_strides": tensors.with_strides,
         "in_chunks": chunks.in_chunks,
         "add_product": chunks.add_product,
+        "lstm_layer_with_workspace": recurrent.lstm_layer_with_workspace,
         "wait": collectives.wait,
     }
 )
