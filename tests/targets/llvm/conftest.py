@@ -47,6 +47,7 @@ def as_if_large(monkeypatch):
             work(job)
 
     pool = [parallel, query(lambda: team["number"]), query(lambda: team["size"]), query(lambda: 7)]
+    pool.append(ctypes.CFUNCTYPE(None)(lambda: None))  # The barrier, which one launch never meets.
     monkeypatch.setattr(function, "GRAIN", 0)
     monkeypatch.setattr(strategy, "SMALL", 0)
     monkeypatch.setattr(

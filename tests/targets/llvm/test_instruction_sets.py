@@ -7,6 +7,8 @@ import pytest
 
 from firesteel._compat.native import address_of
 from firesteel.context.options import Options
+from firesteel.ir.target import KernelRequest
+from firesteel.ir.text import parse_kernel
 from firesteel.targets.llvm import compile_kernels, library
 from firesteel.targets.llvm.assemble import Assembler
 from firesteel.targets.llvm.function import write_function
@@ -98,3 +100,13 @@ def test_arm_code_is_linked_to_its_constants_and_its_imports():
     )
     at, jump = next((at, word) for at, word in words if word >> 26 == 0b000101)
     assert (name, slot) == ("outside", 4 * (at + (jump & 0x3FFFFFF)) + 8)
+
+
+def test_a_choice_in_place_is_no_masked_store():
+    kernel = parse_kernel(
+        "with kernel(), outer(i0=4096):\n x = load(f32, p0[i0])\n"
+        " store(p0[i0], where(lt(x, 0), 0, x))"
+    )
+    (generated,) = compile_kernels([KernelRequest("relu", kernel, {})], Options(), CPUS["avx2"])
+    assembly = Assembler(CPUS["avx2"]).assembly(generated.text)
+    assert "vmovups" in assembly and "vmaskmov" not in assembly

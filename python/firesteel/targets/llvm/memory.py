@@ -74,7 +74,8 @@ class LaneAccess:
         value = self._load(changes)
         return self.w.binary("icmp ne", value, 0) if self.is_bool else value
 
-    def store(self, value: Val) -> None:
+    def store(self, value: Val, in_place: bool = False) -> None:
+        """Stores the lanes. `in_place` says that the kernel has loaded them too."""
         w = self.w
         value = w.convert("zext", value, "i8") if self.is_bool else value
         if self.step == 0 and value.lanes == 1 and not self._is_masked_by_lane:
@@ -88,7 +89,11 @@ class LaneAccess:
             _store_masked(w, self._first(), w.regrouped(value, "i32"), pairs)
             w.store(w.offset(self._first(), "i16", last), w.lane(value, last))
         elif (mask := self._lane_mask()) is None:
-            w.store(self._gated(self._first(), self._sink), w.part(value, 0, self.count))
+            # Or LLVM would mask out the lanes that keep their value, at ten times the cost on AMD.
+            is_volatile = in_place and self.width > 1
+            w.store(
+                self._gated(self._first(), self._sink), w.part(value, 0, self.count), is_volatile
+            )
         elif not self._is_masked_by_lane:
             self._store_some(value, mask)
         else:

@@ -23,6 +23,7 @@ class KernelScope:
         self.w = w
         self.body = kernel.body
         self.operands = [operands(instr) for instr in kernel.body]
+        self.loaded = {instr.attr.buffer for instr in kernel.body if instr.op == "load"}
         self.switches = switches_of(kernel)
         checks = [instr.attr for instr in kernel.body if instr.op == "check"]
         self.failures: list[Failure] = list(dict.fromkeys(checks))
@@ -161,7 +162,7 @@ class Point:
             failure = w.select(w.every(value), constant(-1, "i32"), number)
             w.store(slot, w.intrinsic("umin", w.load(slot, "i32"), failure))
         elif instr.attr.combine is None:
-            self.place(instr).store(value)
+            self.place(instr).store(value, instr.attr.buffer in self.frame.loaded)
         else:
             self.place(instr).combine(value, partial(self._combined, instr))
 

@@ -264,8 +264,10 @@ class Writer:
         text = f"load {type_of(element, lanes)}, {pointer}, align {SIZES[element]}"
         return self.here(text, element, lanes)
 
-    def store(self, pointer: Val, value: Val) -> None:
-        self.line(f"  store {value}, {pointer}, align {SIZES[value.element]}")
+    def store(self, pointer: Val, value: Val, is_volatile: bool = False) -> None:
+        self.line(
+            f"  store {'volatile ' * is_volatile}{value}, {pointer}, align {SIZES[value.element]}"
+        )
 
     # Control flow.
 
