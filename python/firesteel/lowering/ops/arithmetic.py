@@ -72,6 +72,11 @@ def clamp_max(x: Value, high: Value) -> Value:
     return minimum(x, high)
 
 
+@elementwise("prims::fma")
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    return fma(a, b, c) if a.dtype in FLOATS else a * b + c
+
+
 @elementwise("addcmul")
 def addcmul(x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
     return x + (a if _is_one(value) else a * value) * b
