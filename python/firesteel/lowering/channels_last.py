@@ -19,6 +19,7 @@ from . import user
 from .draft import Layouts, is_plain
 from .images import CONTIGUOUS, is_for_cudnn, order_of
 from .ops.convolution import CONVOLUTIONS, is_any_layout_quick, takes_any_layout
+from .pointwise import PointwiseLowering
 from .table import find_lowering, tensors_of
 
 _UNTAGGED = frozenset(
@@ -111,6 +112,7 @@ def _is_flexible(node: Node) -> bool:
         return False
     name = target.overloadpacket.__name__
     is_known = torch.Tag.pointwise in target.tags or name in _UNTAGGED
+    is_known = is_known or isinstance(find_lowering(node), PointwiseLowering)
     is_known = is_known or (name in _ON_A_GPU and _is_on_gpu(node))
     return (
         (is_known or (target in CONVOLUTIONS and takes_any_layout(node)))

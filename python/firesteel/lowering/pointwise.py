@@ -1,6 +1,7 @@
 """Turns a formula on elements into a lowering, with eager's broadcasting and type promotion."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -36,14 +37,21 @@ def pointwise(
     """
 
     def add(formula: _Formula) -> _Formula:
-        family(*names)(as_lowering(formula, promotion))
+        family(*names)(PointwiseLowering(formula, promotion))
         return formula
 
     return add
 
 
-def as_lowering(formula: Formula, promotion: Promotion = "result") -> Callable[..., Any]:
-    def lowering(op: Op, *args: Argument, **kwargs: Argument) -> View | tuple[View, ...]:
+@dataclass(frozen=True, slots=True)
+class PointwiseLowering:
+    """The lowering of a formula. It takes and gives tensors with any strides."""
+
+    formula: Formula
+    promotion: Promotion = "result"
+
+    def __call__(self, op: Op, *args: Argument, **kwargs: Argument) -> Any:
+        formula, promotion = self.formula, self.promotion
         result = op.output(0 if op.has_several else None)
         dtype = _operand_type(op, promotion, result, args)
         parameters = schema_of(op.target).arguments
@@ -70,8 +78,6 @@ def as_lowering(formula: Formula, promotion: Promotion = "result") -> Callable[.
         if isinstance(values, Value):
             return loop.write(values)
         return tuple([loop.write(value, position) for position, value in enumerate(values)])
-
-    return lowering
 
 
 _OPERAND_TYPES = frozenset({"Tensor", "Optional[Tensor]", "number", "Optional[number]"})

@@ -14,7 +14,7 @@ from ...ir.value import Value
 from ..draft import Decline, TensorOrScalar
 from ..numbers import is_number, read_factor
 from ..op import Family, Op
-from ..pointwise import as_lowering, pointwise
+from ..pointwise import PointwiseLowering, pointwise
 
 lowers = Family()
 elementwise = functools.partial(pointwise, lowers)
@@ -99,7 +99,7 @@ def _modulo(a: Value, b: Value) -> Value:
     return where(_overshoots(rest, b), rest + b, rest)
 
 
-_true_division = as_lowering(operator.truediv, "product")
+_true_division = PointwiseLowering(operator.truediv, "product")
 
 
 @lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")

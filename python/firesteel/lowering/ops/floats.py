@@ -11,7 +11,7 @@ from ...ir.plan import Argument, View
 from ...ir.value import Value
 from ..draft import Decline
 from ..op import Family, Op
-from ..pointwise import as_lowering, pointwise
+from ..pointwise import PointwiseLowering, pointwise
 
 lowers = Family()
 elementwise = functools.partial(pointwise, lowers)
@@ -64,7 +64,7 @@ def nan_to_num(
 def nextafter(op: Op, x: View, toward: View) -> Argument:
     if op.output().dtype not in FLOATS:
         raise Decline  # The next float32 would round back to the narrow float that it came from.
-    return as_lowering(functools.partial(apply, "nextafter"))(op, x, toward)
+    return PointwiseLowering(functools.partial(apply, "nextafter"))(op, x, toward)
 
 
 @elementwise("fmax")
