@@ -58,9 +58,10 @@ class Target(ABC):
     appetite: Appetite
     # Points that collide go to atomics, or else have to take turns, which is slow.
     scatters_with_atomics = False
-    has_flex_attention = False
     # Neighbouring points share a draw of random bits, so a formula for one of them is cheap.
     fuses_random_bits = False
+    # A mask on each vector of a row costs more than writing the row's ends apart.
+    pads_by_rows = False
     # Its library's matmul is much quicker if rows are whole vectors.
     pads_matmuls = False
     # With fewer rows at a time, a matmul waits for its other operand to come from memory.
@@ -73,6 +74,10 @@ class Target(ABC):
 
     @abstractmethod
     def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]: ...
+
+    def attends(self, dtype: torch.dtype, is_backward: bool) -> bool:
+        """Whether it has a kernel for `flex_attention` in this type."""
+        return False
 
     def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
         """Whether a matmul is quicker in float32, with conversions around it."""

@@ -21,11 +21,11 @@ def multiply(op: Op, result: View, left: View, right: View, bias: View | None) -
     if not op.runs_on.widens_matmul(result.dtype, typical(op, result.sizes[-2])):
         return contract(op, result, left, right, bias)
     sums = op.draft.temporary(torch.float32, result.device, result.sizes, result.strides)
-    contract(op, sums, _widened(op, left), _widened(op, right), bias and _widened(op, bias))
+    contract(op, sums, widened(op, left), widened(op, right), bias and widened(op, bias))
     return op.copy(result, sums)
 
 
-def _widened(op: Op, x: View) -> View:
+def widened(op: Op, x: View) -> View:
     """Copies a tensor to float32, by rows or by columns as it lies. What is broadcast stays so."""
     order = list(range(x.rank))
     if x.rank > 1 and x.strides[-2] == 1 and x.strides[-1] != 1:

@@ -7,7 +7,7 @@ import torch
 from .._compat.machine import instruction_set
 from ..context.options import Options
 from ..errors import CompileError
-from ..ir.dtypes import NARROW_FLOATS
+from ..ir.dtypes import NARROW_FLOATS, compute_type
 from ..ir.kernel import Kernel
 from ..ir.plan import Call, Contraction, Plan
 from ..ir.target import Appetite, Generated, KernelRequest, KernelTable, Serves, Target, Targets
@@ -19,6 +19,7 @@ _FEW_ROWS = 16
 
 class Llvm(Target):
     appetite = Appetite(16, 1 << 15, 512, merges_variances=False, splits_scans=False)
+    pads_by_rows = True
 
     def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
         from . import llvm
@@ -27,11 +28,18 @@ class Llvm(Target):
             raise CompileError(f"firesteel's llvm target runs on the CPU, not on {device}.")
         return llvm.compile_kernels(requests, self.options)
 
+    def attends(self, dtype: torch.dtype, is_backward: bool) -> bool:
+        from .llvm.extension import has_extension_kernel
+
+        return dtype is torch.float32 and not is_backward and has_extension_kernel()
+
     def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
-        # With AVX-512 the library has kernels for narrow floats, and with AVX2 only loops.
         if dtype not in NARROW_FLOATS or self.options.check_kernels:
             return False
-        return instruction_set() == "avx2" or (instruction_set() == "avx512" and rows <= _FEW_ROWS)
+        from .llvm.extension import has_extension_kernel
+
+        # With AVX-512 the library has kernels for narrow floats, and with AVX2 only loops.
+        return has_extension_kernel() and (instruction_set() == "avx2" or rows <= _FEW_ROWS)
 
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         from .llvm.matrices import convolves
@@ -53,10 +61,15 @@ class Llvm(Target):
 
         return None if self.options.check_kernels else own_call(plan, step, compiled)
 
+    def with_own_kernels(self, plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
+        from .llvm.attention import with_attention
+
+        return with_attention(plan, compiled, serves)
+
 
 class Triton(Target):
     appetite = Appetite(1024, 1 << 12, 32, merges_variances=True, splits_scans=True)
-    scatters_with_atomics = has_flex_attention = fuses_random_bits = True
+    scatters_with_atomics = fuses_random_bits = True
     pads_matmuls = True
     fewest_chunk_rows, flops_per_byte = 512, 200
 
@@ -64,6 +77,9 @@ class Triton(Target):
         from . import triton
 
         return triton.compile_kernels(requests, self.options)
+
+    def attends(self, dtype: torch.dtype, is_backward: bool) -> bool:
+        return compute_type(dtype) is torch.float32
 
     def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:
         if not self.options.mode.startswith("max-autotune") or self.options.check_kernels:

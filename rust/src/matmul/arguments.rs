@@ -7,9 +7,9 @@ use super::window::Window;
 /// The part that is fixed at compile time. It lies in the kernel's code.
 #[repr(C)]
 pub struct Description {
+    pub kind: Kind,
     pub right: FormulaCode,
     pub epilogue: FormulaCode,
-    pub kind: Kind,
     /// The right operand lies in panels already, each as deep as all its terms. Its strides hold
     /// for the first column of each.
     pub is_packed: usize,
@@ -24,6 +24,8 @@ pub enum Kind {
     Convolution,
     /// One batch, whose columns are the channels.
     Depthwise,
+    /// It has a description and arguments of its own.
+    Attention,
 }
 
 /// A batch of matrices, in elements.
@@ -49,6 +51,14 @@ pub struct Sizes {
 pub struct Arguments<'a> {
     addresses: &'a [*mut f32; 4],
     pub sizes: &'a Sizes,
+    pub fused: Fused<'a>,
+}
+
+/// What holds for all parts of a product.
+#[derive(Default)]
+pub struct Fused<'a> {
+    pub rows: usize,
+    pub depth: usize,
     pub right: Option<Formula<'a>>,
     pub epilogue: Option<Formula<'a>>,
     pub window: Option<&'a Window>,
@@ -80,10 +90,14 @@ impl<'a> Arguments<'a> {
             Self {
                 addresses: &*words.cast(),
                 sizes: &*sizes,
-                right: formula(right, 0),
-                epilogue: formula(epilogue, right.streams),
-                window: (*kind != Kind::Matmul).then(|| &*streams.add(count).cast()),
-                is_packed: *is_packed != 0,
+                fused: Fused {
+                    rows: (*sizes).rows,
+                    depth: (*sizes).depth,
+                    right: formula(right, 0),
+                    epilogue: formula(epilogue, right.streams),
+                    window: (*kind != Kind::Matmul).then(|| &*streams.add(count).cast()),
+                    is_packed: *is_packed != 0,
+                },
             }
         }
     }
@@ -98,21 +112,22 @@ impl<'a> Arguments<'a> {
                 column: layout.column,
             }
         });
+        let Sizes {
+            rows,
+            columns,
+            depth,
+            has_bias,
+            ..
+        } = *self.sizes;
+        let bias = (has_bias != 0).then_some(bias);
         Product {
-            result,
-            left,
-            right,
-            bias: (self.sizes.has_bias != 0).then_some(bias),
-            rows: self.sizes.rows,
-            columns: self.sizes.columns,
-            depth: self.sizes.depth,
             batch,
-            first_row: 0,
-            first_column: 0,
-            first_term: 0,
+            ..Product::whole([result, left, right], bias, [rows, columns, depth])
         }
     }
+}
 
+impl Fused<'_> {
     /// Runs the epilogue on some rows of a product whose sums are complete.
     ///
     /// # Safety

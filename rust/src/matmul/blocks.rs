@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::ahead::Ahead;
-use super::arguments::Arguments;
+use super::arguments::Fused;
+use super::dots;
 use super::matrix::{LINE, Matrix, Product};
 use super::pack::{self, BAND, COMPUTED};
 use super::tile::{self, ROWS, Tile};
@@ -15,6 +16,9 @@ use super::window::{MOST_PACKED_TERMS, MOST_TERMS, Patches};
 const REGION: (usize, usize) = (768, 512);
 /// The most columns of a convolution's block that has `MOST_TERMS` terms.
 const FILTERS: usize = 128;
+
+/// The most terms and columns of a block for `dots`.
+const DOTS: (usize, usize) = (1024, 48);
 
 pub const SCRATCH_ELEMENTS: usize = 256 * (256 + BAND) + COMPUTED;
 
@@ -33,7 +37,7 @@ pub fn scratch() -> *mut f32 {
 
 /// # Safety
 /// As for `entry`.
-pub unsafe fn multiply<V: Vector>(arguments: &Arguments, product: &Product) {
+pub unsafe fn multiply<V: Vector>(fused: &Fused, product: &Product) {
     const {
         assert!(V::WIDE.0 * (V::WIDE.1 + BAND) + COMPUTED <= SCRATCH_ELEMENTS);
         assert!(V::NARROW.0 * V::NARROW.1 + COMPUTED <= SCRATCH_ELEMENTS);
@@ -41,13 +45,20 @@ pub unsafe fn multiply<V: Vector>(arguments: &Arguments, product: &Product) {
         assert!(MOST_PACKED_TERMS * (ROWS + 1) <= SCRATCH_ELEMENTS);
     }
     let scratch = scratch();
-    let mut blocks = blocks::<V>(arguments, *product).peekable();
+    let mut blocks = blocks::<V>(fused, *product).peekable();
     while let Some(block) = blocks.next() {
         // SAFETY: a block is a part of the product, and fits in this thread's scratch memory.
         unsafe {
+            if dots::suit(fused, product) {
+                V::enabled(
+                    #[inline(always)]
+                    || dot_block::<V>(fused, &block, blocks.peek(), scratch),
+                );
+                continue;
+            }
             V::enabled(
                 #[inline(always)]
-                || multiply_block::<V>(arguments, &block, blocks.peek(), scratch),
+                || multiply_block::<V>(fused, &block, blocks.peek(), scratch),
             )
         }
     }
@@ -57,10 +68,14 @@ fn packs_left(product: &Product) -> bool {
     product.left.row == 1 && product.left.column > BAND as isize
 }
 
-fn blocks<V: Vector>(arguments: &Arguments, product: Product) -> impl Iterator<Item = Product> {
+fn blocks<V: Vector>(fused: &Fused, product: Product) -> impl Iterator<Item = Product> {
     let by_rows = V::PREFERS_LONG_ROWS && product.right.column == 1;
-    let (deepest, unit, widest, at_most) = match arguments.window {
-        Some(window) if arguments.is_packed => {
+    let unit = fused
+        .right
+        .as_ref()
+        .map_or(LINE, |formula| formula.unit().max(LINE));
+    let (deepest, unit, widest, at_most) = match fused.window {
+        Some(window) if fused.is_packed => {
             let fitting = MOST_TERMS * FILTERS / 2 / (window.taps() * product.depth);
             let filters = fitting.next_multiple_of(V::COLUMNS).max(V::COLUMNS);
             (product.depth, 1, filters, filters)
@@ -70,8 +85,12 @@ fn blocks<V: Vector>(arguments: &Arguments, product: Product) -> impl Iterator<I
             let unit = if channels >= LINE { LINE } else { 1 };
             (channels / unit * unit, unit, FILTERS, FILTERS)
         }
-        None if by_rows || packs_left(&product) => (V::WIDE.0, LINE, V::WIDE.1, V::WIDE.1),
-        None => (V::NARROW.0, LINE, V::NARROW.1, V::WIDE.1),
+        None if dots::suit(fused, &product) => {
+            let columns = DOTS.1.next_multiple_of(V::COLUMNS);
+            (DOTS.0, unit, columns, columns)
+        }
+        None if by_rows || packs_left(&product) => (V::WIDE.0, unit, V::WIDE.1, V::WIDE.1),
+        None => (V::NARROW.0, unit, V::NARROW.1, V::WIDE.1),
     };
     let regions = pieces(product.rows, REGION.0, BAND).flat_map(move |rows| {
         let columns = pieces(product.columns, REGION.1, V::COLUMNS);
@@ -98,9 +117,9 @@ pub fn pieces(length: usize, longest: usize, unit: usize) -> impl Iterator<Item 
 }
 
 /// Fetches what the right operand of the next block is made from.
-fn ahead_of<V: Vector>(arguments: &Arguments, next: &Product, steps: usize) -> Ahead {
-    match (&arguments.right, arguments.window) {
-        (_, window) if arguments.is_packed => {
+fn ahead_of<V: Vector>(fused: &Fused, next: &Product, steps: usize) -> Ahead {
+    match (&fused.right, fused.window) {
+        (_, window) if fused.is_packed => {
             let (row, taps) = (4 * V::COLUMNS, window.map_or(1, |window| window.taps()));
             let (pitch, panels) = (next.right.column * row as isize, next.columns / V::COLUMNS);
             Ahead::runs(
@@ -128,30 +147,46 @@ fn ahead_of<V: Vector>(arguments: &Arguments, next: &Product, steps: usize) -> A
 }
 
 #[inline(always)]
-unsafe fn multiply_block<V: Vector>(
-    arguments: &Arguments,
+unsafe fn dot_block<V: Vector>(
+    fused: &Fused,
     block: &Product,
     next: Option<&Product>,
     scratch: *mut f32,
 ) {
-    let (rows, columns, window) = (block.rows, block.columns, arguments.window);
+    let steps = dots::steps(block);
+    let mut ahead = next.map_or(Ahead::nothing(), |next| ahead_of::<V>(fused, next, steps));
+    // SAFETY: as in `multiply`.
+    unsafe {
+        dots::multiply::<V>(fused, block, &mut ahead, scratch);
+        if block.first_term + block.depth == fused.depth {
+            fused.finish(block, 0, block.rows);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_block<V: Vector>(
+    fused: &Fused,
+    block: &Product,
+    next: Option<&Product>,
+    scratch: *mut f32,
+) {
+    let (rows, columns, window) = (block.rows, block.columns, fused.window);
     let depth = block.depth * window.map_or(1, |window| window.taps());
     let panels = columns.div_ceil(V::COLUMNS);
     let bursts = window.map_or(depth.div_ceil(V::TERMS_BETWEEN_FETCHES), |_| 1);
     let steps = rows.div_ceil(ROWS) * panels * bursts;
-    let mut ahead = next.map_or(Ahead::nothing(), |next| {
-        ahead_of::<V>(arguments, next, steps)
-    });
-    let completes = block.first_term + block.depth == arguments.sizes.depth;
+    let mut ahead = next.map_or(Ahead::nothing(), |next| ahead_of::<V>(fused, next, steps));
+    let completes = block.first_term + block.depth == fused.depth;
     // SAFETY: the ranges below stay within the block.
     unsafe {
-        let (panel, pitch, spare) = match arguments.is_packed {
+        let (panel, pitch, spare) = match fused.is_packed {
             true => (block.right.data, block.right.column as usize, scratch),
             false => (scratch, depth, scratch.add(depth * panels * V::COLUMNS)),
         };
         let mut patches = window.map(|window| Patches::new(window, block, spare));
-        match (&arguments.right, window) {
-            _ if arguments.is_packed => {}
+        match (&fused.right, window) {
+            _ if fused.is_packed => {}
             (Some(formula), _) => pack::computed::<V>(formula, block, scratch, spare),
             (_, Some(window)) => window.pack_filters::<V>(block, scratch),
             _ => pack::right::<V>(block.right, depth, columns, scratch),
@@ -172,24 +207,22 @@ unsafe fn multiply_block<V: Vector>(
                 let runs = patches
                     .as_mut()
                     .map_or(&[][..], |patches| patches.next(tall));
-                for column in (0..columns).step_by(V::COLUMNS) {
-                    let mut tile = Tile {
-                        result: block.result.from(top + row, column),
-                        bias: block.bias.map(|bias| bias.from(top + row, column)),
-                        left: band.from(row, 0),
-                        runs,
-                        panel: panel.add(column * pitch),
-                        rows: tall,
-                        columns: V::COLUMNS.min(columns - column),
-                        depth,
-                        ahead: &mut ahead,
-                    };
-                    tile::compute::<V>(&mut tile);
-                }
+                tile::compute::<V>(&mut Tile {
+                    result: block.result.from(top + row, 0),
+                    bias: block.bias.map(|bias| bias.from(top + row, 0)),
+                    left: band.from(row, 0),
+                    runs,
+                    panel,
+                    pitch,
+                    rows: tall,
+                    columns,
+                    depth,
+                    ahead: &mut ahead,
+                });
                 row += tall;
             }
             if completes {
-                arguments.finish(block, top, height);
+                fused.finish(block, top, height);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! A convolution in which each channel has a window of its own. Channels run across the lanes.
 
-use super::arguments::Arguments;
+use super::arguments::Fused;
 use super::blocks::{SCRATCH_ELEMENTS, pieces, scratch};
 use super::matrix::Product;
 use super::vector::Vector;
@@ -11,7 +11,7 @@ const WAITING: usize = 2048;
 
 /// # Safety
 /// As for `entry`. The channels of a pixel are adjacent in the image.
-pub unsafe fn convolve<V: Vector>(arguments: &Arguments, window: &Window, product: &Product) {
+pub unsafe fn convolve<V: Vector>(fused: &Fused, window: &Window, product: &Product) {
     let widest = (SCRATCH_ELEMENTS / (window.taps() + 1) / V::COLUMNS - 1) * V::COLUMNS;
     for columns in pieces(product.columns, widest, V::COLUMNS) {
         let block = product.part(0..product.rows, columns);
@@ -19,7 +19,7 @@ pub unsafe fn convolve<V: Vector>(arguments: &Arguments, window: &Window, produc
         unsafe {
             V::enabled(
                 #[inline(always)]
-                || convolve_block::<V>(arguments, window, &block, scratch()),
+                || convolve_block::<V>(fused, window, &block, scratch()),
             )
         }
     }
@@ -27,7 +27,7 @@ pub unsafe fn convolve<V: Vector>(arguments: &Arguments, window: &Window, produc
 
 #[inline(always)]
 unsafe fn convolve_block<V: Vector>(
-    arguments: &Arguments,
+    fused: &Fused,
     window: &Window,
     block: &Product,
     packed: *mut f32,
@@ -96,7 +96,7 @@ unsafe fn convolve_block<V: Vector>(
                 (row, pixel.column) = (row + alike, pixel.column + alike - 1);
                 window.advance(&mut pixel);
             }
-            arguments.finish(block, top, height);
+            fused.finish(block, top, height);
         }
     }
 }
@@ -152,7 +152,7 @@ impl Sums {
         unsafe {
             let mut sums = [[V::splat(0.0); PIXELS]; WIDTH];
             for (vector, sums) in sums.iter_mut().enumerate() {
-                *sums = [load(self.bias.add(first), vector, lanes); PIXELS];
+                *sums = [V::load_some(self.bias.add(first).add(vector * V::LANES), lanes); PIXELS];
             }
             for row in 0..self.counts[0] {
                 let mut image = self
@@ -161,10 +161,13 @@ impl Sums {
                 let mut weights = self.weights.add(row * self.pitches[0] + first);
                 for _ in 0..self.counts[1] {
                     for (vector, sums) in sums.iter_mut().enumerate() {
-                        let weight = load(weights, vector, lanes);
+                        let weight = V::load_some(weights.add(vector * V::LANES), lanes);
                         for (pixel, sum) in (0..).zip(sums) {
                             let source = image.wrapping_offset(pixel * self.next[0]);
-                            *sum = sum.plus_product(load(source, vector, lanes), weight);
+                            *sum = sum.plus_product(
+                                V::load_some(source.add(vector * V::LANES), lanes),
+                                weight,
+                            );
                         }
                     }
                     image = image.wrapping_offset(self.steps[1]);
@@ -183,17 +186,6 @@ impl Sums {
                     }
                 }
             }
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn load<V: Vector>(source: *const f32, vector: usize, lanes: usize) -> V {
-    // SAFETY: as in `convolve`.
-    unsafe {
-        match lanes == V::LANES {
-            true => V::load(source.add(vector * V::LANES)),
-            false => V::load_first(source, lanes),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::mem::{MaybeUninit, transmute};
 use super::ahead::Ahead;
 use super::arguments::Layout;
 
-type Entry = unsafe extern "C" fn(words: *const i64, part: i64, parts: i64) -> u32;
+pub type Entry = unsafe extern "C" fn(words: *const i64, part: i64, parts: i64) -> u32;
 
 /// The most buffers that a formula is given.
 pub const MOST_STREAMS: usize = 12;
@@ -22,7 +22,8 @@ pub struct FormulaCode {
     pub pitched: usize,
 }
 
-/// The elements of one buffer that a formula loads or stores. Its rows are the kernel's lines.
+/// The elements of one buffer that a formula loads or stores. Its rows are the kernel's lines, and
+/// its columns their units.
 #[repr(C)]
 pub struct Stream {
     pub layout: Layout,
@@ -58,6 +59,11 @@ impl FormulaCode {
 }
 
 impl Formula<'_> {
+    /// A power of two, at whose multiples lines may be cut.
+    pub fn unit(&self) -> usize {
+        self.code.unit
+    }
+
     fn address(&self, stream: usize, [batch, line, place]: [usize; 3]) -> *mut u8 {
         let Stream {
             layout,
@@ -66,7 +72,7 @@ impl Formula<'_> {
         let element = layout.offset
             + layout.batch * batch as isize
             + layout.row * line as isize
-            + layout.column * place as isize;
+            + layout.column * (place >> self.code.unit.trailing_zeros()) as isize;
         self.addresses[stream].wrapping_offset(element * element_bytes)
     }
 
@@ -104,7 +110,9 @@ impl Formula<'_> {
 
     /// Fetches a rectangle of the first stream that has an element for each point.
     pub fn ahead(&self, start: [usize; 3], lines: usize, length: usize, steps: usize) -> Ahead {
-        let is_full = |stream: &Stream| stream.layout.row != 0 && stream.layout.column == 1;
+        let is_full = |stream: &Stream| {
+            stream.layout.row != 0 && stream.layout.column == self.unit() as isize
+        };
         let Some(at) = self.streams.iter().position(is_full) else {
             return Ahead::nothing();
         };

@@ -44,6 +44,26 @@ pub struct Product {
 }
 
 impl Product {
+    pub fn whole(
+        [result, left, right]: [Matrix; 3],
+        bias: Option<Matrix>,
+        [rows, columns, depth]: [usize; 3],
+    ) -> Self {
+        Self {
+            result,
+            left,
+            right,
+            bias,
+            rows,
+            columns,
+            depth,
+            batch: 0,
+            first_row: 0,
+            first_column: 0,
+            first_term: 0,
+        }
+    }
+
     /// The product that gives a rectangle of this one's result.
     pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
         Self {

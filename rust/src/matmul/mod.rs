@@ -6,8 +6,10 @@
 
 mod ahead;
 mod arguments;
+mod attention;
 mod blocks;
 mod depthwise;
+mod dots;
 mod formula;
 mod matrix;
 mod pack;
@@ -46,11 +48,19 @@ unsafe extern "C" fn entry<V: Vector>(
     description: *const Description,
 ) -> u32 {
     // SAFETY: the caller's promise.
-    let (arguments, kind) = unsafe { (Arguments::read(words, description), (*description).kind) };
-    let sizes = arguments.sizes;
+    let kind = unsafe { description.cast::<Kind>().read() };
+    if kind == Kind::Attention {
+        // SAFETY: the caller's promise.
+        return unsafe {
+            attention::run::<V>(words, part as usize, parts as usize, description.cast())
+        };
+    }
+    // SAFETY: the caller's promise.
+    let arguments = unsafe { Arguments::read(words, description) };
+    let (sizes, fused) = (arguments.sizes, &arguments.fused);
     let size = (sizes.batches, sizes.rows, sizes.columns);
     if parts == 0 {
-        let taps = arguments.window.map_or(1, |window| window.taps());
+        let taps = fused.window.map_or(1, |window| window.taps());
         return shares::worth(size, sizes.depth * taps);
     }
     for (batch, rows, columns) in shares::share::<V>(size, part as usize, parts as usize) {
@@ -60,11 +70,11 @@ unsafe extern "C" fn entry<V: Vector>(
         let product = arguments.product(batch).part(rows, columns);
         // SAFETY: the caller's promise. No other share has these elements of the result.
         unsafe {
-            match (kind, arguments.window) {
+            match (kind, fused.window) {
                 (Kind::Depthwise, Some(window)) => {
-                    depthwise::convolve::<V>(&arguments, window, &product)
+                    depthwise::convolve::<V>(fused, window, &product)
                 }
-                _ => blocks::multiply::<V>(&arguments, &product),
+                _ => blocks::multiply::<V>(fused, &product),
             }
         }
     }

@@ -94,8 +94,8 @@ unsafe fn turned<V: Vector>(source: *const f32, pitch: isize) -> [V; 4] {
     }
 }
 
-/// How many elements of a formula wait to be packed. They stay in the nearest cache.
-pub const COMPUTED: usize = 4096;
+/// The most elements of a formula that wait to be packed.
+pub const COMPUTED: usize = 256 * 64;
 
 /// As `right`, for an operand whose elements a formula computes into `waiting`.
 ///
@@ -111,8 +111,8 @@ pub unsafe fn computed<V: Vector>(
     let (depth, by_columns) = (block.depth, block.right.row == 1);
     // Each call takes lines that are as long as may be.
     let (deepest, widest) = match by_columns {
-        true => (COMPUTED / V::COLUMNS, V::COLUMNS),
-        false => (COMPUTED / 256, 256),
+        true => (256, V::COLUMNS),
+        false => (16, 256),
     };
     // SAFETY: the caller's promise.
     unsafe {

@@ -77,6 +77,7 @@ fn sizes() -> impl Strategy<Value = [usize; 3]> {
         [short(), 40..1100_usize, short()],
         [short(), short(), 40..1700_usize],
         [1..4_usize, 200..600_usize, 200..800_usize],
+        [1..14_usize, 1..70_usize, 120..2100_usize],
     ]
 }
 

@@ -15,14 +15,16 @@ const UNROLL: usize = 4;
 /// Where some terms of each row start. Only the tile's own rows are filled in.
 pub type Run = [MaybeUninit<*const f32>; ROWS];
 
+/// Some rows of the result, which are computed a panel's width at a time.
 pub struct Tile<'a> {
     pub result: Matrix,
     pub bias: Option<Matrix>,
     pub left: Matrix,
     /// If there are any, they take the place of `left`, and share the terms equally.
     pub runs: &'a [Run],
-    /// `depth` rows of `Vector::COLUMNS` elements each, of which the first `columns` count.
+    /// Panels of `depth` rows, each of `Vector::COLUMNS` elements, that start `pitch` rows apart.
     pub panel: *const f32,
+    pub pitch: usize,
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
@@ -35,11 +37,13 @@ pub struct Tile<'a> {
 pub unsafe fn compute<V: Vector>(tile: &mut Tile) {
     // SAFETY: the caller's promise.
     unsafe {
-        match tile.columns.min(V::COLUMNS).div_ceil(V::LANES) {
-            4 => compute_vectors::<V, 4>(tile),
-            3 => compute_vectors::<V, 3>(tile),
-            2 => compute_vectors::<V, 2>(tile),
-            _ => compute_vectors::<V, 1>(tile),
+        while tile.columns > 0 {
+            match tile.columns.min(V::COLUMNS).div_ceil(V::LANES) {
+                4 => compute_vectors::<V, 4>(tile),
+                3 => compute_vectors::<V, 3>(tile),
+                2 => compute_vectors::<V, 2>(tile),
+                _ => compute_vectors::<V, 1>(tile),
+            }
         }
     }
 }
@@ -51,14 +55,37 @@ unsafe fn compute_vectors<V: Vector, const WIDTH: usize>(tile: &mut Tile) {
         V::enabled(
             #[inline(always)]
             || match tile.rows {
-                6 => compute_rows::<V, 6, WIDTH>(tile),
-                5 => compute_rows::<V, 5, WIDTH>(tile),
-                4 => compute_rows::<V, 4, WIDTH>(tile),
-                3 => compute_rows::<V, 3, WIDTH>(tile),
-                2 => compute_rows::<V, 2, WIDTH>(tile),
-                _ => compute_rows::<V, 1, WIDTH>(tile),
+                6 => compute_panels::<V, 6, WIDTH>(tile),
+                5 => compute_panels::<V, 5, WIDTH>(tile),
+                4 => compute_panels::<V, 4, WIDTH>(tile),
+                3 => compute_panels::<V, 3, WIDTH>(tile),
+                2 => compute_panels::<V, 2, WIDTH>(tile),
+                _ => compute_panels::<V, 1, WIDTH>(tile),
             },
         )
+    }
+}
+
+/// Computes the next panel and the full ones after it. With few terms, a call for each would show.
+#[inline(always)]
+unsafe fn compute_panels<V: Vector, const HEIGHT: usize, const WIDTH: usize>(strip: &mut Tile) {
+    // A copy that no store can change stays in registers.
+    let mut tile = Tile {
+        ahead: &mut *strip.ahead,
+        ..*strip
+    };
+    loop {
+        // SAFETY: as in `compute`.
+        unsafe { compute_rows::<V, HEIGHT, WIDTH>(&mut tile) };
+        tile.columns = tile.columns.saturating_sub(V::COLUMNS);
+        tile.result = tile.result.from(0, V::COLUMNS);
+        tile.bias = tile.bias.map(|bias| bias.from(0, V::COLUMNS));
+        tile.panel = tile.panel.wrapping_add(V::COLUMNS * tile.pitch);
+        if tile.columns < V::COLUMNS {
+            (strip.columns, strip.result, strip.bias, strip.panel) =
+                (tile.columns, tile.result, tile.bias, tile.panel);
+            return;
+        }
     }
 }
 
@@ -98,17 +125,39 @@ unsafe fn compute_rows<V: Vector, const HEIGHT: usize, const WIDTH: usize>(tile:
         };
         if columns < WIDTH * V::LANES || bias.is_some_and(|bias| !matches!(bias.column, 0 | 1)) {
             let spilled = sums; // A copy, so that the sums themselves stay in registers.
-            return finish_each(tile, &spilled);
+            return finish_each(result, bias, columns.min(WIDTH * V::LANES), &spilled);
+        }
+        let mut sums = sums;
+        match bias {
+            None => {}
+            Some(bias) if bias.column == 0 => add_bias(
+                &mut sums,
+                #[inline(always)]
+                |row, _| V::splat(*bias.at(row, 0)),
+            ),
+            Some(bias) => add_bias(
+                &mut sums,
+                #[inline(always)]
+                |row, at| V::load(bias.at(row, 0).add(at * V::LANES)),
+            ),
         }
         for (row, vectors) in sums.into_iter().enumerate() {
             for (at, sum) in vectors.into_iter().enumerate() {
-                let total = match bias {
-                    None => sum,
-                    Some(bias) if bias.column == 0 => sum.plus(V::splat(*bias.at(row, 0))),
-                    Some(bias) => sum.plus(V::load(bias.at(row, 0).add(at * V::LANES))),
-                };
-                total.store(result.at(row, 0).add(at * V::LANES));
+                sum.store(result.at(row, 0).add(at * V::LANES));
             }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_bias<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
+    sums: &mut [[V; WIDTH]; HEIGHT],
+    bias: impl Fn(usize, usize) -> V,
+) {
+    for (row, vectors) in sums.iter_mut().enumerate() {
+        for (at, sum) in vectors.iter_mut().enumerate() {
+            // SAFETY: as in `compute_rows`.
+            *sum = unsafe { sum.plus(bias(row, at)) };
         }
     }
 }
@@ -193,16 +242,21 @@ unsafe fn add_terms<V: Vector, const HEIGHT: usize, const WIDTH: usize, const TE
 
 /// For a last vector that is not full, and for a bias with gaps.
 #[inline(never)]
-unsafe fn finish_each<V: Vector, const WIDTH: usize>(tile: &Tile, sums: &[[V; WIDTH]]) {
+unsafe fn finish_each<V: Vector, const WIDTH: usize>(
+    result: Matrix,
+    bias: Option<Matrix>,
+    columns: usize,
+    sums: &[[V; WIDTH]],
+) {
     for (row, vectors) in sums.iter().enumerate() {
-        let (source, target) = (vectors.as_ptr().cast::<f32>(), tile.result.at(row, 0));
+        let (source, target) = (vectors.as_ptr().cast::<f32>(), result.at(row, 0));
         // SAFETY: as in `compute_rows`.
         unsafe {
-            let Some(bias) = tile.bias else {
-                source.copy_to_nonoverlapping(target, tile.columns);
+            let Some(bias) = bias else {
+                source.copy_to_nonoverlapping(target, columns);
                 continue;
             };
-            for column in 0..tile.columns {
+            for column in 0..columns {
                 *target.add(column) = *source.add(column) + *bias.at(row, column);
             }
         }

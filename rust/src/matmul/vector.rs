@@ -27,6 +27,17 @@ pub trait Vector: Copy {
     /// These touch only the first `count` elements, which are fewer than the lanes.
     unsafe fn load_first(source: *const f32, count: usize) -> Self;
     unsafe fn store_first(self, target: *mut f32, count: usize);
+    #[inline(always)]
+    unsafe fn load_some(source: *const f32, count: usize) -> Self {
+        unsafe {
+            match count == Self::LANES {
+                true => Self::load(source),
+                false => Self::load_first(source, count),
+            }
+        }
+    }
+    /// Adds up the lanes of each.
+    unsafe fn totals(vectors: [Self; 3]) -> [f32; 3];
     unsafe fn plus(self, other: Self) -> Self;
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
     /// Runs of 4 elements that start `pitch` apart, side by side.
@@ -115,6 +126,19 @@ impl Vector for Avx2 {
         unsafe { _mm256_maskstore_ps(target, first_lanes(count), self) }
     }
 
+    #[inline(always)]
+    unsafe fn totals([a, b, c]: [Self; 3]) -> [f32; 3] {
+        unsafe {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, c));
+            let all = _mm_add_ps(
+                _mm256_castps256_ps128(halves),
+                _mm256_extractf128_ps::<1>(halves),
+            );
+            let [a, b, c, _] = std::mem::transmute::<__m128, [f32; 4]>(all);
+            [a, b, c]
+        }
+    }
+
     arithmetic!(
         _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_fmadd_ps
         _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_shuffle_ps
@@ -168,6 +192,17 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn store_first(self, target: *mut f32, count: usize) {
         unsafe { _mm512_mask_storeu_ps(target, (1 << count) - 1, self) }
+    }
+
+    #[inline(always)]
+    unsafe fn totals([a, b, c]: [Self; 3]) -> [f32; 3] {
+        unsafe {
+            [
+                _mm512_reduce_add_ps(a),
+                _mm512_reduce_add_ps(b),
+                _mm512_reduce_add_ps(c),
+            ]
+        }
     }
 
     arithmetic!(

@@ -99,6 +99,25 @@ def test_a_quantised_weight_is_never_stored(sizes, by_rows, threads):
     assert stats.kernels == 0
 
 
+@pytest.mark.parametrize(
+    "rows, depth, group", [(2, 32, 32), (5, 1280, 32), (20, 896, 128), (13, 48, 16)]
+)
+def test_a_scale_for_each_group_of_terms(rows, depth, group, threads):
+    def product(x, q, scales, zeros):
+        return x @ ((q.view(70, -1, group).float() - zeros) * scales).view(70, -1).T
+
+    settings = [integers(70, depth // group, 1) for _ in range(2)]
+    args = integers(rows, depth), integers(70, depth, dtype=torch.int8), *settings
+    assert assert_matches_eager(product, *args, **EXACT).kernels == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_bytes_keep_their_values_in_narrow_floats(dtype):
+    every = torch.arange(256)
+    args = every.to(torch.int8), every.to(torch.uint8), every > 9
+    assert_matches_eager(lambda *xs: [(x.to(dtype), x.to(dtype) * 3) for x in xs], *args, **EXACT)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_floats_are_summed_in_float32_and_rounded_once(dtype, launches):
     def products(x, w, bias, batch):

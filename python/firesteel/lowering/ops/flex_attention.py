@@ -1,4 +1,4 @@
-"""`flex_attention` as fused Triton kernels. What they do not cover runs torch's dense form."""
+"""`flex_attention` as fused kernels. What they do not cover runs torch's dense form."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from ...ir.attention import GRADIENT, POSITIONS, RESULT, SCORE, Attention
 from ...ir.kernel import Kernel
 from ...ir.plan import Argument, Call, View, leaves
 from ...ir.rename import rename_buffers
+from ..contractions import widened
 from ..draft import Decline
 from ..formula import formula_of
 from ..op import Family, Op
@@ -51,9 +52,17 @@ def forward(
     blocks = _covered(op, query, key, value, block_mask, scale)
     score, mask = _score_and_mask(op, score_mod, blocks, score_captured, mask_captured, 7)
     results = {name: op.output(at) for at, name in enumerate(("out", "lse", "peak"))}
+    if not all(x.strides[-1] == 1 or x.sizes[-1] == 1 for x in (results["lse"], results["peak"])):
+        raise Decline
+    if not op.runs_on.attends(query.dtype, is_backward=False):
+        query, key, value = (widened(op, x) for x in (query, key, value))
+    if results["out"].dtype is not query.dtype or results["out"].strides[-1] != 1:
+        results["out"] = op.temporary(results["out"].sizes, query.dtype)
     read = {"query": query, "key": key, "value": value, **blocks.by_row}
     _launch(op, Attention("forward", (), (), scale, blocks.size, score, mask, None), read, results)
-    return tuple(results.values())
+    if results["out"] != op.output(0):
+        op.copy(op.output(0), results["out"])
+    return op.output(0), op.output(1), op.output(2)
 
 
 @lowers("higher_order::flex_attention_backward")
@@ -104,7 +113,8 @@ def _covered(
     tensors, size = (query, key, value), (block_mask[-3], block_mask[-2])
     if not all(isinstance(x, View) and x.dtype is query.dtype for x in tensors) or op.node.kwargs:
         raise Decline
-    has_kernel = op.draft.targets(query.device).has_flex_attention
+    is_backward = op.target is not torch.ops.higher_order.flex_attention
+    has_kernel = op.draft.targets(query.device).attends(torch.float32, is_backward)
     if not has_kernel or query.dtype not in _TYPES or not isinstance(scale, int | float):
         raise Decline
     if not all(type(n) is int for x in tensors for n in (x.sizes[1], x.sizes[3], *size)):
@@ -117,6 +127,8 @@ def _covered(
         raise Decline
     if key.sizes[:3] != value.sizes[:3] or key.sizes[0] not in (1, query.sizes[0]):
         raise Decline
+    if key.sizes[3] != query.sizes[3] or query.sizes[1] % key.sizes[1] != 0:
+        raise Decline
     names = ("some_counts", "some_blocks", "full_counts", "full_blocks")
     by_row, by_column = (
         {name: x for name, x in zip(names, block_mask[start:]) if x is not None} for start in (2, 6)
@@ -124,6 +136,8 @@ def _covered(
     for name, x in (*by_row.items(), *by_column.items()):
         rank = 3 if name.endswith("counts") else 4
         if not isinstance(x, View) or x.device != query.device or x.rank != rank:
+            raise Decline
+        if x.dtype is not torch.int32 or 0 in x.sizes:
             raise Decline
     return _Blocks(by_row, by_column, size, block_mask[-1])
 

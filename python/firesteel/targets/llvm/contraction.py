@@ -3,33 +3,21 @@
 The launch is laid out as `rust/src/matmul/arguments.rs` reads it.
 """
 
-import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..._compat.machine import instruction_set
-from ..._core.launch import matmul_address
 from ...ir.contraction import formula_for, origins_of
 from ...ir.kernel import Index, Kernel
 from ...ir.plan import Call, Contraction, Plan, View, reads, writes
 from ...ir.target import Generated, KernelRequest, KernelTable
-from ...runtime.cpu import MATMUL, CpuKernel, checksum_of
-from .assemble import Assembler
-from .compiling import assembled
+from .extension import compile_callee, extension_kernel, has_extension_kernel
 from .formulas import LineKernel, epilogue_kernel, operand_kernel
-from .function import write_function
-from .isa import host
-from .link import jump_to
 from .matrices import Matrices, as_matrices
 from .panels import in_panels
 
 # A smaller result is still in the nearest caches when a kernel of its own reads it.
 _SMALLEST_FUSED = 1 << 14
-# `lea rcx, [rip + 25]` and a `nop`: the description is the fourth argument, and starts at byte 32.
-_POINT_AT_DESCRIPTION = bytes.fromhex("488d0d1900000090")
-_DESCRIPTION, _FIRST_FORMULA, _ALIGNMENT = 32, 128, 64
 
 
 class _Fused(NamedTuple):
@@ -62,11 +50,11 @@ def own_call(plan: Plan, step: Contraction, compiled: KernelTable) -> Call | Non
         *[number for x in streams for number in (*x.layout, x.dtype.itemsize)],
         *window,
     )
-    key = MATMUL, kind, is_packed, *[formula and formula.kernel for formula in formulas]
-    generated = compiled.get(key) or _linked(
-        (kind, is_packed), formulas, (len(names), len(numbers), 0), compiled
-    )
-    compiled[key] = generated
+    key = kind, is_packed, *[formula and formula.kernel for formula in formulas]
+    if (generated := compiled.get(key)) is None:
+        description = [kind, *[x for f in formulas for x in _described(f, compiled)], is_packed]
+        arity = len(names), len(numbers), 0
+        generated = compiled[key] = extension_kernel("matmul", description, arity)
     args = (*[plan.buffers[name].view() for name in names], *numbers)
     written, origins = frozenset({result.buffer, *writes(step)}), origins_of(step)
     return Call(
@@ -78,7 +66,7 @@ def _fused(plan: Plan, step: Contraction) -> _Fused | None:
     is_float32 = all(x.dtype is torch.float32 for x in (step.result, *step.operands))
     if not is_float32 or step.result.device.type != "cpu":
         return None
-    if matmul_address(instruction_set()) is None or not (matrices := as_matrices(plan, step)):
+    if not has_extension_kernel() or not (matrices := as_matrices(plan, step)):
         return None
     operand = epilogue = None
     packed = in_panels(plan, step) if len(step.formulas) == 1 else None
@@ -93,7 +81,9 @@ def _fused(plan: Plan, step: Contraction) -> _Fused | None:
         if not any(instr.op == "cast" for instr in formula.body):
             return None
         by_columns = right.strides[1] == 1
-        operand = operand_kernel(formula, right.permuted((0, 2, 1)) if by_columns else right)
+        operand = operand_kernel(
+            formula, right.permuted((0, 2, 1)) if by_columns else right, by_columns
+        )
         if operand is None:
             return None
         # It has no memory. Its strides say which way its lines run.
@@ -129,39 +119,10 @@ def _layout(x: View) -> list[Index]:
     return [x.offset, *[0 if size == 1 else stride for size, stride in zip(x.sizes, x.strides)]]
 
 
-def _linked(
-    settings: tuple[int, bool],
-    formulas: Sequence[LineKernel | None],
-    arity: tuple[int, int, int],
-    compiled: KernelTable,
-) -> Generated:
-    """Builds code that calls the extension with a description, which the formulas' code follows."""
-    jump = jump_to(MATMUL)
-    code = bytearray((_POINT_AT_DESCRIPTION + jump.code).ljust(_FIRST_FORMULA, b"\0"))
-    imports = [(name, place + len(_POINT_AT_DESCRIPTION)) for name, place in jump.imports]
-    description, texts = [], []
-    for formula in formulas:
-        if formula is None:
-            description += [0] * 4
-            continue
-        kernel, text = _compiled(formula, compiled)
-        assert isinstance(kernel, CpuKernel)
-        code += bytes(-len(code) % _ALIGNMENT)
-        pitched = sum(1 << at for at, x in enumerate(formula.streams) if x.layout[2] != 0)
-        description += [len(code) - _DESCRIPTION, len(formula.streams), formula.unit, pitched]
-        imports += [(name, place + len(code)) for name, place in kernel.imports]
-        code += kernel.code
-        texts.append(text)
-    struct.pack_into("<10Q", code, _DESCRIPTION, *description, *settings)
-    whole = bytes(code)
-    kernel = CpuKernel("matmul", whole, checksum_of(whole), tuple(imports), arity, None, ())
-    return Generated(kernel, "\n".join(texts))
-
-
-def _compiled(formula: LineKernel, compiled: KernelTable) -> Generated:
-    key = MATMUL, formula.kernel
-    if (generated := compiled.get(key)) is None:
-        request, cpu = KernelRequest("formula", formula.kernel, formula.hints), host()
-        function = write_function(request, cpu, is_shared=False)
-        generated = compiled[key] = assembled(request, function, Assembler(cpu), cpu)
-    return generated
+def _described(formula: LineKernel | None, compiled: KernelTable) -> list[int | Generated]:
+    """Lists the words of a `FormulaCode`."""
+    if formula is None:
+        return [0] * 4
+    code = compile_callee(KernelRequest("formula", formula.kernel, formula.hints), compiled)
+    pitched = sum(1 << at for at, x in enumerate(formula.streams) if x.layout[2] != 0)
+    return [code, len(formula.streams), formula.unit, pitched]

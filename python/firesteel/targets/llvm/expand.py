@@ -32,7 +32,7 @@ class _Expander:
         self.cpu, self.has_rows = cpu, bool(kernel.inner)
         self.body = Body()
         self.plain: set[int] = set()  # See `narrow.has_plain_nans`.
-        # Each bfloat16 that has a float32 twin at hand, and the reverse.
+        # Each narrow float that has a float32 twin at hand, and for a bfloat16 the reverse.
         self.twins: dict[int, Value] = {}
 
     def emit(self, instr: Instr) -> int:
@@ -69,7 +69,7 @@ class _Expander:
             return x
         if x.dtype is torch.int64 and (small := _as_int32(x)) is not None:
             x = small
-        if x.position in self.twins and x.dtype is torch.bfloat16:
+        if x.position in self.twins and x.dtype in NARROW_FLOATS:
             x = self.twins[x.position]
         elif x.dtype in NARROW_FLOATS:
             wide = narrow.widened(x, self.cpu)
@@ -79,6 +79,12 @@ class _Expander:
         if dtype not in NARROW_FLOATS:
             return x.to(dtype)
         x = x.to(torch.float32)
+        if _is_byte(x):
+            # Both narrow floats hold it, so a quantised weight need not be rounded.
+            high = (x.bits_as(torch.int32) >> 16).to(torch.int16)
+            short = high.bits_as(dtype) if dtype is torch.bfloat16 else narrow.float16(x, self.cpu)
+            self.twins[short.position] = x
+            return short
         if dtype is torch.float16:
             return narrow.float16(x, self.cpu)
         if x.position in self.twins:
@@ -95,6 +101,12 @@ class _Expander:
 def _is_less_its_maximum(body: Body, at: int) -> bool:
     op, dtype, args, _ = body.instrs[at]
     return op == "sub" and body.instrs[args[1]] == Instr("reduce", dtype, args[:1], "maximum")
+
+
+def _is_byte(x: Value) -> bool:
+    """Whether it was converted from a type of 8 bits."""
+    instr = x.body.instrs[x.position]
+    return instr.op == "cast" and x.body.instrs[instr.args[0]].dtype.itemsize == 1
 
 
 def _as_int32(x: Value) -> Value | None:

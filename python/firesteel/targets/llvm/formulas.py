@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._core.index import Expr, stride, symbol, var, variables
+from ..._core.index import Expr, dot, proves_divisible, stride, substitute, symbol, var, variables
 from ...ir.body import Body, pruned
 from ...ir.contraction import coordinates_of, over_elements
 from ...ir.kernel import ACCESSES, Access, Index, Instr, Kernel
@@ -20,6 +20,8 @@ _MOST_STREAMS = 12
 # The extension cuts lines at multiples of this.
 _LARGEST_UNIT = 16
 _SMALLEST_UNIT = 8
+# And the terms of a sum also at multiples of these.
+_GROUPS = (32, 64, 128)
 
 
 class Stream(NamedTuple):
@@ -27,7 +29,7 @@ class Stream(NamedTuple):
 
     buffer: str
     dtype: torch.dtype
-    layout: tuple[Index, ...]  # Its offset, and its strides by batch, by line and along a line.
+    layout: tuple[Index, ...]  # Its offset, and its strides by batch, by line and by unit.
 
 
 class LineKernel(NamedTuple):
@@ -42,49 +44,74 @@ class LineKernel(NamedTuple):
         return {"lines": 48, "units": 1 if self.unit > 1 else _LARGEST_UNIT, **pitches}
 
 
-def operand_kernel(formula: Kernel, lines: View) -> LineKernel | None:
-    """Builds the kernel that writes a block of an operand, with no gaps, to a last argument."""
-    found = _streams(formula, lines, "store")
-    return found and _line_kernel(*found, lines, lines.buffer)
+def operand_kernel(formula: Kernel, lines: View, has_groups: bool) -> LineKernel | None:
+    """Builds the kernel that writes a block of an operand, with no gaps, to a last argument.
+
+    With `has_groups`, a scale may serve a group of neighbouring points.
+    """
+    length, kernel = lines.sizes[-1], _over_lines(formula, lines, "store")
+    groups = [size for size in _GROUPS if has_groups and proves_divisible(length, size)]
+    for unit in (_unit(length), *groups):
+        if kernel and (streams := _streams(kernel, lines, unit)):
+            return _line_kernel(kernel, streams, unit, lines.buffer)
+    return None
 
 
 def epilogue_kernel(epilogue: Kernel, sums: View, place: str) -> LineKernel | None:
     """Builds the kernel for a block of finished sums, which lie in the buffer named `place`."""
-    if not (found := _streams(epilogue, sums, "load")):
+    kernel, unit = _over_lines(epilogue, sums, "load"), _unit(sums.sizes[-1])
+    if not kernel or not (streams := _streams(kernel, sums, unit)):
         return None
-    kernel, streams = found
     for access, stream in streams.items():
         streams[access] = stream._replace(buffer=place) if stream.buffer == sums.buffer else stream
-    return _line_kernel(kernel, streams, sums, None)
+    return _line_kernel(kernel, streams, unit, None)
 
 
-def _streams(kernel: Kernel, lines: View, op: str) -> tuple[Kernel, dict[Access, Stream]] | None:
-    """Finds a kernel's streams. None unless each stands still along a line or moves with it."""
-    if any(instr.op in ("index", "scalar", "bind") for instr in kernel.body):
-        return None
-    if (by_element := over_elements(kernel, lines, op)) is None:
-        return None
-    loops, streams = coordinates_of(lines), {}
-    for instr in by_element.accesses():
-        index = instr.attr.index
+def _unit(length: Index) -> int:
+    unit = math.gcd(length, _LARGEST_UNIT) if isinstance(length, int) else 1
+    return unit if unit >= _SMALLEST_UNIT else 1
+
+
+def _over_lines(kernel: Kernel, lines: View, op: str) -> Kernel | None:
+    needs_positions = any(instr.op in ("index", "scalar", "bind") for instr in kernel.body)
+    return None if needs_positions else over_elements(kernel, lines, op)
+
+
+def _streams(kernel: Kernel, lines: View, unit: int) -> dict[Access, Stream] | None:
+    """Finds a kernel's streams. None unless each stays, or moves by the point or by the unit."""
+    *outer, along = coordinates_of(lines)
+    units, within = var("u", lines.sizes[-1] // unit), var("w", unit)
+    cut = {along: unit * units + within} if isinstance(along, Expr) else {}
+    streams = {}
+    for instr in kernel.accesses():
+        index = substitute(instr.attr.index, cut)
+        loops = [*outer, units, within]
         found = [stride(index, loop) if isinstance(loop, Expr) else 0 for loop in loops]
         steps = [step for step in found if step is not None]
-        if len(steps) < len(loops) or steps[-1] not in (0, 1):
+        if len(steps) < len(loops) or variables(offset := index - dot(loops, steps)):
             return None
-        offset = index - sum(step * loop for step, loop in zip(steps, loops))
-        if variables(offset):
+        *leading, by_unit, by_point = steps
+        if unit == 1:
+            by_point = by_unit
+        elif lines.sizes[-1] == unit:
+            by_unit = by_point * unit
+        if (by_unit, by_point) not in ((0, 0), (1, 0), (unit, 1)):
             return None
-        streams[instr.attr] = Stream(instr.attr.buffer, instr.dtype, (offset, *steps))
-    return (by_element, streams) if len(streams) <= _MOST_STREAMS else None
+        streams[instr.attr] = Stream(instr.attr.buffer, instr.dtype, (offset, *leading, by_unit))
+    return streams if len(streams) <= _MOST_STREAMS else None
 
 
 def _line_kernel(
-    kernel: Kernel, streams: dict[Access, Stream], lines: View, scratch: str | None
+    kernel: Kernel, streams: dict[Access, Stream], unit: int, scratch: str | None
 ) -> LineKernel:
-    length = lines.sizes[-1]
-    unit = math.gcd(length, _LARGEST_UNIT) if isinstance(length, int) else 1
-    unit = unit if unit >= _SMALLEST_UNIT else 1
-    line, point = var("i0", symbol("lines", 1)), var("i1", unit * symbol("units", 1))
+    line, count = var("i0", symbol("lines", 1)), symbol("units", 1)
+    along: dict[Index, Index]  # For each stride by unit, how a stream moves along a line.
+    if unit > 1 and any(stream.layout[-1] == 1 for stream in streams.values()):
+        loops = [line, group := var("i1", count), within := var("i2", unit)]
+        along = {0: 0, 1: group, unit: unit * group + within}
+    else:
+        loops = [line, point := var("i1", unit * count)]
+        along = {0: 0, unit: point}
     numbers: dict[Stream, int] = {}
     body = Body()
 
@@ -93,12 +120,13 @@ def _line_kernel(
             return body.add(instr)
         stream = streams[instr.attr]
         if stream.buffer == scratch:
-            return body.add(instr._replace(attr=Access("scratch", line * point.extent + point)))
+            place = Access("scratch", line * unit * count + along[unit])
+            return body.add(instr._replace(attr=place))
         number = numbers.setdefault(stream, len(numbers))
-        *_, down, along = stream.layout
+        *_, down, by_unit = stream.layout
         pitch = 0 if down == 0 else symbol(f"pitch{number}")
-        return body.add(instr._replace(attr=Access(f"p{number}", line * pitch + point * along)))
+        return body.add(instr._replace(attr=Access(f"p{number}", line * pitch + along[by_unit])))
 
     body.splice(pruned(kernel.body), emit=emit)
-    general = Kernel((line, point), (), tuple(body.instrs), kernel.device)
+    general = Kernel(tuple(loops), (), tuple(body.instrs), kernel.device)
     return LineKernel(general, unit, tuple(numbers))

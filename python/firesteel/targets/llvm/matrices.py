@@ -8,9 +8,9 @@ from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.machine import instruction_set
 from ...ir.kernel import Index
 from ...ir.plan import Contraction, Plan, View, Window, product
+from .extension import Work, has_extension_kernel
 
 # As in rust/src/matmul.
-_MATMUL, _CONVOLUTION, _DEPTHWISE = range(3)
 _MOST_TAPS, _MOST_TERMS = 288, 576
 # With fewer filters in a group, or fewer channels in a block, the library's kernel is quicker.
 _FEWEST_FILTERS, _SHORTEST_RUN = 32, 16
@@ -22,7 +22,7 @@ _SMALL = 1 << 12  # With so few multiplications, the cost of the call is all tha
 class Matrices(NamedTuple):
     """The operands, each with a batch, rows and columns. The result's rows have no gaps."""
 
-    kind: int
+    kind: Work
     result: View
     left: View
     right: View
@@ -40,7 +40,7 @@ def as_matrices(plan: Plan, step: Contraction) -> Matrices | None:
     rows, columns, depth = map(plan.hint, (*result.sizes[1:], left.sizes[2]))
     if result.strides[2] != 1 or (columns < _FEWEST_COLUMNS and rows * depth > _SMALL):
         return None
-    return Matrices(_MATMUL, result, left, right, bias[0] if bias else None)
+    return Matrices(Work.MATMUL, result, left, right, bias[0] if bias else None)
 
 
 def convolves(weight: Sequence[int], groups: int) -> bool:
@@ -48,7 +48,9 @@ def convolves(weight: Sequence[int], groups: int) -> bool:
     filters, channels, *window = weight
     taps = math.prod(window)
     # With AVX-512, it has not been measured against the library's.
-    if instruction_set() != "avx2" or taps > _MOST_TAPS or not cpu_float32_is_exact():
+    if instruction_set() != "avx2" or not has_extension_kernel():
+        return False
+    if taps > _MOST_TAPS or not cpu_float32_is_exact():
         return False
     if channels == 1 and filters == groups:
         return filters >= _FEWEST_COLUMNS
@@ -82,7 +84,7 @@ def _of_convolution(plan: Plan, step: Contraction, window: Window) -> Matrices |
     pixels, (by_filter, by_channel) = product([x.sizes[0], *result.sizes[2:]]), weight.strides[:2]
     axes = zip(x.sizes[2:], result.sizes[2:], taps, *window[:3], x.strides[2:], weight.strides[2:])
     return Matrices(
-        _DEPTHWISE if is_depthwise else _CONVOLUTION,
+        Work.DEPTHWISE if is_depthwise else Work.CONVOLUTION,
         result.restrided((batches, pixels, columns), (columns, filters, 1)),
         x.restrided((batches, pixels, channels), (channels * x.strides[1], 0, x.strides[1])),
         weight.restrided(

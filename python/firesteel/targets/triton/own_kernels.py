@@ -11,14 +11,18 @@ from .batching import batch_equal_kernels
 
 
 def with_own_kernels(plan: Plan, options: Options, compiled: KernelTable, serves: Serves) -> Plan:
-    plan = _with_attention(plan, compiled)
+    plan = _with_attention(plan, compiled, serves)
     return plan if options.check_kernels else batch_equal_kernels(plan, compiled, serves)
 
 
-def _with_attention(plan: Plan, compiled: KernelTable) -> Plan:
+def _with_attention(plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
     steps = list(plan.steps)
     for position, step in enumerate(steps):
-        if isinstance(step, Call) and isinstance(attention := step.target, Attention):
+        if (
+            isinstance(step, Call)
+            and isinstance(attention := step.target, Attention)
+            and serves(attention.tensors[0].device)
+        ):
             from .attention import compile_attention
 
             key = attention, matmul_may_use_tf32()

@@ -1,0 +1,128 @@
+"""Attention with a user's functions inside, over the blocks that its mask lists.
+
+The extension multiplies, and calls two generated kernels on the scores of a tile of rows. The
+launch is laid out as `rust/src/matmul/attention.rs` reads it.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ..._core.index import symbol, var
+from ...ir.attention import POSITIONS, RESULT, SCORE, Attention
+from ...ir.body import Body, pruned
+from ...ir.kernel import Access, Index, Instr, Kernel, signature
+from ...ir.math import exp, log, where
+from ...ir.plan import Call, Plan, View
+from ...ir.target import KernelRequest, KernelTable, Serves
+from ...ir.value import Value, lift
+from ...runtime.cpu import CpuKernel
+from .extension import Work, compile_callee, extension_kernel
+
+_TALLEST_TILE = 128
+_SCORES = "scores"
+# What the extension gives the first kernel. No size of a graph has such a name.
+_PITCH, _ROWS, _COLUMNS = (symbol(f"tile_{name}", 1) for name in ("pitch", "rows", "columns"))
+_STARTS = [symbol(f"first_{name}", 0, 2**30) for name in POSITIONS]
+_GIVEN = [_SCORES, *[size.name for size in (_PITCH, _ROWS, _COLUMNS, *_STARTS)]]
+_HINTS = dict.fromkeys([*_GIVEN, "tile_length"], 128)
+_OUT_OF_MEMORY = "MemoryError", "flex_attention could not allocate room for its scores"
+
+
+def with_attention(plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
+    steps = [
+        _launch(plan, step, step.target, compiled)
+        if isinstance(step, Call)
+        and isinstance(step.target, Attention)
+        and serves(step.target.tensors[0].device)
+        else step
+        for step in plan.steps
+    ]
+    return replace(plan, steps=tuple(steps))
+
+
+def _launch(plan: Plan, call: Call, attention: Attention, compiled: KernelTable) -> Call:
+    given: dict[str, View] = {x.buffer: arg for x, arg in zip(attention.tensors, call.args)}
+    # Without a list of full blocks the other comes twice, and a block counts once.
+    full = "full" if "full_counts" in given else "some"
+    lists = [f"{kind}_{part}" for kind in ("some", full) for part in ("counts", "blocks")]
+    tensors = [given[name] for name in ("query", "key", "value", "out", "lse", "peak", *lists)]
+    modify = _modification(attention)
+    buffers, sizes, _ = signature(modify)
+    parameters = [*buffers, *[size.name for size in sizes]]
+    height = attention.block[0]
+    numbers = (
+        *[number for x in tensors for number in _layout(x)],
+        *attention.block,
+        min(height & -height, _TALLEST_TILE),
+        *[parameters.index(name) if name in parameters else len(parameters) for name in _GIVEN],
+        *[0 if size.name in _GIVEN else size for size in sizes],
+    )
+    tensors += [given.get(name, given["out"]) for name in buffers]
+
+    if (generated := compiled.get(key := (Work.ATTENTION, modify))) is None:
+        first = compile_callee(KernelRequest("scores", modify, {**plan.hints, **_HINTS}), compiled)
+        second = compile_callee(KernelRequest("softmax", _softmax(modify.device), _HINTS), compiled)
+        assert isinstance(first.kernel, CpuKernel)
+        failures = (*first.kernel.failures, _OUT_OF_MEMORY)
+        description = Work.ATTENTION, first, second, len(buffers), len(sizes), len(failures)
+        arity = len(tensors), len(numbers), 0
+        generated = compiled[key] = extension_kernel("attention", description, arity, failures)
+    args = (*[plan.buffers[x.buffer].view() for x in tensors], *numbers)
+    return replace(call, target=generated.kernel, args=args, code=generated.text)
+
+
+def _layout(x: View) -> list[Index]:
+    """Lists the offset, four strides and four sizes."""
+    sizes, strides = (*x.sizes, 1)[:4], (*x.strides, 0)[:4]
+    return [x.offset, *[0 if size == 1 else step for size, step in zip(sizes, strides)], *sizes]
+
+
+def _modification(attention: Attention) -> Kernel:
+    """Builds the kernel that scales, modifies and masks a rectangle of scores in place."""
+    row, column, body = var("i0", _ROWS), var("i1", _COLUMNS), Body()
+    place = Access(_SCORES, row * _PITCH + column)
+    offsets: list[Index] = [0, 0, row, column]
+    positions = zip(POSITIONS, _STARTS, offsets)
+    arguments = {name: lift(body, start + at, torch.int32) for name, start, at in positions}
+    arguments[SCORE] = Value(body, Instr("load", torch.float32, (), place)) * attention.scale
+
+    def emit(instr: Instr) -> int:
+        if instr.op == "load" and instr.attr.buffer in arguments:
+            return arguments[instr.attr.buffer].position
+        if instr.op == "store" and instr.attr.buffer == RESULT:
+            results.append(Value.at(body, instr.args[0]))
+            return instr.args[0]
+        return body.add(instr)
+
+    results: list[Value] = []
+    for formula in (attention.mask, attention.score):
+        body.splice(formula.body, emit=emit)
+    body.add(
+        Instr("store", torch.float32, (where(results[0], results[1], -math.inf).position,), place)
+    )
+    return Kernel((row, column), (), pruned(body.instrs), attention.score.device)
+
+
+def _softmax(device: torch.device) -> Kernel:
+    """Builds the kernel that turns rows of scores into weights in place, with `lse` and `peak`."""
+    row, column, body = var("i0", _ROWS), var("j0", symbol("tile_length", 0)), Body()
+    place = Access(_SCORES, row * column.extent + column)
+
+    def over_row(combine: str, x: Value) -> Value:
+        return Value(body, Instr("reduce", x.dtype, (x.position,), combine))
+
+    score = Value(body, Instr("load", torch.float32, (), place))
+    peak = over_row("maximum", score)
+    # A row with every key masked out gives zeros.
+    is_empty = peak == -math.inf
+    weight = exp(score - where(is_empty, 0, peak))
+    total = where(is_empty, 1, over_row("add", weight))
+    for access, value in {
+        place: weight * (1 / total),
+        Access("lse", row): (peak + log(total)) / math.log(2),
+        Access("peak", row): peak / math.log(2),
+    }.items():
+        body.add(Instr("store", torch.float32, (value.position,), access))
+    return Kernel((row,), (column,), tuple(body.instrs), device)
