@@ -11,9 +11,11 @@ from ._compat.global_state import guard_flushed_denormals
 from .aot import CompiledBlock
 from .aot.call import CompiledCall
 from .blocks import dtensors
+from .blocks.budget import block_options, within_budget
 from .blocks.compiler import BlockTable, OtherBackend, OwnTable, compile_blocks, sites_of
 from .blocks.cuda_graph import is_training, joint_capture
 from .blocks.instances import instances_of
+from .blocks.logits import drop_logits
 from .blocks.overlaps import guarding_overlaps
 from .blocks.partition import Partition, find_partition
 from .blocks.streams import compile_on_one_stream
@@ -28,7 +30,7 @@ def compile_call(
     gm: GraphModule, example_inputs: Sequence[object], options: Options, session: Session
 ) -> tuple[Run, CompiledCall | None]:
     """Compile a graph. Give the function that runs it and, if data says all that it does, that."""
-    recorder, table = session.recorder, OwnTable(options, session)
+    recorder, table = session.recorder, OwnTable(block_options(options), session)
     made: list[tuple[Run, CompiledCall]] = []
 
     def compile_kernels() -> Run:
@@ -63,11 +65,16 @@ def _compile(
     session: Session,
     table: BlockTable,
 ) -> tuple[Run, CompiledCall]:
+    if options.drop_logits:
+        drop_logits(gm)
     partition = find_partition(gm, example_inputs, options)
     blocks = compile_blocks(partition.blocks, table)
     if not dtensors.gradients_fit([(x.flat, x.piece) for x in partition.blocks], blocks):
         partition = find_partition(gm, example_inputs, options, dtensors_cross=False)
         blocks = compile_blocks(partition.blocks, table)
+    partition, blocks = within_budget(
+        gm, example_inputs, partition, blocks, table, options, session
+    )
     observer = session.observer
     if observer is not None:
         observer.cut(instances_of(partition, blocks))

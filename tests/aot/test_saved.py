@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from firesteel.aot import bits
+from firesteel.aot import bits, cheap_maps
 from firesteel.graph.losses import log_probabilities
 from tests.support import assert_matches_eager, compiled
 
@@ -67,3 +67,28 @@ def test_whole_logits_are_saved_as_they_are(monkeypatch, classes_last):
     assert [t.dtype for t in saved if t.numel() == x.numel()] == [torch.bfloat16]
     results = [(y, *torch.autograd.grad(y, x)) for y in (ours, loss(x, labels))]
     torch.testing.assert_close(*results)
+
+
+def gated(x, up, gate, down):
+    return (F.silu(x @ gate) * (x @ up)) @ down
+
+
+def masked_attention(x, mask):
+    return F.scaled_dot_product_attention(x, x, x, mask)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_activations_result_is_not_saved(monkeypatch, dynamic):
+    monkeypatch.setattr(cheap_maps, "FEWEST_ELEMENTS", 1)
+    args = [torch.randn(s, requires_grad=True) for s in ((2, 3, 4), (4, 9), (4, 9), (9, 5))]
+    assert_matches_eager(gated, *args, dynamic=dynamic, rtol=1e-4, atol=1e-4)
+    saved = compiled(gated, dynamic)(*args).grad_fn.saved_tensors
+    assert sum(x.numel() == 2 * 3 * 9 for x in saved) == 2
+
+
+def test_a_mask_is_saved_as_booleans(monkeypatch):
+    monkeypatch.setattr(cheap_maps, "FEWEST_ELEMENTS", 1)
+    x, mask = torch.randn(1, 2, 7, 8, requires_grad=True), torch.ones(1, 1, 7, 7).tril().bool()
+    assert_matches_eager(masked_attention, x, mask, rtol=1e-4, atol=1e-4)
+    saved = compiled(masked_attention)(x, mask).grad_fn.saved_tensors
+    assert [t.dtype for t in saved if t.shape[-2:] == (7, 7)] == [torch.bool]

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from firesteel import pipeline
 from firesteel.graph.losses import chunks, log_probabilities
@@ -122,10 +123,6 @@ AGAIN = {
 
 def with_head(loss):
     return lambda x, weight, bias, y, w: loss(F.linear(x, weight, bias), y, w)
-
-
-def products(plans):
-    return sum(isinstance(s, Call) and "mm" in s.op for plan in plans for s in plan.steps)
 
 
 @pytest.mark.parametrize("name", [*EARLY, *AGAIN])
@@ -250,7 +247,8 @@ def test_returned_logits_may_have_a_gradient_or_be_overwritten(plans, dynamic):
             total.backward()
             found.append([*results, *(x.grad for x in args[:3])])
         assert_same(*found, rtol=1e-4, atol=1e-3)
-    assert sum(whole_tensors(plans)) == 1
+    # The last plan is that of the backward for logits without a gradient.
+    assert sum(whole_tensors(plans)) == 1 and not loops(plans[-1:]) and loops(plans) == [1, 1]
 
 
 def test_a_bad_label_raises(plans):
@@ -260,8 +258,37 @@ def test_a_bad_label_raises(plans):
     assert loops(plans)
 
 
-def test_a_second_process_would_find_the_loop_on_disk(plans):
+@pytest.mark.parametrize("loss", [returning_logits, with_head(AGAIN["none"])])
+def test_a_second_compile_finds_the_loop_on_disk(plans, loss):
     for hits in (0, 1):
-        stats = assert_matches_eager(returning_logits, *operands(), rtol=1e-4, atol=1e-4)
+        stats = assert_matches_eager(loss, *operands(), rtol=1e-4, atol=1e-4)
         assert stats.cache_hits == hits
     assert loops(plans)
+
+
+@pytest.mark.parametrize("loss", [returning_logits, with_head(AGAIN["two losses"])])
+def test_compiled_autograd(loss):
+    ours, eager = operands(), operands()
+    result = compiled(loss, **INTERPRETED)(*ours)[0]
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        result.backward()
+    loss(*eager)[0].backward()
+    torch.testing.assert_close(*([x.grad for x in args[:3]] for args in (ours, eager)))
+
+
+def test_inputs_that_the_call_updates(plans):
+    def loss(x, weight, bias, y, w):
+        result = entropy(F.linear(x, weight, bias) * w[0].clone(), y.clone())
+        w.add_(1), y.zero_()
+        return result
+
+    assert_matches_eager(loss, *operands(), options={"check_kernels": True})
+    assert loops(plans) == [1]
+
+
+def test_a_checkpoint_keeps_no_gradient(plans):
+    def loss(*args):
+        return checkpoint(with_head(EARLY["mean"]), *args, use_reentrant=False)
+
+    assert_matches_eager(loss, *operands(), options=INTERPRETED)
+    assert loops(plans) == [1, 1] and not any(whole_tensors(plans))

@@ -12,6 +12,7 @@ import torch
 from .. import cache
 from .._compat.aot.aot_autograd import Record, flatten_graph_inputs
 from .._compat.aot.missing_gradients import leave_out_unreached
+from .._compat.aot.unfilled_gradients import leave_unfilled
 from .._compat.dynamo.shape_guards import tracing_context
 from .._compat.global_state import any_autocast_is_on
 from .._compat.tensors.examples import plain_tensors, storage_of
@@ -22,6 +23,7 @@ from ..context.session import Session
 from ..runtime import Program
 from . import entries
 from .guards import Guards, GuardWatch, SameSymbols
+from .keeping.ways import Ways
 from .ranks import SharedPrograms, is_sharded
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ class CompiledBlock:
     only_launches: bool = False
     # Of the gradient of each input, if DTensors are trained.
     gradient_placements: tuple[Any, ...] = ()
+    # Under a memory budget, what it keeps for backward.
+    ways: Ways | None = None
 
     def admits(self, example_inputs: Sequence[Any]) -> bool:
         with tracing_context(example_inputs):
@@ -176,13 +180,21 @@ def _assemble(
     )
     if reach := record.graphs[-1].reach:
         leave_out_unreached(reach.output_count, reach.results)
+        if lean := record.graphs[-1].lean:
+            leave_unfilled(reach.output_count, lean.outputs)
     programs = tuple(graph.program for graph in record.graphs)
     # The wrappers turn autograd off for a user's op, and check its results on the first call.
     calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)
     is_bare = not (autograd_would_record or any_autocast_is_on() or calls_users)
     direct = record.without_wrappers(record.graphs[0].run) if is_bare else None
     return CompiledBlock(
-        call, direct, programs, guards, record.only_launches(), record.gradient_placements()
+        call,
+        direct,
+        programs,
+        guards,
+        record.only_launches(),
+        record.gradient_placements(),
+        record.graphs[0].ways,
     )
 
 

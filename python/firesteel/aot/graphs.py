@@ -10,6 +10,7 @@ from .._compat.aot.aot_autograd import CompiledGraph
 from .._compat.aot.missing_gradients import missing_gradients
 from ..runtime.prologue import with_prologue
 from ..runtime.training import saved_tensors_are_needed_again
+from .keeping.ways import Ways
 from .reach import Reach
 
 
@@ -28,15 +29,17 @@ class ProgramGraph(CompiledGraph):
         donated: frozenset[int],
         reach: Reach | None = None,
         lean: LeanBackward | None = None,
+        ways: Ways | None = None,
     ) -> None:
         super().__init__()
         self.program = program
         self.donated = donated
         self.reach = reach
         self.lean = lean
+        self.ways = ways
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ProgramGraph, (self.program, self.donated, self.reach, self.lean)
+        return ProgramGraph, (self.program, self.donated, self.reach, self.lean, self.ways)
 
     def __copy__(self) -> "ProgramGraph":
         return self

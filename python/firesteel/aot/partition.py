@@ -1,49 +1,74 @@
 """Splitting the joint graph into a forward and a backward that recomputes what is cheap."""
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat.aot.partition import inputs_written_afterwards, min_cut, runs_in_eagers_backward
+from .._compat.aot.partition import (
+    Halves,
+    inputs_written_afterwards,
+    lasting_inputs,
+    min_cut,
+    runs_in_eagers_backward,
+)
 from .._compat.tensors.examples import storage_of
+from ..graph.editing import arguments
 from ..graph.fake_update import FakeUpdater
 from ..graph.metadata import storages_of
 from ..graph.passes import run_joint_passes
 from ..graph.strides import copy_with_strides
 from ..ir.target import Targets
+from .cheap_maps import join_gradients, without_cheap_maps
+from .keeping.survey import Survey
 from .saved import shrink_saved_tensors
 from .saved_images import keep_saved_images_turned, receivers
 
 
 def partition(
     joint: GraphModule,
-    joint_inputs: Any,
+    joint_inputs: object,
     *,
     num_fwd_outputs: int,
     targets: Targets,
-    **keywords: Any,
+    survey: Survey | None = None,
+    **keywords: object,
 ) -> tuple[GraphModule, GraphModule]:
+    """Split a joint graph. Under a budget, `survey` chooses the cut and takes note of it."""
     needed = _saved_by_eager(joint.graph)
     run_joint_passes(joint.graph, targets)
-    costly = {x for x in joint.graph.find_nodes(op="placeholder") if _storages([x]) - needed}
+    lasting = lasting_inputs(joint.graph, keywords)
+    if survey is not None:
+        survey.prepare(joint.graph)
+
+    def revise(halves: Halves, saved: list[Node]) -> list[Node]:
+        usual = without_cheap_maps(saved)
+        return usual if survey is None else survey.choose(joint.graph, lasting, halves, usual)
+
+    free = {x for x in lasting if _storages([x]) <= needed}
     forward, backward = min_cut(
-        joint, joint_inputs, costly, num_fwd_outputs=num_fwd_outputs, **keywords
+        joint, joint_inputs, free, revise, num_fwd_outputs=num_fwd_outputs, **keywords
     )
+    join_gradients(backward.graph)
     received = receivers(forward, backward, num_fwd_outputs)
-    changeable = _overwritten(forward.graph) | (
-        _held_by_caller(forward.graph, num_fwd_outputs) - needed - _addressed(backward.graph)
+    overwritten = _overwritten(forward.graph)
+    callers = _held_by_caller(forward.graph, num_fwd_outputs) - needed
+    # As under a checkpoint, what is computed again for a budget reads the weights themselves.
+    priced_copies = overwritten | (callers - _storages(lasting))
+    is_priced = survey is not None and survey.price is not None
+    changeable = overwritten | (
+        (priced_copies if is_priced else callers) - _addressed(backward.graph)
     )
     # What backward writes to in turn has to stay the caller's tensor.
     stale = changeable - _storages(_write_targets(backward.graph))
     _save_copies(forward, stale, num_fwd_outputs)
     shrink_saved_tensors(forward, backward, num_fwd_outputs)
     keep_saved_images_turned(forward, backward, received)
+    if survey is not None:
+        survey.finish(joint.graph, forward.graph, num_fwd_outputs, priced_copies)
     return forward, backward
 
 
 def _saved_by_eager(joint: Graph) -> set[int | None]:
-    """The caller may write to anything else between forward and backward."""
+    """Find the storages that eager saves. The caller may write to any other before backward."""
     readers = [
         node
         for node in joint.nodes
@@ -59,24 +84,24 @@ def _overwritten(forward: Graph) -> set[int | None]:
 
 
 def _held_by_caller(forward: Graph, first_saved: int) -> set[int | None]:
-    results: Any = forward.output_node().args[0]
+    results = arguments(forward.output_node())[0]
     returned = [node for node in results[:first_saved] if isinstance(node, Node)]
     return _storages([*forward.find_nodes(op="placeholder"), *returned])
 
 
 def _addressed(backward: Graph) -> set[int | None]:
-    """These may be read outside a tensor's own elements, which is all that a copy holds."""
+    """Find the storages that may be read outside a tensor's elements, which a copy lacks."""
     views = backward.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
     return _storages(views)
 
 
 def _save_copies(forward: GraphModule, stale: set[int | None], first_saved: int) -> None:
-    """The partitioner saves whatever is cheapest to recompute from, even if that may change.
+    """Save a copy in place of each tensor that may change before backward.
 
-    Backward would then raise or, after a write that autograd does not count, read the new value.
+    Backward would raise or, after a write that autograd does not count, read the new value.
     """
     output = forward.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results = list(arguments(output)[0])
     copied = {
         position: node
         for position, node in enumerate(results[first_saved:], first_saved)
@@ -94,9 +119,9 @@ def _save_copies(forward: GraphModule, stale: set[int | None], first_saved: int)
     forward.recompile()
 
 
-def _write_targets(graph: Graph) -> list[Any]:
+def _write_targets(graph: Graph) -> list[Node]:
     writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    return [write.args[0] for write in writes]
+    return [arguments(write)[0] for write in writes]
 
 
 def _storages(nodes: list[Node]) -> set[int | None]:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from .. import pipeline
 from .._compat.aot import aot_autograd
 from .._compat.aot.backward_origins import matching_with
+from .._compat.dynamo.shape_guards import symbolic_scalars
 from .._compat.dynamo.weights import traced_positions
 from ..context.job import Job
 from ..context.options import Options
@@ -20,6 +21,8 @@ from ..runtime import Program
 from . import layouts
 from .gates import add_gates
 from .graphs import LeanBackward, ProgramGraph
+from .keeping.survey import Survey
+from .keeping.ways import BlockOptions
 from .lean import lean_backward
 from .partition import partition
 from .ranks import SharedPrograms
@@ -33,7 +36,10 @@ def trace_and_compile(
     weights: frozenset[int],
     shared: SharedPrograms | None = None,
 ) -> tuple[Callable[..., Sequence[Any]], aot_autograd.Record]:
-    promised = layouts.promised_outputs(module)
+    promised, targets = layouts.promised_outputs(module), pipeline.targets_for(options)
+    survey = None
+    if isinstance(options, BlockOptions):
+        survey = Survey(options.price, symbolic_scalars(example_inputs), targets)
 
     def compile_graph(graph: GraphModule, role: Literal["inference", "forward", "backward"]) -> Any:
         donated: frozenset[int] = frozenset()
@@ -52,7 +58,8 @@ def trace_and_compile(
             lean = lean_backward(graph) if role == "backward" else None
             program = program_of(graph, job)
             if lean is None:
-                return ProgramGraph(program, donated, reach)
+                ways = survey.ways if survey and role == "forward" else None
+                return ProgramGraph(program, donated, reach, ways=ways)
             lean_graph, outputs, positions = lean
             usual = LeanBackward(program_of(lean_graph, job), outputs, positions)
             return ProgramGraph(program, donated, reach, usual)
@@ -66,5 +73,5 @@ def trace_and_compile(
         decompositions = pipeline.decompositions()
     draws = aot_autograd.keeping_unused_draws(options.eager_random)
     with session.recorder.phase("aot_autograd"), matching_with(attribute_backward), draws:
-        split = partial(partition, targets=pipeline.targets_for(options))
+        split = partial(partition, targets=targets, survey=survey)
         return aot_autograd.trace(module, example_inputs, compile_graph, split, decompositions)

@@ -1,13 +1,20 @@
 """torch's partitioner, and what its graphs say of their inputs and outputs."""
 
-from collections.abc import Collection
-from typing import Any
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    PlainAOTInput,
+    PlainAOTOutput,
+    SubclassGetAttrAOTInput,
+    SubclassGetAttrAOTOutput,
+)
 from torch._prims import rng_prims
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..patches import Patch
@@ -21,22 +28,45 @@ _LEAST_BUDGET = 1e-9
 _SAVED = "firesteel_saved"
 
 
-def min_cut(
-    joint: GraphModule, joint_inputs: Any, costly: Collection[Node], **keywords: Any
-) -> tuple[GraphModule, GraphModule]:
-    """Forward and backward, with a `val` on every node that has a result.
+class Halves(NamedTuple):
+    """Which nodes of a joint graph each half needs."""
 
-    Saving one of the `costly` inputs counts as memory, even if it is a parameter.
+    forward: frozenset[Node]
+    backward: frozenset[Node]  # These can run only there.
+    results: frozenset[Node]  # Backward has to compute or be given these, and all of the above.
+
+
+def lasting_inputs(joint: Graph, keywords: Mapping[str, Any]) -> list[Node]:
+    """List the inputs that outlive any call, such as parameters, from a partitioner's keywords."""
+    static = keywords.get("static_lifetime_input_indices") or ()
+    return [node for at, node in enumerate(_forward_inputs(joint)) if at in static]
+
+
+def _forward_inputs(joint: Graph) -> list[Node]:
+    return [*filter(partitioners._is_primal, joint.find_nodes(op="placeholder"))]
+
+
+def min_cut(
+    joint: GraphModule,
+    joint_inputs: object,
+    free_inputs: Collection[Node],
+    revise: Callable[[Halves, list[Node]], list[Node]],
+    **keywords: Any,
+) -> tuple[GraphModule, GraphModule]:
+    """Split into forward and backward, with a `val` on every node that has a result.
+
+    Saving one of `free_inputs` takes no memory. `revise` may change the choice of what to save.
     """
-    inputs = [*filter(partitioners._is_primal, joint.graph.find_nodes(op="placeholder"))]
-    static = keywords.pop("static_lifetime_input_indices", None) or ()
-    free = [at for at in static if at < len(inputs) and inputs[at] not in costly]
+    keywords.pop("static_lifetime_input_indices", None)
+    free = [at for at, node in enumerate(_forward_inputs(joint.graph)) if node in free_inputs]
     least = _LEAST_BUDGET if _forbid_drawing_again(joint.graph) else 0
     choose = partitioners.choose_saved_values_set
 
     def choose_within(graph: torch.fx.Graph, facts: Any, memory_budget: float) -> list[Node]:
         chosen = choose(graph, facts, memory_budget or least)
-        return [*chosen, *(x for x in graph.nodes if x.meta.get(_SAVED) and x not in chosen)]
+        chosen = [*chosen, *(x for x in graph.nodes if x.meta.get(_SAVED) and x not in chosen)]
+        halves = facts.required_fw_nodes, facts.tangents_closure, facts.required_bw_nodes
+        return revise(Halves(*map(frozenset, halves)), chosen)
 
     with Patch.SAVED_VALUES.to(choose_within):
         forward, backward = partitioners.min_cut_rematerialization_partition(
@@ -57,16 +87,70 @@ def mark_recomputed(node: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
+def may_be_saved(node: Node) -> bool:
+    is_overwritten = node.meta.get("aot_runtime_epilogue_input_mutation")
+    has_value = node.op != "get_attr" and node.meta.get("val") is not None
+    is_number = isinstance(node.meta.get("val"), torch.SymInt)
+    return has_value and not is_overwritten and (is_number or not partitioners.must_recompute(node))
+
+
+def may_run_again(node: Node) -> bool:
+    """Tell whether backward may compute a node of the joint graph, once `min_cut` has marked it."""
+    target = node.target
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    if target is operator.getitem or partitioners.must_recompute(node):
+        return True
+    if not is_from_forward(node):
+        return True
+    if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE or node.meta.get(
+        "unbacked_bindings"
+    ):
+        return False
+    if not isinstance(target, torch._ops.OpOverload):
+        return getattr(target, "__module__", None) in ("_operator", "math", "torch")
+    is_pinned = node.meta.get(_TAG) == "must_be_in_forward" or target._schema.is_mutable
+    return target.namespace in ("aten", "prims") and not is_pinned
+
+
+def input_position(node: Node) -> int | None:
+    """Find which of the traced function's arguments an input is, or is a part of."""
+    return _position(node.meta.get("desc"), PlainAOTInput)
+
+
+def output_positions(graph: Graph) -> list[tuple[Node, int]]:
+    """Pair each tensor that the traced function returns with its place among the results."""
+    output: Any = graph.output_node()
+    found = [
+        (node, _position(description, PlainAOTOutput))
+        for node, description in zip(output.args[0], output.meta.get("desc") or ())
+        if isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+    ]
+    return [(node, position) for node, position in found if position is not None]
+
+
+def saved_positions(forward: Graph) -> list[int]:
+    """List the outputs that are saved for backward."""
+    descriptions = forward.output_node().meta.get("desc") or ()
+    return [at for at, x in enumerate(descriptions) if type(x).__name__.startswith("SavedForBack")]
+
+
+def _position(description: object, plain: type[PlainAOTInput | PlainAOTOutput]) -> int | None:
+    while isinstance(description, SubclassGetAttrAOTInput | SubclassGetAttrAOTOutput):
+        description = description.base
+    return description.idx if isinstance(description, plain) else None
+
+
 def is_gradient_input(node: Node) -> bool:
     return bool(partitioners._is_tangent(node)) and isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def runs_in_eagers_backward(node: Node) -> bool:
     """Of a node of the joint graph. A checkpointed one runs there for the second time."""
-    return not _is_forward(node) or partitioners.must_recompute(node)
+    return not is_from_forward(node) or partitioners.must_recompute(node)
 
 
-def _is_forward(node: Node) -> bool:
+def is_from_forward(node: Node) -> bool:
     return node.meta.get(_TAG) in ("is_forward", "must_be_in_forward")
 
 
@@ -86,9 +170,11 @@ def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
         may_draw = is_custom or (is_seeded and _draws(node))
         if is_seeded and keeps_unused:
             # Nothing would remove it from the half that does not need it.
-            node.meta[_TAG] = "must_be_in_forward" if _is_forward(node) else "must_be_in_backward"
+            node.meta[_TAG] = (
+                "must_be_in_forward" if is_from_forward(node) else "must_be_in_backward"
+            )
             may_draw = True
-        if may_draw and _is_forward(node):
+        if may_draw and is_from_forward(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             found = True
     return found

@@ -8,9 +8,10 @@ from enum import Enum, auto
 import torch
 from torch.fx import Graph, Node
 
-from ..._compat.ops.operators import is_operator
+from ..._compat.ops.operators import is_operator, schema_of
 from ..._compat.tensors.examples import storage_of
 from ..editing import argument, arguments, example
+from ..metadata import storages_of
 from .rows import RowMap, Size, is_one
 from .rules import LIKELIHOODS, Known, is_wide, rows_of
 
@@ -94,10 +95,13 @@ def find_reach(head: Node, gradients: Collection[Node] = ()) -> HeadReach | None
     on an output's gradient; those may wait for results of forward.
     """
     reach = HeadReach(head, {head: RowMap(1)})
-    node = head
+    node, changed = head, set[int | None]()
     while (node := node.next).op != "output":
         sources = node.all_input_nodes
         waits = any(x in reach.late or x in reach.endings for x in sources)
+        waits |= bool(changed) and not changed.isdisjoint(_storages_read_by(node))
+        if is_operator(node.target) and schema_of(node.target).is_mutable:
+            changed |= _storages_read_by(node)
         read = [x for x in sources if x in reach.inside]
         if _is_total_weight(node, reach):
             continue
@@ -118,6 +122,10 @@ def find_reach(head: Node, gradients: Collection[Node] = ()) -> HeadReach | None
     if len(whole) > 1 or any(node in gradients for node in whole) or _return_aliases(exposed):
         return None
     return reach
+
+
+def _storages_read_by(node: Node) -> set[int | None]:
+    return set(storages_of([x.meta.get("val") for x in node.all_input_nodes])) - {None}
 
 
 def _is_total_weight(node: Node, reach: HeadReach) -> bool:

@@ -92,7 +92,8 @@ def _compute_early(reach: HeadReach, given: list[Node], optional: list[Node]) ->
     has_float16 = any(example(x).dtype is torch.float16 for x in reach.inside if reach.is_wide(x))
     if not results or has_float16 or runs_in_eagers_backward(reach.head):
         return
-    if (scale := _common_scale(results, flowing, reach)) is None or scale in descendants(optional):
+    seldom = descendants(optional)
+    if (scale := _common_scale(results, flowing, seldom, reach)) is None or scale in seldom:
         return
     either = descendants([scale, *optional])
     chain = sorted(_ancestors(results, either) - {scale, *optional})
@@ -122,13 +123,16 @@ def _compute_early(reach: HeadReach, given: list[Node], optional: list[Node]) ->
         node.replace_all_uses_with(insert.laid_out_as(total, example(node)))
 
 
-def _common_scale(results: list[Node], flowing: set[Node], reach: HeadReach) -> Node | None:
+def _common_scale(
+    results: list[Node], flowing: set[Node], seldom: set[Node], reach: HeadReach
+) -> Node | None:
     """Find the earliest single number that all these results are multiples of.
 
-    What lies between must be able to run ahead of the head. The earliest is most often exactly 1.
+    `flowing` has the gradients to follow, and those only in `seldom` count as zero. What lies
+    between must be able to run ahead of the head. The earliest number is most often exactly 1.
     """
     order = {node: at for at, node in enumerate(reach.head.graph.nodes)}
-    seen = set(results)
+    seen, gradients = set(results), flowing | seldom
     frontier = sorted((-order[node], node) for node in results)
     found = None
     while frontier:
@@ -136,8 +140,8 @@ def _common_scale(results: list[Node], flowing: set[Node], reach: HeadReach) -> 
         is_ours = node in reach.inside or node in reach.endings
         if not frontier and not is_ours and _is_number(node):
             found = node
-        others = [x for x in node.all_input_nodes if x not in flowing]
-        if not is_linear(node, flowing) or any(
+        others = [x for x in node.all_input_nodes if x not in gradients]
+        if not is_linear(node, gradients) or any(
             x in reach.late or x in reach.endings or (x in reach.inside and not is_ours)
             for x in others
         ):

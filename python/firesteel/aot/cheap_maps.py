@@ -1,0 +1,110 @@
+"""Has backward compute a large elementwise result again, where that costs little but a store.
+
+torch's partitioner saves whatever a matmul or attention reads in backward. But an activation's
+result follows from the inputs that its gradient reads, and a float mask from a far smaller one.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from .._compat.aot.partition import is_from_forward, may_be_saved, may_run_again
+from .._compat.ops.operators import is_operator
+from .._compat.tensors.examples import example_size, storage_of
+from ..graph.editing import example
+from ..graph.linear import descendants
+from ..graph.losses.rules import RESHAPES, TURNS, is_map
+
+aten = torch.ops.aten
+
+FEWEST_ELEMENTS = 1 << 20
+_MOST_OPS = 24
+# A weight's gradient is a matmul and a few views.
+_MOST_READERS = 8
+_AGAIN = "firesteel_again"
+
+
+def without_cheap_maps(saved: list[Node]) -> list[Node]:
+    """Revise the choice of what to save."""
+    kept = dict.fromkeys(saved)
+    for node in sorted(saved, reverse=True):
+        if _elements(node) < FEWEST_ELEMENTS:
+            continue
+        if (sources := _sources(node, kept)) is None:
+            continue
+        is_activation = all(x in kept and _elements(x) == _elements(node) for x in sources)
+        if is_activation or 4 * sum(map(_bytes, sources)) <= _bytes(node):
+            del kept[node]
+            kept |= dict.fromkeys(sources)
+            while _is_view(node):
+                node = node.all_input_nodes[0]
+            node.meta[_AGAIN] = True
+    return list(kept)
+
+
+def join_gradients(backward: Graph) -> None:
+    """Move each such result, and its readers, behind the gradient that can share its kernel."""
+    for node in [x for x in backward.nodes if x.meta.get(_AGAIN) and x.op == "call_function"]:
+        inputs = dict.fromkeys(backward.find_nodes(op="placeholder"))
+        same_size = [x for x in _sources(node, inputs) or () if _elements(x) == _elements(node)]
+        gradient = max(_gradients_reading(same_size), default=node)
+        moved = descendants([node])
+        can_move = all(
+            is_operator(x.target) and may_run_again(x) and not x.is_impure() for x in moved
+        )
+        if len(moved) <= _MOST_READERS and gradient not in moved and can_move:
+            for earlier in sorted((x for x in moved if x < gradient), reverse=True):
+                gradient.append(earlier)
+
+
+def _sources(node: Node, kept: dict[Node, None]) -> list[Node] | None:
+    """Find the tensors that a node is a short elementwise formula of."""
+    found, waiting, seen = [], [node], {node}
+    has_map = False
+    while waiting:
+        current = waiting.pop()
+        is_formula = _is_view(current) or _is_constant(current) or is_map(current)
+        if (current is node or current not in kept) and is_formula and may_run_again(current):
+            has_map |= not _is_view(current)
+            fresh = [x for x in current.all_input_nodes if x not in seen]
+            seen.update(fresh)
+            waiting += fresh
+        elif current is node or not may_be_saved(current) or len(seen) > _MOST_OPS:
+            return None
+        elif not isinstance(example(current), torch.SymInt):
+            found.append(current)
+    is_plain = all(storage_of(example(x)) is not None for x in found)
+    return found if has_map and is_plain else None
+
+
+def _gradients_reading(sources: list[Node]) -> list[Node]:
+    found: list[Node] = []
+    waiting, seen = list(sources), set(sources)
+    while waiting:
+        for user in waiting.pop().users:
+            if user not in seen and (_is_view(user) or is_map(user)):
+                seen.add(user)
+                (waiting if is_from_forward(user) or _is_view(user) else found).append(user)
+    return found
+
+
+def _is_view(node: Node) -> bool:
+    is_copy = node.target is aten.clone.default
+    return not is_copy and node.target in (
+        *RESHAPES,
+        *TURNS,
+        aten.expand.default,
+        aten.slice.Tensor,
+    )
+
+
+def _is_constant(node: Node) -> bool:
+    return node.target is aten.scalar_tensor.default
+
+
+def _elements(node: Node) -> int:
+    value = node.meta.get("val")
+    return 0 if storage_of(value) is None else example_size(example(node).numel())
+
+
+def _bytes(node: Node) -> int:
+    return _elements(node) * example(node).itemsize
