@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -13,6 +12,7 @@ from ..graph.flops import node_flops
 from ..ir.kernel import Index, Kernel
 from ..ir.plan import Allocate, Call, Plan, Release, View, leaves
 from ..runtime import Program
+from .halves import HalfFacts, facts_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,9 @@ class ProgramCosts:
     # Of each output, whether the program allocates it.
     allocates: tuple[bool, ...]
     gpus: frozenset[torch.device]
+    # By the identity of each branch or loop body, what the program holds while that runs.
+    held_around: dict[int, int]
+    half: HalfFacts
 
 
 def costs_of(program: Program, gm: GraphModule, plan: Plan, code: dict[str, str]) -> ProgramCosts:
@@ -53,17 +56,24 @@ def costs_of(program: Program, gm: GraphModule, plan: Plan, code: dict[str, str]
         steps[step.position] = StepCosts(kind, flops, read, written, held[step.position], text)
     allocates = tuple(isinstance(x, View) and plan.storage(x.buffer) in owned for x in plan.outputs)
     gpus = frozenset(b.device for b in plan.buffers.values() if b.device.type == "cuda")
-    return ProgramCosts(steps, allocates, gpus)
+    around = {
+        id(nested): held[position]
+        for position, call in enumerate(plan.steps)
+        if isinstance(call, Call)
+        for nested in leaves(call.args)
+        if isinstance(nested, Program)
+    }
+    return ProgramCosts(steps, allocates, gpus, around, facts_of(gm, program.role))
 
 
 def _value(plan: Plan, index: Index) -> int:
-    """Zero for a size of which the plan has no example."""
+    """Evaluate a size. Zero for one of which the plan has no example."""
     is_known = isinstance(index, int) or all(s.name in plan.hints for s in symbols(index))
     return max(plan.hint(index), 0) if is_known else 0
 
 
 def _bytes(plan: Plan, view: View) -> int:
-    """An element that is broadcast counts once."""
+    """Count a view's bytes. An element that is broadcast counts once."""
     count = view.dtype.itemsize
     for size, stride in zip(view.sizes, view.strides):
         count *= min(_value(plan, size), 1) if stride == 0 else _value(plan, size)
@@ -71,7 +81,7 @@ def _bytes(plan: Plan, view: View) -> int:
 
 
 def _kernel_traffic(plan: Plan, kernel: Kernel) -> tuple[int, int]:
-    """Each element counts once, as if it stayed in cache for the whole launch."""
+    """Count the bytes read and written, each element once, as if it stayed in cache."""
     points = _value(plan, kernel.points)
     reach: Counter[tuple[bool, str]] = Counter()
     for instr in kernel.accesses():
@@ -83,10 +93,13 @@ def _kernel_traffic(plan: Plan, kernel: Kernel) -> tuple[int, int]:
 
 
 def _call_traffic(plan: Plan, call: Call) -> tuple[int, int]:
-    def total(values: Any) -> int:
+    def total(values: object) -> int:
         return sum(_bytes(plan, x) for x in leaves(values) if isinstance(x, View))
 
-    operands: Any = [call.args, [value for name, value in call.kwargs.items() if name != "out"]]
+    operands: list[object] = [
+        call.args,
+        [value for name, value in call.kwargs.items() if name != "out"],
+    ]
     if call.kind == "library":  # A kernel of our own takes its result among its arguments.
         operands = [x for x in leaves(operands) if getattr(x, "buffer", None) not in call.writes]
     written = [*leaves(call.results), *call.writes]
@@ -94,7 +107,7 @@ def _call_traffic(plan: Plan, call: Call) -> tuple[int, int]:
 
 
 def _memory(plan: Plan) -> tuple[list[int], set[str]]:
-    """The bytes held at each step, and the storages that are still held at the end."""
+    """Give the bytes held at each step, and the storages that are still held at the end."""
     sizes: dict[str, int] = {}
     names: dict[str, set[str]] = {}
     held, total = [], 0

@@ -85,6 +85,24 @@ class Sharding(NamedTuple):
     shards: dict[int, tuple[tuple[int, ...], tuple[int, ...]]]
 
 
+class Saved(NamedTuple):
+    """A piece of memory that forward allocates and keeps for backward."""
+
+    module: str  # Of the op that fills it.
+    op: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+class Recomputed(NamedTuple):
+    """An op of forward that runs in backward."""
+
+    module: str
+    op: str
+    flops: int
+
+
 class Moment(NamedTuple):
     bytes: int
     module: str
@@ -108,6 +126,8 @@ class Findings:
     uncaptured: dict[str, list[str]] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
     shardings: list[Sharding] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    recomputed: list[Recomputed] = field(default_factory=list)
     # At each launch.
     memory: list[Moment] = field(default_factory=list)
 
@@ -115,6 +135,11 @@ class Findings:
     def flops(self) -> int:
         """Forward and backward together."""
         return self.modules[""].forward.flops + self.modules[""].backward.flops
+
+    @property
+    def saved_bytes(self) -> int:
+        """Add up what the call keeps for backward, which is what `memory_budget` bounds."""
+        return sum(saved.bytes for saved in self.saved)
 
     @property
     def peak(self) -> Moment:

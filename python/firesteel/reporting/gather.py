@@ -9,7 +9,17 @@ from ..blocks.calls import call_name
 from ..blocks.instances import Instance, difference
 from ..graph.provenance import module_path
 from ..profiling.places import main_module
-from .findings import BlockFinding, Collective, Cost, GraphBreak, Line, ModuleCost, Moment, Work
+from .findings import (
+    BlockFinding,
+    Collective,
+    Cost,
+    GraphBreak,
+    Line,
+    ModuleCost,
+    Moment,
+    Recomputed,
+    Work,
+)
 from .recording import Observations
 from .report import Report
 
@@ -34,6 +44,9 @@ def gather(
     }
     works: dict[Hashable, Work] = {}
     own: dict[str, ModuleCost] = defaultdict(ModuleCost)
+    report.saved = recording.saved
+    # A node counts once for each run of its program, in however many kernels it is computed.
+    seen: dict[tuple[int, int, str], int] = {}
     for event in recording.events:
         program, step, costs, seconds = event.program, event.step, event.costs, event.seconds
         is_backward = program.role == "backward"
@@ -48,6 +61,15 @@ def gather(
             shares.append((origins[node].module if node in origins else module, Cost(flops)))
         for path, share in shares:
             (own[path].backward if is_backward else own[path].forward).add(share)
+
+        for node in event.recomputed:
+            if (
+                seen.setdefault((id(event.place), id(program), node), step.position)
+                == step.position
+            ):
+                path = origins[node].module if node in origins else module
+                op = program.nodes.get(node, (node,))[0]
+                report.recomputed.append(Recomputed(path, op, costs.flops.get(node, 0)))
 
         if program.capture is not None and program.capture.obstacle:
             affected = report.uncaptured.setdefault(program.capture.obstacle, [])

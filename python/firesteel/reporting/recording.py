@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from .._compat.tensors.examples import storage_of
 from ..aot import CompiledBlock
 from ..blocks.instances import Instance
 from ..ir.plan import Plan
@@ -21,6 +22,8 @@ from ..runtime import Program
 from ..runtime.program import Step
 from ..runtime.watching import Stepper, Watcher
 from .costs import ProgramCosts, StepCosts, costs_of
+from .findings import Saved
+from .halves import Producer
 
 _REPEATS = 3
 
@@ -34,6 +37,7 @@ class Event:
     seconds: float
     # Held by compiled code: this program's buffers, and the results of earlier ones that live on.
     memory: int
+    recomputed: tuple[str, ...]  # Those of the step's nodes that belong to forward.
 
 
 class Observations:
@@ -41,14 +45,18 @@ class Observations:
         self.events: list[Event] = []
         # With blocks numbered across the graphs.
         self.graphs: list[list[Instance]] = []
+        self.saved: list[Saved] = []
         # Spent in running programs and in timing them.
         self.seconds = 0.0
         self._blocks: dict[int, tuple[int, CompiledBlock]] = {}
         self._costs: dict[int, tuple[ProgramCosts, Program]] = {}
         self._roles: set[str] = set()
-        self._storages: set[int] = set()
+        # By the identity of each storage that a program has returned: what filled it, until it is
+        # listed as saved.
+        self._storages: dict[int, Saved | None] = {}
         self._carried = 0
-        self._depth = 0
+        # The programs that are running, outermost first, with what is held around each.
+        self._running: list[tuple[ProgramCosts, int]] = []
 
     def awaits_backward(self) -> bool:
         return "forward" in self._roles and "backward" not in self._roles
@@ -68,7 +76,7 @@ class Observations:
         return functools.partial(self._run, place)
 
     def _run(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
-        if self._depth:  # The results of a branch or a loop are buffers of the program around it.
+        if self._running:  # The results of a branch or a loop are buffers of the program around it.
             return self._time(place, program, run, args)
         start, first = time.perf_counter(), len(self.events)
         self._roles.add(program.role)
@@ -80,14 +88,23 @@ class Observations:
             for _ in range(_REPEATS):
                 events = _quicker(events, self._repeat(place, program, run, _copied(copies)))
         self.events += events
-        for result, is_new in zip(results, self._costs[id(program)][0].allocates):
-            if is_new:
-                self._carry(result.untyped_storage())
+        self._note_results(place, program, results)
         self.seconds += time.perf_counter() - start
         return results
 
+    def _note_results(self, place: Place, program: Program, results: Sequence[Any]) -> None:
+        costs, _ = self._costs[id(program)]
+        for at, producer in costs.half.producers.items():
+            if costs.allocates[at]:
+                self._carry(results[at], _module_of(place, program, producer), producer.op)
+            if at in costs.half.saved and storage_of(results[at]) is not None:
+                identity = id(results[at].untyped_storage())
+                if saved := self._storages.get(identity):
+                    self.saved.append(saved)
+                    self._storages[identity] = None
+
     def _repeat(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> list[Event]:
-        """A first launch is slow, so the program runs again. None of the user's code does."""
+        """Run a program again, since a first launch is slow. None of the user's code does."""
         first, gpus = len(self.events), self._costs[id(program)][0].gpus
         with torch.random.fork_rng(devices=gpus):
             self._time(place, program, run, args)
@@ -98,6 +115,11 @@ class Observations:
     def _time(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
         costs, _ = self._costs[id(program)]
 
+        outside = 0
+        if self._running:
+            outer, outside = self._running[-1]
+            outside += outer.held_around.get(id(program), 0)
+
         def now() -> float:
             for device in costs.gpus:
                 torch.cuda.synchronize(device)
@@ -106,29 +128,38 @@ class Observations:
         @contextmanager
         def around(step: Step) -> Iterator[None]:
             own = costs.steps[step.position]
-            memory, start = self._carried + own.bytes_held, now()
+            memory, start = self._carried + outside + own.bytes_held, now()
             yield
-            self.events.append(Event(place, program, step, own, now() - start, memory))
+            seconds = now() - start
+            again = tuple(node for node in step.nodes if node in costs.half.recomputed)
+            self.events.append(Event(place, program, step, own, seconds, memory, again))
 
-        self._depth += 1
+        self._running.append((costs, outside))
         try:
             return run(args, around)
         finally:
-            self._depth -= 1
+            self._running.pop()
 
-    def _carry(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self._storages:
-            self._storages.add(id(storage))
+    def _carry(self, result: torch.Tensor, module: str, op: str) -> None:
+        if id(storage := result.untyped_storage()) not in self._storages:
+            kind = str(result.dtype).removeprefix("torch."), tuple(result.shape)
+            self._storages[id(storage)] = Saved(module, op, *kind, storage.nbytes())
             self._carried += storage.nbytes()
             weakref.finalize(storage, self._drop, id(storage), storage.nbytes())
 
     def _drop(self, identity: int, size: int) -> None:
-        self._storages.discard(identity)
+        del self._storages[identity]
         self._carried -= size
 
 
+def _module_of(place: Place, program: Program, producer: Producer) -> str:
+    with_producer = dataclasses.replace(program, nodes={"": producer})
+    origin = place.origins(with_producer, Step("", 0, 0, ("",))).get("")
+    return place.module if origin is None else origin.module
+
+
 def _copied(args: list[Any]) -> list[Any]:
-    """With the same strides and offsets, and sharing memory as they do."""
+    """Copy tensors with the same strides and offsets, and sharing memory as they do."""
     memo: dict[int, Any] = {}
     detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
     return [copy.deepcopy(x, memo) if isinstance(x, torch.Tensor) else x for x in detached]

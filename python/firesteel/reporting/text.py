@@ -90,6 +90,12 @@ def render(report: Findings) -> str:
         ]
         table("Sharded parameters", "parameters|shape|placements|shards", layouts)
 
+    if report.saved:
+        kept = [(x.modules, say.size(x.amount), x.ops) for x in say.saved(report.saved)]
+        table(f"Saved for backward: {say.size(report.saved_bytes)}", "modules|size>|each", kept)
+    if report.recomputed:
+        again = [(x.modules, say.count(x.amount), x.ops) for x in say.by_module(report.recomputed)]
+        table("Recomputed in backward", "modules|FLOPs>|each", again)
     peak = report.peak
     where = f"{say.paths([peak.module])}, {say.direction(peak.is_backward)}"
     write(f"Planned memory: peak {say.size(peak.bytes)} in {where}")

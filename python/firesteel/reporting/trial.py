@@ -1,5 +1,6 @@
 """Compiling and running the user's call in a session of its own."""
 
+import operator
 import time
 import types
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from torch import nn
 from torch.autograd.graph import GradientEdge
 
 from .._compat.dynamo import visit as dynamo_visit
+from .._compat.dynamo.given_options import options_of
 from .._compat.modules.calls import uncompiled
 from .._compat.tensors.autograd_nodes import next_node_number, nodes_since
 from ..backend import Backend
@@ -23,6 +25,9 @@ from .report import Report
 from .shards import shardings
 from .state import Snapshot
 
+# Those of a compiled model's options that decide what it holds in memory.
+_KEPT_OPTIONS = ("memory_budget", "drop_logits")
+
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Compile `f` afresh, call it once on these arguments, and undo what it changed.
@@ -31,9 +36,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(f):
         raise TypeError(f"firesteel.explain takes a module or a function, not {type(f).__name__}.")
-    f = original_of(uncompiled(f))
+    options, f = _kept_options(f), original_of(uncompiled(f))
     snapshot, recording = Snapshot(f, args, kwargs), Observations()
-    backend = _Backend(recording, snapshot)
+    backend = _Backend(recording, snapshot, options)
     entry, leading = _entry(f)
 
     try:
@@ -61,16 +66,25 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         backend.forget()
 
 
+def _kept_options(f: object) -> dict[str, object]:
+    given = options_of(f)
+    if original_of(f) is not f:
+        given = operator.attrgetter("_compiled.options")(f).get("options") or {}
+    return {name: given[name] for name in _KEPT_OPTIONS if name in given}
+
+
 class _Backend(Backend):
-    def __init__(self, recording: Observations, snapshot: Snapshot) -> None:
+    def __init__(
+        self, recording: Observations, snapshot: Snapshot, options: dict[str, object]
+    ) -> None:
         super().__init__()
         self.session = Session(observer=recording)
-        self._snapshot = snapshot
+        self._snapshot, self._options = snapshot, options
 
     def __call__(self, gm: Any, example_inputs: Sequence[Any], **settings: Any) -> Any:
         # A parameter may be reached in a way that the snapshot does not follow.
         self._snapshot.add([x for x in example_inputs if isinstance(x, nn.Parameter)])
-        return super().__call__(gm, example_inputs, **settings)
+        return super().__call__(gm, example_inputs, **{**settings, "options": self._options})
 
     def forget(self) -> None:
         """Dynamo keeps every backend that it has been given."""
@@ -101,10 +115,12 @@ def _expendable(value: Any) -> Any:
 
 
 def _run_backward(results: Any, first: int) -> None:
-    """Back to where the call began, leaving `.grad` and older graphs alone."""
+    """Run backward to where the call began, leaving `.grad` and older graphs alone."""
     tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
     nodes = nodes_since(first, tensors)
     outputs = [x for x in tensors if x.grad_fn in nodes]
+    # Beside a loss, other results such as logits get no gradient.
+    outputs = [x for x in outputs if not x.dim()] or outputs
     edges = {edge for node in nodes for edge in node.next_functions if edge[0] is not None}
     inputs: Any = [GradientEdge(node, number) for node, number in edges if node not in nodes]
     if outputs and inputs:

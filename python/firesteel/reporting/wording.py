@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .findings import BlockFinding, Collective, Line, ModuleCost, Moment, Sharding
+from .findings import BlockFinding, Collective, Line, ModuleCost, Moment, Saved, Sharding
 
 WHOLE = "(all)"
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^)]*')
@@ -117,6 +117,33 @@ def collectives(calls: Iterable[Collective]) -> dict[tuple[str, int, bool, str],
         asked = "yes" if call.is_asked_for else "no"
         grouped[call.op, call.bytes, call.is_backward, asked].append(call.module)
     return grouped
+
+
+class MemoryRow(NamedTuple):
+    modules: str
+    amount: int  # Bytes or FLOPs.
+    ops: str  # Those of one of the modules.
+
+
+def by_module(items: Iterable[tuple[str, str, int]]) -> list[MemoryRow]:
+    """Sum (module, op, amount), largest first. Like layers with the same ops share a row."""
+    own: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for module, op, amount in items:
+        own[module].append((op, amount))
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for module, found in own.items():
+        alike[_INDEX.sub("*", module), ops(op for op, _ in found)].append(module)
+    rows = [
+        MemoryRow(paths(members), sum(n for module in members for _, n in own[module]), listed)
+        for (_, listed), members in alike.items()
+    ]
+    return sorted(rows, key=lambda row: -row.amount)
+
+
+def saved(tensors: Iterable[Saved]) -> list[MemoryRow]:
+    return by_module(
+        (x.module, f"{ops([x.op])} {x.dtype}{list(x.shape)}", x.bytes) for x in tensors
+    )
 
 
 def shards(sharding: Sharding) -> list[str]:
