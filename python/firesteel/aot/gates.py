@@ -32,7 +32,7 @@ _KEEP_ZEROS = (
 
 
 def add_gates(backward: GraphModule) -> Reach:
-    """Where gradients of different outputs meet, a new input says whether each of them counts."""
+    """Add an input, where gradients of different outputs meet, that says whether each counts."""
     graph = backward.graph
     inputs = graph.find_nodes(op="placeholder")
     given = [x for x in inputs if is_output_gradient(x)]
@@ -71,7 +71,7 @@ def add_gates(backward: GraphModule) -> Reach:
 
 
 def _sources(graph: Graph, given: list[Node]) -> dict[Node, int]:
-    """For each node that depends on these gradients, which of them."""
+    """Find, for each node that depends on these gradients, which of them."""
     sources = {node: 1 << at for at, node in enumerate(given)}
     # Eager, too, runs all of an `autograd.Function`'s backward, with zeros for what is missing.
     functions: dict[int, int] = {}
@@ -97,7 +97,7 @@ def _keeps_zeros(node: Node) -> bool:
     return node.target in _KEEP_ZEROS or getattr(node.target, "is_view", False)
 
 
-def _is_zeros(x: Any) -> bool:
+def _is_zeros(x: object) -> bool:
     makers = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
     return isinstance(x, Node) and x.target in makers
 

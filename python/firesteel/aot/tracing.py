@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch.fx import GraphModule
@@ -30,18 +30,20 @@ from .ranks import SharedPrograms
 
 def trace_and_compile(
     module: torch.nn.Module,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     options: Options,
     session: Session,
     weights: frozenset[int],
     shared: SharedPrograms | None = None,
-) -> tuple[Callable[..., Sequence[Any]], aot_autograd.Record]:
+) -> tuple[Callable[..., Sequence[object]], aot_autograd.Record]:
     promised, targets = layouts.promised_outputs(module), pipeline.targets_for(options)
     survey = None
     if isinstance(options, BlockOptions):
         survey = Survey(options.price, symbolic_scalars(example_inputs), targets)
 
-    def compile_graph(graph: GraphModule, role: Literal["inference", "forward", "backward"]) -> Any:
+    def compile_graph(
+        graph: GraphModule, role: Literal["inference", "forward", "backward"]
+    ) -> ProgramGraph:
         donated: frozenset[int] = frozenset()
         reach = None
         if role == "backward":

@@ -32,34 +32,34 @@ class Analysis:
         return self._updater.update()
 
     def value(self, node: Node) -> Any:
-        """The node's result, with fake tensors for tensors."""
+        """Give the node's result, with fake tensors for tensors."""
         return metadata.value_of(node)
 
     def same_metadata(self, first: Node, second: Node) -> bool:
-        """Whether dtype, shape, strides, offset, layout, device and storage are provably equal."""
+        """Tell whether dtype, shape, strides, offset, layout, device and storage surely agree."""
         return metadata.same_metadata(self.value(first), self.value(second))
 
     def shares_storage(self, first: Node, second: Node) -> bool:
         return metadata.shares_storage(first, second)
 
     def aliases(self, node: Node) -> list[Node]:
-        """The other nodes that share storage with `node`, in graph order."""
+        """List the other nodes that share storage with `node`, in graph order."""
         return metadata.aliases_of(node)
 
     def is_stored(self, node: Node) -> bool:
-        """Whether the node's result is certain to be in memory. If not, it may be fused away."""
+        """Tell whether the node's result is certain to be in memory, and not fused away."""
         if self._stored is None:
             self._stored = stored.stored_nodes(self._updater.gm.graph, self._is_called)
         return node in self._stored
 
     def flops(self, node: Node | None = None) -> flops.Count | None:
-        """The FLOPs of a node, or of the whole graph. None when they cannot be counted."""
+        """Count the FLOPs of a node, or of the whole graph. None if they cannot be counted."""
         return flops.graph_flops(self._updater.gm) if node is None else flops.node_flops(node)
 
     def origin(self, node: Node) -> provenance.Origin:
-        """The module and the line of the user's code that the node came from."""
+        """Find the module and the line of the user's code that the node came from."""
         return provenance.origin_of(node)
 
     def follows_module(self, node: Node, module_type: type[nn.Module], target: Target) -> bool:
-        """Whether `node` calls `target` on the result of a module, and is its only user."""
+        """Tell whether `node` calls `target` on the result of a module, and is its only user."""
         return patterns.follows_module(node, module_type, target)

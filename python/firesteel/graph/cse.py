@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -13,7 +12,7 @@ from .metadata import storages_of
 
 
 def merge_equal_nodes(graph: Graph, only: object = None) -> None:
-    """With `only`, an op, it merges just the calls of that, and the graph may be a joint one."""
+    """Merge equal nodes. With `only`, an op, just its calls, and the graph may be a joint one."""
     exposed = _exposed_storages(graph)
     seen: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
@@ -49,7 +48,7 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _exposed_storages(graph: Graph) -> set[int | None]:
-    """Those that the caller gets or an op writes. Merging into one would make two tensors alias."""
+    """Find the storages that the caller gets or an op writes. A merge would make aliases there."""
     return {
         storage
         for node in graph.nodes
@@ -59,7 +58,7 @@ def _exposed_storages(graph: Graph) -> set[int | None]:
     }
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple([_key(item) for item in value])
     if isinstance(value, dict):

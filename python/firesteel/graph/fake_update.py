@@ -24,7 +24,7 @@ from ..pytree import tree_leaves
 from .metadata import same_layout, same_type, storages_of
 from .provenance import origin_of
 
-_MISSING: Any = object()
+_MISSING: object = object()
 
 
 class FakeUpdater:
@@ -69,7 +69,7 @@ class FakeUpdater:
         values = (node.meta.get("val") for node in self.gm.graph.nodes)
         return fake_mode_of(leaf for value in values for leaf in tree_leaves(value))
 
-    def _read_attributes(self) -> dict[Node, Any]:
+    def _read_attributes(self) -> dict[Node, object]:
         nodes = self.gm.graph.find_nodes(op="get_attr", sort=False)
         return {node: operator.attrgetter(node.target)(self.gm) for node in nodes}
 
@@ -140,7 +140,7 @@ class FakeUpdater:
                 self._store(node, new)
                 schedule(self._affected_users(node, old, new))
 
-    def _store(self, node: Node, value: Any) -> None:
+    def _store(self, node: Node, value: object) -> None:
         node.meta.pop("tensor_meta", None)
         if value is _MISSING:
             node.meta.pop("val", None)
@@ -150,7 +150,7 @@ class FakeUpdater:
                 node.meta["val"] = value
         self._tracker.accept(node)
 
-    def _affected_users(self, node: Node, old: Any, new: Any) -> Iterable[Node]:
+    def _affected_users(self, node: Node, old: object, new: object) -> Iterable[Node]:
         if old is _MISSING or new is _MISSING or not same_layout(old, new):
             return node.users
         # Only the storage can have moved, and that matters only to what was a view of it.
@@ -163,7 +163,7 @@ class FakeUpdater:
         attribute = self._attributes.get(node)
         return attribute if isinstance(attribute, GraphModule) else node.meta.get("val", _MISSING)
 
-    def _compute(self, node: Node) -> Any:
+    def _compute(self, node: Node) -> object:
         if node.op == "placeholder":
             return self._value(node)
         if node.op == "get_attr":
@@ -202,7 +202,7 @@ class FakeUpdater:
         return self.gm.get_submodule(node.target)(*args, **kwargs)
 
     def _own_bindings(self, node: Node) -> dict[Any, Any]:
-        """The data-dependent sizes that `node` defines, less those in metadata that it copied."""
+        """Find the data-dependent sizes that `node` defines, less those in metadata it copied."""
         bindings = dict(node.meta.get("unbacked_bindings") or {})
         for other in self._calls_like(node) if bindings else ():
             if other is not node and other.users:
@@ -228,7 +228,7 @@ class FakeUpdater:
             self._children[gm]._take_change()
 
     def _check_callers_agree(self, gm: GraphModule) -> None:
-        """One subgraph has one set of metadata, so it cannot serve operands of two types."""
+        """Refuse a subgraph that is given operands of two types, as it has one set of metadata."""
         placeholders = gm.graph.find_nodes(op="placeholder")
         handles = [handle for handle, value in self._attributes.items() if value is gm]
         for caller in (user for x in handles for user in x.users if user not in self._stale):

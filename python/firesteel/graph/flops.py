@@ -44,7 +44,7 @@ class _Unknown(Exception):
 
 
 def node_flops(node: Node) -> Count | None:
-    """None if the op has no formula, or if its count depends on missing metadata or on data."""
+    """Count a node's FLOPs. None without a formula, without metadata, or if data decides."""
     try:
         return _count(node)
     except _Unknown:
@@ -52,7 +52,7 @@ def node_flops(node: Node) -> Count | None:
 
 
 def graph_flops(gm: GraphModule) -> Count | None:
-    """The sum over the ops that have a formula, or None if the count of one of them is unknown."""
+    """Sum the FLOPs of the ops that have a formula. None if the count of one is unknown."""
     try:
         return _total(gm)
     except _Unknown:
@@ -91,25 +91,25 @@ def _value(node: Node) -> Any:
     raise _Unknown
 
 
-def _family(target: Any) -> Any:
+def _family(target: object) -> Any:
     return getattr(target, "overloadpacket", target)
 
 
-def _name(target: Any) -> str:
+def _name(target: object) -> str:
     return higher_order_name(target) or str(_family(target))
 
 
-def _has_formula(target: Any) -> bool:
+def _has_formula(target: object) -> bool:
     return _family(target) in flop_registry or _name(target) in _ATTENTION
 
 
 def _is_composite(target: Any) -> bool:
-    """Whether the op is made of others, as `linear` is. Only a pass puts one in an ATen graph."""
+    """Tell whether the op is made of others, as `linear` is. Only a pass adds such a one."""
     composite = torch.DispatchKey.CompositeImplicitAutograd
     return hasattr(target, "overloadpacket") and target.has_kernel_for_dispatch_key(composite)
 
 
-def _apply_formula(target: Any, args: Sequence[Any], kwargs: Any, result: Any) -> Count:
+def _apply_formula(target: object, args: Sequence[Any], kwargs: Any, result: object) -> Count:
     name = _name(target)
     if name not in _ATTENTION:
         return flop_registry[_family(target)](*args, **kwargs, out_val=result)
@@ -141,7 +141,7 @@ class _Counter(TorchDispatchMode):
         super().__init__()
         self.counts: list[Count] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _has_formula(op) and _is_composite(op):
             with self:

@@ -13,18 +13,18 @@ from ..pytree import tree_leaves
 _KINDS = (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat)
 
 
-def storages_of(value: Any) -> list[int | None]:
-    """The storage of each tensor in a value, or None for a tensor that has none."""
+def storages_of(value: object) -> list[int | None]:
+    """List the storage of each tensor in a value, or None for a tensor that has none."""
     return [storage_of(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def shares_storage(first: Node, second: Node) -> bool:
-    """Whether some tensor of one node's result lies in the same storage as one of the other's."""
+    """Tell whether a tensor of one node's result lies in the storage of one of the other's."""
     return not _storage_set(first).isdisjoint(_storage_set(second))
 
 
 def aliases_of(node: Node) -> list[Node]:
-    """The other nodes that share storage with `node`, in graph order."""
+    """List the other nodes that share storage with `node`, in graph order."""
     wanted = _storage_set(node)
     others = (other for other in node.graph.nodes if other is not node and other.op != "output")
     return [other for other in others if not wanted.isdisjoint(storages_of(other.meta.get("val")))]
@@ -40,13 +40,13 @@ def value_of(node: Node) -> Any:
     return node.meta["val"]
 
 
-def same_metadata(first: Any, second: Any) -> bool:
-    """Whether two values provably have the same layout, and lie in the same storage."""
+def same_metadata(first: object, second: object) -> bool:
+    """Tell whether two values provably have the same layout, and lie in the same storage."""
     return same_layout(first, second) and storages_of(first) == storages_of(second)
 
 
 def same_layout(first: Any, second: Any) -> bool:
-    """Whether two values provably agree in all but their storage."""
+    """Tell whether two values provably agree in all but their storage."""
     if isinstance(first, torch.Tensor):
         return (
             same_type(first, second)
@@ -73,8 +73,8 @@ def same_layout(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and bool(first == second))
 
 
-def same_type(first: torch.Tensor, second: Any) -> bool:
-    """Whether `second` is a tensor of provably the same dtype, device, layout and shape."""
+def same_type(first: torch.Tensor, second: object) -> bool:
+    """Tell whether `second` is a tensor of provably the same dtype, device, layout and shape."""
     return (
         isinstance(second, torch.Tensor)
         and (first.dtype, first.device, first.layout)
@@ -83,7 +83,7 @@ def same_type(first: torch.Tensor, second: Any) -> bool:
     )
 
 
-def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def same_sizes(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(_same, first, second))
 
 

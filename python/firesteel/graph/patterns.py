@@ -6,7 +6,7 @@ from torch.fx.node import Target
 
 
 def follows_module(node: Node, module_type: type[nn.Module], target: Target) -> bool:
-    """Whether `node` applies a function, or a method by name, to the result of a module call.
+    """Tell whether `node` applies a function, or a method by name, to the result of a module call.
 
     The module is exactly of `module_type`, since a subclass may compute anything. Its result is the
     node's first argument and has no other user, so a pass may replace the pair.

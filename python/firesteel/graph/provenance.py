@@ -44,7 +44,7 @@ class Origin:
 
 
 def origin_of(node: Node) -> Origin:
-    """The innermost module of `node`, and the innermost frame that is the user's own."""
+    """Find the innermost module of `node`, and the innermost frame that is the user's own."""
     meta = node.meta
     modules = meta.get("fwd_nn_module_stack") or meta.get("nn_module_stack")
     stack_trace = meta.get("fwd_stack_trace") or meta.get("stack_trace")
@@ -52,14 +52,14 @@ def origin_of(node: Node) -> Origin:
 
 
 def inherited_meta(node: Node) -> dict[str, Any]:
-    """For a new node that is to count as coming from the same line as `node`."""
+    """Give the `meta` for a new node that is to count as coming from the same line as `node`."""
     origin = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
     keys = (*origin, "fwd_stack_trace", "fwd_nn_module_stack", *PLACEMENT_KEYS)
     return {key: node.meta[key] for key in keys if key in node.meta}
 
 
 def origin_in(modules: Any, stack_trace: str | None, backward: bool = False) -> Origin:
-    """From a node's `nn_module_stack` and `stack_trace`."""
+    """Read an origin from a node's `nn_module_stack` and `stack_trace`."""
     paths = [path for path, _ in modules.values()] if modules else []
     # A library may wrap a function in a global module, which is no part of the model.
     paths = [path for path in paths if not path.startswith("G['__import_")] or paths
@@ -68,7 +68,7 @@ def origin_in(modules: Any, stack_trace: str | None, backward: bool = False) -> 
 
 
 def module_path(source: str) -> str:
-    """`layers.0.mlp` from an entry of `nn_module_stack` such as `L['self'].layers[0].mlp`."""
+    """Turn an entry of `nn_module_stack` such as `L['self'].layers[0].mlp` into `layers.0.mlp`."""
     if "[" not in source:
         return source
     found = _PATH_PART.findall(_PATH_SYNTAX.sub("", source))

@@ -23,7 +23,7 @@ _READ_ALL = frozenset(
 
 
 def stored_nodes(graph: Graph, is_called: Callable[[Node], bool]) -> set[Node]:
-    """Inputs, outputs, and the operands and results of the calls that the outputs need."""
+    """Find inputs, outputs, and the operands and results of the calls that the outputs need."""
     needed = set(graph.output_node().all_input_nodes)
     stored = set(needed)
     for node in reversed(graph.nodes):
@@ -64,7 +64,7 @@ def _has_elements(value: object) -> bool:
 
 
 def _is_float_with_elements(node: Node) -> bool:
-    """Integer arithmetic may be folded away, as `x * 0` can be."""
+    """Tell a float that has elements. Integer arithmetic may be folded away, as `x * 0` can be."""
     value = node.meta.get("val")
     return _has_elements(value) and value.dtype.is_floating_point  # type: ignore[union-attr]
 

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors of one shape provably agree in the strides that address something."""
+    """Tell whether two tensors of one shape surely agree in all strides that address something."""
     dims = _long_dims(first)
     return same_sizes([first.stride(dim) for dim in dims], [second.stride(dim) for dim in dims])
 
@@ -32,7 +32,7 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 
 
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
-    """All dims, outermost first, if the elements certainly fill a range once."""
+    """List all dims, outermost first, if the elements certainly fill a range once."""
     left, step = _long_dims(tensor), 1
     order: list[int] = []
     while left:

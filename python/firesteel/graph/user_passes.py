@@ -21,7 +21,7 @@ def run_user_passes(
     role: str,
     is_called: Callable[[Node], bool] = lambda node: False,
 ) -> None:
-    """After each pass the metadata is right, and the graph takes and returns what it did before."""
+    """Run the passes. After each, metadata is right and the graph's signature is as before."""
     analysis = Analysis(gm, role, is_called)
     inputs = gm.graph.find_nodes(op="placeholder")
     promised = [x.meta.get("val") if isinstance(x, Node) else x for x in _outputs(gm)]
@@ -64,7 +64,7 @@ def _outputs(gm: GraphModule) -> list[Any]:
 
 
 def _keep_outputs(gm: GraphModule, promised: list[Any]) -> None:
-    """The caller, the next block and the backward graph are compiled for the old outputs."""
+    """Hold the outputs to the old ones, which the caller and later graphs are compiled for."""
     output, outputs = gm.graph.output_node(), _outputs(gm)
     if len(outputs) != len(promised):
         raise CompileError(f"the graph had {len(promised)} outputs, and now has {len(outputs)}")
@@ -87,7 +87,7 @@ def _keep_outputs(gm: GraphModule, promised: list[Any]) -> None:
 
 
 def _keep_aliasing(gm: GraphModule, promised: list[Any], role: str) -> None:
-    """An output shares memory with the same inputs and outputs as before."""
+    """Have each output share memory with the same inputs and outputs as before."""
     inputs = {storage_of(x.meta.get("val")) for x in gm.graph.find_nodes(op="placeholder")}
     # What each storage has become, or None for a copy that is made here.
     successors: dict[int | None, int | None] = {storage: storage for storage in inputs}

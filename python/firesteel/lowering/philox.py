@@ -22,7 +22,7 @@ Sampler = Callable[[Sequence[Value]], Sequence[Value]]
 
 
 def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
-    """Four random words, from the four of a counter and the two of a key."""
+    """Make four random words from the four of a counter and the two of a key."""
     a, b, c, d = counter
     first, second = _MULTIPLIERS
     for number in range(_ROUNDS):
@@ -37,7 +37,7 @@ def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
 
 
 def fill(op: Op, target: View, key: View, per_call: int, sample: Sampler) -> View:
-    """One call serves an element in each of `per_call` stretches, so every store is a plain run."""
+    """Fill a tensor. One call serves an element in each of `per_call` stretches, for plain runs."""
     if 0 in target.sizes:
         return target
     if not is_dense(target.sizes, target.strides):
@@ -55,7 +55,7 @@ def fill(op: Op, target: View, key: View, per_call: int, sample: Sampler) -> Vie
 
 
 def word_for(loop: Loop, key: View, position: Index) -> Value:
-    """A random word for one element, as a formula that can stand inside any kernel.
+    """Make a random word for one element, as a formula that can stand inside any kernel.
 
     Four neighbours share a call, which a GPU's thread makes once if it takes all of them.
     """

@@ -133,7 +133,7 @@ class Findings:
 
     @property
     def flops(self) -> int:
-        """Forward and backward together."""
+        """Add up the FLOPs of forward and backward."""
         return self.modules[""].forward.flops + self.modules[""].backward.flops
 
     @property

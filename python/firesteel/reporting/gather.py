@@ -103,13 +103,13 @@ def gather(
 
 
 def _communicates(target: object) -> bool:
-    """Whether communicating is what this call of the user's is for."""
+    """Tell whether communicating is what this call of the user's is for."""
     name = operator_name(target) if operator_path(target) else call_name(target)
     return name.startswith(("_c10d", "c10d", "_dtensor.")) or name in _REDISTRIBUTIONS
 
 
 def _graph_break(message: str, stack: list[traceback.FrameSummary]) -> GraphBreak:
-    """Dynamo's message has a headline, an explanation, and then hints."""
+    """Shorten Dynamo's message, which has a headline, an explanation, and then hints."""
     lines = [line.strip() for line in message.strip().splitlines()]
     explanation = [line for line in lines[1:] if line.startswith("Explanation:")][:1]
     reason = ":".join([*lines[:1], *(line.partition(":")[2] for line in explanation)])

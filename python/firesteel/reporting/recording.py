@@ -75,7 +75,9 @@ class Observations:
     def watcher(self, place: Place) -> Watcher:
         return functools.partial(self._run, place)
 
-    def _run(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+    def _run(
+        self, place: Place, program: Program, run: Stepper, args: list[object]
+    ) -> Sequence[object]:
         if self._running:  # The results of a branch or a loop are buffers of the program around it.
             return self._time(place, program, run, args)
         start, first = time.perf_counter(), len(self.events)
@@ -103,7 +105,9 @@ class Observations:
                     self.saved.append(saved)
                     self._storages[identity] = None
 
-    def _repeat(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> list[Event]:
+    def _repeat(
+        self, place: Place, program: Program, run: Stepper, args: list[object]
+    ) -> list[Event]:
         """Run a program again, since a first launch is slow. None of the user's code does."""
         first, gpus = len(self.events), self._costs[id(program)][0].gpus
         with torch.random.fork_rng(devices=gpus):
@@ -112,7 +116,9 @@ class Observations:
         del self.events[first:]
         return events
 
-    def _time(self, place: Place, program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+    def _time(
+        self, place: Place, program: Program, run: Stepper, args: list[object]
+    ) -> Sequence[object]:
         costs, _ = self._costs[id(program)]
 
         outside = 0
@@ -158,9 +164,9 @@ def _module_of(place: Place, program: Program, producer: Producer) -> str:
     return place.module if origin is None else origin.module
 
 
-def _copied(args: list[Any]) -> list[Any]:
+def _copied(args: list[object]) -> list[object]:
     """Copy tensors with the same strides and offsets, and sharing memory as they do."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
     return [copy.deepcopy(x, memo) if isinstance(x, torch.Tensor) else x for x in detached]
 

@@ -10,8 +10,8 @@ from .._compat.distributed.sharded import is_dtensor
 from .findings import Sharding
 
 
-def shardings(candidates: Iterable[Any]) -> list[Sharding]:
-    """Of the DTensor parameters of those that are modules. Equal layouts are listed once."""
+def shardings(candidates: Iterable[object]) -> list[Sharding]:
+    """Describe the DTensor parameters of those that are modules. Equal layouts are listed once."""
     found: dict[Hashable, Sharding] = {}
     parameter: Any
     for module in candidates:

@@ -42,13 +42,13 @@ class Snapshot:
                 waiting += self._keep(value)
 
     def restore(self) -> None:
-        """Only what has changed is written."""
+        """Write back what has changed."""
         with torch.no_grad():
             for undo in reversed(self._undo):
                 undo()
 
     def _keep(self, value: Any) -> Iterable[object]:
-        """Returns what the value leads to."""
+        """Keep a value's state, and give what it leads to."""
         if isinstance(value, torch.Tensor):
             return self._keep_tensor(value)
         if isinstance(value, torch.UntypedStorage):
@@ -192,7 +192,7 @@ def _is_installed(module: object, file: str) -> bool:
 
 
 def _is_users(module: object) -> bool:
-    """Whether it is a module of the user's own."""
+    """Tell whether it is a module of the user's own."""
     if not isinstance(module, ModuleType):
         return False
     return not _is_installed(module.__name__, vars(module).get("__file__") or "")

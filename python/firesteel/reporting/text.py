@@ -26,7 +26,7 @@ def render(report: Findings) -> str:
         console.print(_plain(text))
 
     def table(title: str, heads: str, rows: Sequence[Sequence[object]], most: int = _ROWS) -> None:
-        """A head that ends in `>` is that of a column of numbers."""
+        """Write a table. A head that ends in `>` is that of a column of numbers."""
         write(f"{title}: none" if not rows else title)
         if rows:
             grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -106,7 +106,7 @@ def render(report: Findings) -> str:
 
 
 def _plain(text: str) -> Text:
-    """Neither rich's markup nor a terminal's escape codes take effect."""
+    """Make text in which neither rich's markup nor a terminal's escape codes take effect."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
 
 

@@ -29,7 +29,7 @@ from .state import Snapshot
 _KEPT_OPTIONS = ("memory_budget", "drop_logits")
 
 
-def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """Compile `f` afresh, call it once on these arguments, and undo what it changed.
 
     If it returns tensors that require a gradient, their backward is run too.
@@ -81,23 +81,23 @@ class _Backend(Backend):
         self.session = Session(observer=recording)
         self._snapshot, self._options = snapshot, options
 
-    def __call__(self, gm: Any, example_inputs: Sequence[Any], **settings: Any) -> Any:
+    def __call__(self, gm: Any, example_inputs: Sequence[object], **settings: Any) -> Any:
         # A parameter may be reached in a way that the snapshot does not follow.
         self._snapshot.add([x for x in example_inputs if isinstance(x, nn.Parameter)])
         return super().__call__(gm, example_inputs, **{**settings, "options": self._options})
 
     def forget(self) -> None:
-        """Dynamo keeps every backend that it has been given."""
+        """Let go of all state, since Dynamo keeps every backend that it has been given."""
         self.session, self._snapshot = Session(), Snapshot()
 
 
-def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(self: Any, /, *args: object, **kwargs: object) -> Any:
     return self(*args, **kwargs)  # The paths of modules under `self` are the model's own.
 
 
-def _entry(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A function with a code object of its own, and what to pass ahead of the arguments."""
-    leading: tuple[Any, ...] = ()
+def _entry(f: Callable[..., object]) -> tuple[Callable[..., object], tuple[object, ...]]:
+    """Give a function with a code object of its own, and what to pass ahead of the arguments."""
+    leading: tuple[object, ...] = ()
     if isinstance(f, types.MethodType):
         leading, f = (f.__self__,), f.__func__
     if not isinstance(f, types.FunctionType) or hasattr(f, "__wrapped__"):
@@ -109,12 +109,12 @@ def _entry(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     return copy, leading
 
 
-def _expendable(value: Any) -> Any:
-    """An update in place would add to a computed tensor's history, which cannot be undone."""
+def _expendable(value: object) -> object:
+    """Copy a computed tensor, since an update in place would add to its history for good."""
     return value.clone() if isinstance(value, torch.Tensor) and not value.is_leaf else value
 
 
-def _run_backward(results: Any, first: int) -> None:
+def _run_backward(results: object, first: int) -> None:
     """Run backward to where the call began, leaving `.grad` and older graphs alone."""
     tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
     nodes = nodes_since(first, tensors)

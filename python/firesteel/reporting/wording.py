@@ -48,7 +48,7 @@ def ops(names: Iterable[str]) -> str:
 
 
 def paths(modules: Iterable[str]) -> str:
-    """`layers.{0-5,7}.mlp` for those that differ only in their first index."""
+    """Write `layers.{0-5,7}.mlp` for the modules that differ only in their first index."""
     families: dict[tuple[str, str], set[int]] = defaultdict(set)
     for path in modules:
         if index := _INDEX.search(path):
@@ -85,7 +85,7 @@ class ModuleFamily(NamedTuple):
 
 
 def families(modules: Mapping[str, ModuleCost]) -> list[ModuleFamily]:
-    """In the order of a tree. An index counts as repetition only in a list of like modules."""
+    """Group modules in the order of a tree. An index repeats only in a list of like modules."""
     children: dict[str, list[str]] = defaultdict(list)
     for path in filter(None, modules):
         children[path.rpartition(".")[0]].append(path)
@@ -111,7 +111,7 @@ def families(modules: Mapping[str, ModuleCost]) -> list[ModuleFamily]:
 
 
 def collectives(calls: Iterable[Collective]) -> dict[tuple[str, int, bool, str], list[str]]:
-    """The module of each call, by op, size, direction and whether it was asked for."""
+    """Group the module of each call by op, size, direction and whether it was asked for."""
     grouped = defaultdict(list)
     for call in calls:
         asked = "yes" if call.is_asked_for else "no"
@@ -154,7 +154,7 @@ def shards(sharding: Sharding) -> list[str]:
 
 
 def peaks(memory: Sequence[Moment], most: int) -> list[Moment]:
-    """The highest moment of each of at most `most` stretches."""
+    """Pick the highest moment of each of at most `most` stretches."""
     stretches = itertools.groupby(enumerate(memory), lambda pair: pair[0] * most // len(memory))
     return [
         max((moment for _, moment in stretch), key=lambda m: m.bytes) for _, stretch in stretches

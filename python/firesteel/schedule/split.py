@@ -90,7 +90,7 @@ def _new_buffer(
 
 
 def _with_fewer_sweeps(kernel: Kernel, appetite: Appetite) -> Kernel:
-    """Each chunk of a variance also reads the row's first element, which must exist and stay."""
+    """Take variances in one sweep where the row's first element exists and is not overwritten."""
     body = kernel.body
     has_points = proves_le(1, points_of(kernel.inner))
     if not (has_points and appetite.merges_variances):
@@ -127,7 +127,7 @@ class _Splitter:
         return [kernel for kernel in kernels if kernel.body]
 
     def _may_precede(self, effects: list[int], later: list[int]) -> bool:
-        """Whether what happens once for a row may happen before these instructions."""
+        """Tell whether what happens once for a row may happen before these instructions."""
         body = self.kernel.body
         written = {body[at].attr.buffer for at in effects if body[at].op == "store"}
         touched = {body[at].attr.buffer for at in needed(body, later) if body[at].op in ACCESSES}
@@ -136,7 +136,7 @@ class _Splitter:
         )
 
     def _invariants(self, sweep: Sweep) -> list[int]:
-        """The floats that a sweep would compute from the reductions again for each chunk."""
+        """Find the floats that a sweep would compute from the reductions again for each chunk."""
         body = self.kernel.body
         used = {operand for at in sweep.inside for operand in body[at].args}
         return [
@@ -148,7 +148,7 @@ class _Splitter:
         ]
 
     def _partials(self, reduce: int) -> list[Access]:
-        """Where each chunk's result is kept; for a variance, each part of its `summary`."""
+        """Make room for each chunk's result; for a variance, for each part of its `summary`."""
         count = 3 if self.kernel.body[reduce].attr == SQUARED_DEVIATIONS else 1
         return [self._buffer(reduce, (self.chunk, *self.kernel.outer)) for _ in range(count)]
 
@@ -211,7 +211,7 @@ class _Splitter:
         return replace(self.kernel, inner=inner, body=tuple(body.instrs))
 
     def _reading_results(self, roots: list[int]) -> tuple[list[Instr], list[int]]:
-        """The body with those values loaded, and what the roots need of it."""
+        """Give the body with those values loaded, and what the roots need of it."""
         source = list(self.kernel.body)
         for at, access in self.results.items():
             source[at] = Instr("load", source[at].dtype, (), access)
@@ -222,6 +222,6 @@ class _Splitter:
 
 
 def _merged_deviations(count: Value, total: Value, squares: Value) -> Value:
-    """Chan's formula. A chunk past the end of the row has a count of zero."""
+    """Merge chunks by Chan's formula. One past the end of the row has a count of zero."""
     gap = total / maximum(count, 1) - row_sum(total) / row_sum(count)
     return row_sum(squares + count * gap * gap)

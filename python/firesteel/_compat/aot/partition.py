@@ -146,7 +146,7 @@ def is_gradient_input(node: Node) -> bool:
 
 
 def runs_in_eagers_backward(node: Node) -> bool:
-    """Of a node of the joint graph. A checkpointed one runs there for the second time."""
+    """Tell whether eager's backward runs a node of the joint graph, as it does a checkpoint's."""
     return not is_from_forward(node) or partitioners.must_recompute(node)
 
 
@@ -155,7 +155,7 @@ def is_from_forward(node: Node) -> bool:
 
 
 def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
-    """Under a memory budget anything may be recomputed. Returns whether some op must not be.
+    """Mark the ops that no budget may recompute, and tell whether there is any.
 
     Checkpointed draws are left alone: those are replayed from the generator's saved state.
     """
@@ -181,7 +181,7 @@ def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
 
 
 def _draws(node: Any) -> bool:
-    """Attention counts as random with or without dropout."""
+    """Tell whether a seeded op draws. Attention is tagged as one with or without dropout."""
     for position, parameter in enumerate(node.target._schema.arguments):
         if parameter.name == "dropout_p":
             given = node.args[position:] or [node.kwargs.get("dropout_p", parameter.default_value)]
@@ -190,7 +190,7 @@ def _draws(node: Any) -> bool:
 
 
 def inputs_written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:
-    """The inputs whose new values the graph returns, for AOTAutograd's wrapper to copy in."""
+    """List the inputs whose new values the graph returns, for AOTAutograd's wrapper to copy in."""
     written = [
         output.mutated_input
         for output in forward.output_node().meta.get("desc") or ()
@@ -200,7 +200,7 @@ def inputs_written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:
 
 
 def _describe_replayed_random_ops(graph: torch.fx.Graph) -> None:
-    """The partitioner wraps each random op that it recomputes, and leaves the wrapper no `meta`."""
+    """Give `meta` to the wrappers that the partitioner puts around recomputed random ops."""
     for node in graph.nodes:
         if "val" in node.meta:
             continue
@@ -219,6 +219,6 @@ def _describe_replayed_random_ops(graph: torch.fx.Graph) -> None:
 
 
 def _fix_size(state: Any) -> None:
-    """A generator's state is given a symbolic size that no input defines, and that never varies."""
+    """Fix the size of a generator's state, which is traced as a symbol that no input defines."""
     example = state.meta["val"]
     state.meta["val"] = example.new_empty([example_size(size) for size in example.shape])

@@ -19,7 +19,7 @@ _BAD_TARGET = Failure("IndexError", "a target is out of bounds")
 
 
 def _batched(op: Op, x: View, target: View, weight: View | None) -> tuple[View, View]:
-    """With a batch dim first and the classes second."""
+    """Give the scores and the targets with a batch dim first and the classes second."""
     if x.rank == 1:
         x, target = unsqueezed(x, 0), target if target.rank else unsqueezed(target, 0)
     require_sizes(op, target.sizes, x.sizes[:1] + x.sizes[2:])
@@ -29,7 +29,7 @@ def _batched(op: Op, x: View, target: View, weight: View | None) -> tuple[View, 
 
 
 def _label(loop: Loop, target: View, at: Sequence[Index], ignored: Index) -> tuple[Value, Value]:
-    """The class, which is 0 if it does not count, and whether it counts."""
+    """Read the class, which is 0 if it does not count, and whether it counts."""
     label = loop.load(target, at).to(torch.int64)
     counts = label != ignored
     return where(counts, label, 0), counts
@@ -64,7 +64,7 @@ def nll_loss_backward(
     ignore_index: Index,
     total_weight: View,
 ) -> View:
-    """A map over all the classes, so that it fuses into the gradient of the log softmax."""
+    """Map over all the classes, so that it fuses into the gradient of the log softmax."""
     per_sample = reduction == _NONE and x.rank > 1
     result = op.output() if x.rank > 1 else unsqueezed(op.output(), 0)
     x, target = _batched(op, x, target, weight)

@@ -35,7 +35,7 @@ def _write_loss(loop: Loop, loss: Value, reduction: int) -> View:
 def _compare_backward(
     op: Op, grad: View, x: View, target: View, reduction: int
 ) -> tuple[Loop, Value, Value, Value]:
-    """Also gives the gradient of each element's loss."""
+    """Compare as forward does, and also give the gradient of each element's loss."""
     _require_within(op, op.output().sizes, grad, x, target)
     loop, value, wanted = _compare_at_result(op, x, target)
     share = loop.read(grad, op.output().dtype)

@@ -1,10 +1,10 @@
 """Layer norm and RMS norm, with their gradients."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from ...ir.kernel import Index
 from ...ir.math import rsqrt
 from ...ir.plan import View
 from ...ir.value import Value
@@ -19,11 +19,11 @@ lowers = Family()
 Gradients = tuple[View | None, View | None, View | None]
 
 
-def _trailing(x: View, shape: Sequence[Any]) -> range:
+def _trailing(x: View, shape: Sequence[Index]) -> range:
     return range(x.rank - len(shape), x.rank)
 
 
-def _require_trailing(op: Op, x: View, shape: Sequence[Any], *parameters: View | None) -> None:
+def _require_trailing(op: Op, x: View, shape: Sequence[Index], *parameters: View | None) -> None:
     if 0 in shape or len(shape) > x.rank or not x.dtype.is_floating_point:
         raise Decline
     require_sizes(op, x.sizes[x.rank - len(shape) :], shape)
@@ -42,7 +42,7 @@ def _require_saved(op: Op, x: View, grad_output: View, *statistics: View) -> Non
 
 @lowers("native_layer_norm")
 def layer_norm(
-    op: Op, x: View, shape: Sequence[Any], weight: View | None, bias: View | None, eps: float
+    op: Op, x: View, shape: Sequence[Index], weight: View | None, bias: View | None, eps: float
 ) -> tuple[View, View, View]:
     _require_trailing(op, x, shape, weight, bias)
     loop = op.loop(x.sizes, inner=_trailing(x, shape))
@@ -60,7 +60,7 @@ def layer_norm_backward(
     op: Op,
     grad_output: View,
     x: View,
-    shape: Sequence[Any],
+    shape: Sequence[Index],
     mean: View,
     rstd: View,
     weight: View | None,
@@ -94,7 +94,7 @@ def layer_norm_backward(
 
 @lowers("_fused_rms_norm")
 def rms_norm(
-    op: Op, x: View, shape: Sequence[Any], weight: View | None, eps: float | None
+    op: Op, x: View, shape: Sequence[Index], weight: View | None, eps: float | None
 ) -> tuple[View, View]:
     _require_trailing(op, x, shape, weight)
     loop = op.loop(x.sizes, inner=_trailing(x, shape))
@@ -109,7 +109,7 @@ def rms_norm_backward(
     op: Op,
     grad_output: View,
     x: View,
-    shape: Sequence[Any],
+    shape: Sequence[Index],
     rstd: View,
     weight: View | None,
     wanted: Sequence[bool],

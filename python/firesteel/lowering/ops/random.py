@@ -9,9 +9,9 @@ import torch
 
 from ..._compat.ops.operators import operator_name, operator_path
 from ...ir.dtypes import compute_type
-from ...ir.kernel import Failure
+from ...ir.kernel import Failure, Index
 from ...ir.math import apply, cos, log, sin, sqrt, where
-from ...ir.plan import Call, Ref, Results, View
+from ...ir.plan import Argument, Call, Ref, Results, View
 from ...ir.value import Value
 from .. import philox
 from ..draft import Decline
@@ -28,7 +28,7 @@ _keyed = Family()
 
 
 def _uniforms(words: Sequence[Value], dtype: torch.dtype) -> list[Value]:
-    """In [0, 1), and still so when rounded to `dtype`."""
+    """Turn words into numbers in [0, 1), which stay there when rounded to `dtype`."""
     bits = _SIGNIFICANT_BITS[dtype]
     numbers = _long_words(words) if dtype is torch.float64 else words
     return [(n & (2**bits - 1)).to(compute_type(dtype)) * 2.0**-bits for n in numbers]
@@ -40,7 +40,7 @@ def _long_words(words: Sequence[Value]) -> list[Value]:
 
 
 def _normals(words: Sequence[Value], dtype: torch.dtype) -> list[Value]:
-    """By Box and Muller's method."""
+    """Turn words into normal numbers by Box and Muller's method."""
     uniforms = _uniforms(words, compute_type(dtype))
     normals = []
     for u, v in zip(uniforms[::2], uniforms[1::2]):
@@ -76,17 +76,17 @@ def _succeeds(word: Value, chance: float) -> Value:
 
 
 @_keyed("rand", "rand_like")
-def rand(op: Op, key: View, *args: Any, **options: Any) -> View:
+def rand(op: Op, key: View, *args: Argument, **options: object) -> View:
     return _floats(op, key, op.output(), _uniforms)
 
 
 @_keyed("randn", "randn_like")
-def randn(op: Op, key: View, *args: Any, **options: Any) -> View:
+def randn(op: Op, key: View, *args: Argument, **options: object) -> View:
     return _floats(op, key, op.output(), _normals)
 
 
 @_keyed("uniform")
-def uniform(op: Op, key: View, x: View, low: float = 0, high: float = 1, **options: Any) -> View:
+def uniform(op: Op, key: View, x: View, low: float = 0, high: float = 1, **options: object) -> View:
     if not x.dtype.is_floating_point or not 0 <= high - low <= torch.finfo(x.dtype).max:
         raise Decline
 
@@ -98,7 +98,7 @@ def uniform(op: Op, key: View, x: View, low: float = 0, high: float = 1, **optio
 
 
 @_keyed("exponential")
-def exponential(op: Op, key: View, x: View, rate: float = 1, **options: Any) -> View:
+def exponential(op: Op, key: View, x: View, rate: float = 1, **options: object) -> View:
     def sample(words: Sequence[Value], dtype: torch.dtype) -> list[Value]:
         # Neither infinite nor zero, since samplers divide by it.
         wide = compute_type(dtype)
@@ -111,14 +111,18 @@ def exponential(op: Op, key: View, x: View, rate: float = 1, **options: Any) -> 
 
 
 @_keyed("normal_functional")
-def normal_like(op: Op, key: View, x: Any, mean: float = 0, std: float = 1, **options: Any) -> View:
+def normal_like(
+    op: Op, key: View, x: object, mean: float = 0, std: float = 1, **options: object
+) -> View:
     if not std >= 0:
         raise Decline
     return _floats(op, key, op.output(), _normals, lambda normal: normal * std + mean)
 
 
 @_keyed("normal")
-def normal(op: Op, key: View, mean: Any, std: Any = 1, size: Any = None, **options: Any) -> View:
+def normal(
+    op: Op, key: View, mean: Any, std: Any = 1, size: object = None, **options: object
+) -> View:
     if size is not None:
         return normal_like(op, key, None, mean, std)
     dtype = compute_type(op.output().dtype)
@@ -130,30 +134,34 @@ def normal(op: Op, key: View, mean: Any, std: Any = 1, size: Any = None, **optio
 
 
 @_keyed("randint.default", "randint.generator")
-def randint(op: Op, key: View, high: Any, size: Any, **options: Any) -> View:
+def randint(op: Op, key: View, high: Index, size: object, **options: object) -> View:
     return randint_between(op, key, 0, high)
 
 
 @_keyed("randint_like.default", "randint_like.generator")
-def randint_like(op: Op, key: View, x: View, high: Any, **options: Any) -> View:
+def randint_like(op: Op, key: View, x: View, high: Index, **options: object) -> View:
     return randint_between(op, key, 0, high)
 
 
 @_keyed("randint_like.low_dtype", "randint_like.low_generator_dtype")
-def randint_like_between(op: Op, key: View, x: View, low: Any, high: Any, **options: Any) -> View:
+def randint_like_between(
+    op: Op, key: View, x: View, low: Index, high: Index, **options: object
+) -> View:
     return randint_between(op, key, low, high)
 
 
 @_keyed("randint.low", "randint.low_generator")
-def randint_between(op: Op, key: View, low: Any, high: Any, *size: Any, **options: Any) -> View:
-    """The remainder of 63 random bits, which is even to one part in 2^15 at worst."""
+def randint_between(
+    op: Op, key: View, low: Index, high: Index, *size: object, **options: object
+) -> View:
+    """Take the remainder of 63 random bits, which is even to one part in 2^15 at worst."""
     dtype = op.output().dtype
     if dtype.is_floating_point:
         least, most = -(2 ** _SIGNIFICANT_BITS[dtype]), 2 ** _SIGNIFICANT_BITS[dtype]
     else:
         least, most = (0, 1) if dtype is torch.bool else _ends(dtype)
     least, most = max(least, -(2**47)), min(most, 2**47)
-    if not all(isinstance(n, int) for n in (low, high)):
+    if not (isinstance(low, int) and isinstance(high, int)):
         require_ordered(op, (low, high - 1))
         if dtype is not torch.int64:
             raise Decline
@@ -171,7 +179,7 @@ def _ends(dtype: torch.dtype) -> tuple[int, int]:
 
 
 @_keyed("bernoulli")
-def bernoulli(op: Op, key: View, x: View, p: Any = None, **options: Any) -> View:
+def bernoulli(op: Op, key: View, x: View, p: Any = None, **options: object) -> View:
     chance = x if p is None else p
     if not isinstance(chance, View):
         return _trials(op, key, op.output(), chance)
@@ -189,7 +197,7 @@ def bernoulli(op: Op, key: View, x: View, p: Any = None, **options: Any) -> View
 
 @_keyed("native_dropout")
 def dropout(op: Op, key: View, x: View, p: float, train: bool | None) -> tuple[View, View]:
-    """On the CPU the mask has a kernel of its own. Applying it is a map, which fuses."""
+    """Draw a mask, on the CPU in a kernel of its own, and apply it in a map, which fuses."""
     if not x.dtype.is_floating_point or op.output(1).dtype is not torch.bool:
         raise Decline
     keep = 1 if train is False else 1 - p
@@ -216,8 +224,8 @@ def _masked(op: Op, result: View, x: View, mask: View, scale: float) -> View:
     return result
 
 
-def _run(op: Op, name: str, draw: Call, key: View, *args: Any, **kwargs: Any) -> Any:
-    """If it declines, nothing reads the key and the draw is dropped, so ATen sees eager's state."""
+def _run(op: Op, name: str, draw: Call, key: View, *args: Argument, **kwargs: Argument) -> Argument:
+    """Draw a key and lower the op. If that declines the draw is dropped, so ATen sees no change."""
     declined = op.draft.options.eager_random or kwargs.get("generator") or kwargs.get("pin_memory")
     if declined or any(isinstance(arg, Ref) for arg in args):
         raise Decline
@@ -225,12 +233,14 @@ def _run(op: Op, name: str, draw: Call, key: View, *args: Any, **kwargs: Any) ->
     return _keyed[name](op, key, *args, **kwargs)
 
 
-def _drawing(key: View, target: Any, *args: Any, results: Results = None, **kwargs: Any) -> Call:
+def _drawing(
+    key: View, target: object, *args: Argument, results: Results = None, **kwargs: Argument
+) -> Call:
     writes = frozenset({key.buffer})
     return Call(target, (*args, key), kwargs, results, "glue", operator_name(target), writes)
 
 
-def _plain(name: str, op: Op, *args: Any, **kwargs: Any) -> Any:
+def _plain(name: str, op: Op, *args: Argument, **kwargs: Argument) -> Argument:
     key = op.temporary([2], torch.int32)
     return _run(op, name, _drawing(key, _DRAW), key, *args, **kwargs)
 
@@ -242,7 +252,7 @@ lowers.update({name: functools.partial(_plain, name) for name in _keyed})
 # Here it is the drawing of the key that is wrapped.
 
 
-def _name_of(target: Any) -> str:
+def _name_of(target: object) -> str:
     namespace, packet, *overload = operator_path(target) or ("", "")
     for name in (".".join([packet, *overload]), packet):
         if f"{namespace}::{name}" in _keyed:
@@ -251,7 +261,7 @@ def _name_of(target: Any) -> str:
 
 
 @lowers("higher_order::run_and_save_rng_state")
-def run_and_save(op: Op, target: Any, *args: Any, **kwargs: Any) -> Any:
+def run_and_save(op: Op, target: object, *args: Argument, **kwargs: Argument) -> Argument:
     state_example, op.example = op.node.meta["val"]
     try:
         key, state = op.temporary([2], torch.int32), op.draft.fresh_name("b")
@@ -264,14 +274,16 @@ def run_and_save(op: Op, target: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @lowers("higher_order::run_with_rng_state")
-def run_with(op: Op, state: View, target: Any, *args: Any, **kwargs: Any) -> Any:
+def run_with(op: Op, state: View, target: object, *args: Argument, **kwargs: Argument) -> Argument:
     key = op.temporary([2], torch.int32)
     draw = _drawing(key, op.node.target, state, _DRAW)
     return _run(op, _name_of(target), draw, key, *args, **kwargs)
 
 
 @lowers("higher_order::graphsafe_run_with_rng_state")
-def run_with_generator(op: Op, target: Any, *args: Any, rng_state: Any, **kwargs: Any) -> Any:
+def run_with_generator(
+    op: Op, target: object, *args: Argument, rng_state: Argument, **kwargs: Argument
+) -> Argument:
     key = op.temporary([2], torch.int32)
     draw = _drawing(key, op.node.target, _DRAW, rng_state=rng_state)
     return _run(op, _name_of(target), draw, key, *args, **kwargs)

@@ -1,6 +1,6 @@
 """Softmax, its logarithm and their gradients, each as one kernel."""
 
-from typing import Any
+import torch
 
 from ...ir.math import exp, log, where
 from ...ir.plan import View
@@ -18,8 +18,8 @@ def softmax(op: Op, x: View, dim: int, half_to_float: bool) -> View:
 
 
 @lowers("_safe_softmax")
-def safe_softmax(op: Op, x: View, dim: int, dtype: Any = None) -> View:
-    """A row that is all -inf gives zeros."""
+def safe_softmax(op: Op, x: View, dim: int, dtype: torch.dtype | None = None) -> View:
+    """Compute a softmax in which a row that is all -inf gives zeros."""
     loop = op.loop(inner=[dim])
     value = loop.read(x, op.output().dtype)
     peak = loop.reduce("maximum", value)
@@ -37,14 +37,16 @@ def log_softmax(op: Op, x: View, dim: int, half_to_float: bool) -> View:
 
 
 @lowers("_softmax_backward_data")
-def softmax_backward(op: Op, grad_output: View, output: View, dim: int, dtype: Any) -> View:
+def softmax_backward(op: Op, grad_output: View, output: View, dim: int, dtype: torch.dtype) -> View:
     loop = op.loop(inner=[dim])
     grad, y = loop.read(grad_output), loop.read(output)
     return loop.write(y * (grad - loop.sum(grad * y)))
 
 
 @lowers("_log_softmax_backward_data")
-def log_softmax_backward(op: Op, grad_output: View, output: View, dim: int, dtype: Any) -> View:
+def log_softmax_backward(
+    op: Op, grad_output: View, output: View, dim: int, dtype: torch.dtype
+) -> View:
     loop = op.loop(inner=[dim])
     grad = loop.read(grad_output)
     return loop.write(grad - exp(loop.read(output)) * loop.sum(grad))
