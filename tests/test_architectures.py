@@ -1,15 +1,15 @@
 """Architectures unlike each other, built small from their configs, match eager."""
 
 import pytest
+import timm
 import torch
+import transformers
 from torch.utils._pytree import tree_leaves
 
 import firesteel
 
 pytestmark = pytest.mark.slow
 
-transformers = pytest.importorskip("transformers")
-timm = pytest.importorskip("timm")
 
 VOCABULARY = 61
 TEXT = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
