@@ -175,3 +175,24 @@ def test_on_triton(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     args = numbers(3, 5), numbers(5, seed=1, dtype=torch.complex128)
     assert_matches_eager(lambda z, w: (z * z, z / w), *args, options={"target": "triton"})
+
+
+def test_sizes_that_depend_on_data():
+    def chosen(z, mask):
+        return (z * 2)[mask] * (z + 1)[mask].conj(), (z - 1)[mask].abs().sum()
+
+    calls = [(numbers(6), torch.arange(6) % n == 0) for n in (2, 7)]
+    support.assert_all_match_eager(chosen, calls, fallbacks=["aten.index.Tensor"])
+
+
+@torch.library.custom_op("complex_test::counted", mutates_args=())
+def counted(z: torch.Tensor) -> tuple[int, torch.Tensor]:
+    return 3, z * 2
+
+
+counted.register_fake(lambda z: (3, torch.empty_like(z)))
+
+
+def test_a_custom_op_gets_and_gives_whole_tensors():
+    fallbacks = ["complex_test.counted.default"]
+    support.assert_matches_eager(lambda z: counted(z + 1)[1] * 1j, numbers(4), fallbacks=fallbacks)

@@ -55,6 +55,10 @@ def is_view(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def _is_mask(node: Node) -> bool:
+    return example(node).dtype in (torch.bool, torch.uint8)
+
+
 class Splitter:
     """Inserts, ahead of one node, the real nodes that stand for it.
 
@@ -63,7 +67,8 @@ class Splitter:
 
     def __init__(self, node: Node, known: Parts, loaded: Parts) -> None:
         self._node, self._known, self._loaded = node, known, loaded
-        self._insert, self._device = Inserter(node), tree_leaves(example(node))[0].device
+        self._insert = Inserter(node)
+        self._device = next(x.device for x in tree_leaves(example(node)) if torch.is_tensor(x))
 
     def result(self) -> Pair | Term | None:
         """Compute both parts, or the result itself if that is real. None if there is no rule."""
@@ -110,6 +115,8 @@ class Splitter:
         if op is aten.ones_like.default and is_complex(node.args[0]) and self._stays_on_device():
             real = self._pair(node.args[0], dtype).real
             return Pair(*(real.call(aten.full_like.default, part) for part in (1, 0)))
+        if op is aten.index.Tensor and any(map(_is_mask, node.all_input_nodes)):
+            return None  # Each part would get a size of its own.
         is_mean = op.overloadpacket is aten.mean
         is_linear = (is_mean or op.overloadpacket in _LINEAR) and is_complex(node.args[0])
         if not is_linear and op.overloadpacket not in _ZEROS:
