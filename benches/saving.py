@@ -49,6 +49,7 @@ def measure(model: str, contenders: list[str], folder: Path, rounds: int) -> Tab
         "start": ("start, less a call", format_seconds),
         "steady": ("steady call", format_seconds),
         "private": ("second process", megabytes),
+        "held": ("of that, in use", megabytes),
         "file": ("file", megabytes),
         "weights": ("weights", megabytes),
     }
@@ -84,7 +85,7 @@ def main() -> None:
     for model in options.models:
         with tempfile.TemporaryDirectory() as folder:
             table = measure(model, options.contenders, Path(folder), options.rounds)
-        Console(width=120).print(table)
+        Console(width=140).print(table)
 
 
 if __name__ == "__main__":

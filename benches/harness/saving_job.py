@@ -1,5 +1,6 @@
 """Makes a model's file, and serves it. Each of these runs in a process of its own."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable
@@ -77,8 +78,11 @@ class Server:
             raise RuntimeError("the result is not eager's")
         del result
         private = _private_bytes() - before
+        # What is freed, such as activations, but that the allocator has yet to give back.
+        ctypes.CDLL(None).malloc_trim(0)
+        held = _private_bytes() - before
         steady = statistics.median(self.time(0) for _ in range(5))
-        return {"start": seconds - steady, "private": private}
+        return {"start": seconds - steady, "private": private, "held": held}
 
     def time(self, at_least: float) -> float:
         return seconds_per_call(lambda: self._call(self._x), at_least)

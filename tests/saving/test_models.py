@@ -197,6 +197,36 @@ def test_tied_weights_are_stored_once(path):
         loaded(tokens + 1)
 
 
+class Quantised(torch.Tensor):
+    def __new__(cls, codes, scale):
+        return cls._make_wrapper_subclass(cls, codes.shape, strides=codes.stride())
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["scale", "codes"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *layout):
+        return Quantised(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        if op is torch.ops.aten.detach.default:
+            return Quantised(args[0].codes, args[0].scale)
+        return op(*[x.codes * x.scale if isinstance(x, cls) else x for x in args], **kwargs or {})
+
+
+def test_a_weight_that_wraps_tensors_is_stored_as_those(path):
+    weight = Quantised(torch.randint(9, (256, 256), dtype=torch.int8), torch.rand(256))
+    x = torch.randn(2, 256)
+    assert_alike(saved(lambda x: x @ weight, path, x), lambda x: x @ weight, x)
+    assert path.stat().st_size < 1.3 * weight.codes.nbytes
+    with pytest.raises(CompileError, match="subclass that is no weight"):
+        saved(lambda x: (x, weight.detach()), path, x)
+
+
 def convolutions():
     layers = [nn.Conv2d(64, 64, 3, padding=1) for _ in range(2)]
     model = nn.Sequential(layers[0], nn.BatchNorm2d(64), nn.ReLU(), layers[1], nn.MaxPool2d(2))

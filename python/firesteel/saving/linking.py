@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import symbols
-from .._compat.tensors.examples import storage_of
+from .._compat.tensors.examples import inner_values, storage_of
 from ..errors import CompileError
 from ..ir.expressions import from_sympy
 from ..pytree import tree_leaves, tree_structure
@@ -23,7 +23,7 @@ from .contents import Interface, Varying, describe_tensor
 from .gpu import GpuKernel
 from .loader import format_condition
 from .structure import is_constant, places, plain_parts
-from .tracing import Traced, expression_for, substituted
+from .tracing import NEEDS_WRAPPERS, Traced, expression_for, substituted
 from .weights import WeightTable
 
 
@@ -37,6 +37,26 @@ class TracedCall:
         held = [follow(traced.inputs[x.layer], x.path) for x in self.call.held]
         self.given = [*traced.inputs, *held]
         self.input_numbers = {id(x): at for at, x in enumerate(traced.instance.tensors)}
+        uses = [self._opened(use, blocks[use.block].only_launches) for use in self.call.uses]
+        self.call = self.call._replace(uses=tuple(uses))
+
+    def _opened(self, use: Use, only_launches: bool) -> Use:
+        """Gives a block the tensors inside each weight that wraps some, as its wrappers would."""
+        inputs: list[Operand] = []
+        for operand in use.inputs:
+            parts = inner_values(self.value_of(operand))
+            inputs += [operand] if parts is None else map(Fixed, _innermost(parts))
+        program = self.programs[use.block]
+        frozen = sum(len(recipe.results) for recipe in program.prologue)
+        fits = (len(inputs) + frozen, len(use.outputs)) == (
+            len(program.inputs),
+            len(program.outputs),
+        )
+        is_opened = tuple(inputs) != use.inputs
+        returns_wrapper = any(inner_values(x) is not None for _, x in self.traced.outputs)
+        if not (only_launches or (is_opened and fits and not returns_wrapper)):
+            raise CompileError(NEEDS_WRAPPERS)
+        return use._replace(inputs=tuple(inputs))
 
     def value_of(self, operand: Operand) -> object:
         if isinstance(operand, Fixed):
@@ -212,6 +232,12 @@ class Linker:
             is_known = variables_of(size) <= traced.symbols.keys()
             return format_condition(substituted(size, traced.symbols)) if is_known else "?"
         return str(rules[0]) if rules else repr(value) if is_constant(value) else "a number"
+
+
+def _innermost(values: list[object]) -> Iterator[object]:
+    for value in values:
+        parts = inner_values(value)
+        yield from [value] if parts is None else _innermost(parts)
 
 
 def _name(value: Made) -> str:

@@ -33,6 +33,11 @@ from .examples import Instance
 
 # Stands for the first number among a graph's results. No size or constant is as odd.
 _FIRST_NUMBER = 0x7E57_AB1E_0000_0000
+NEEDS_WRAPPERS = (
+    "firesteel.save cannot save a call that needs more than its kernels: one with a tensor "
+    "subclass that is no weight, several streams, a change of an input's shape or of torch's "
+    "modes, or an update in place of tensors that overlap."
+)
 
 
 class Rebound(NamedTuple):
@@ -128,12 +133,8 @@ class _SavingBackend(OwnBackend):
         for name, session in self._sessions.items():
             with using_instruction_set(name):
                 _, call = compile_call(gm, examples, self._options, session)
-            if call is None or not all(block.only_launches for block in call.blocks):
-                raise CompileError(
-                    "firesteel.save cannot save a call that needs more than its kernels: one with "
-                    "a tensor subclass, several streams, a change of an input's shape or of "
-                    "torch's modes, or an update in place of tensors that overlap."
-                )
+            if call is None:
+                raise CompileError(NEEDS_WRAPPERS)
             traced.calls[name] = call
         self._read_sizes(frame_facts())
         sizes = {
