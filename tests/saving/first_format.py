@@ -1,8 +1,19 @@
-"""The model in `format_1.firesteel`. It uses each part of the format that a CPU can."""
+"""The models in the files of format 1. They use each part of it that a CPU can.
+
+`write` made those files, on a machine with AVX2. Once released, they are never written again.
+"""
+
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+
+import firesteel
+
+FIRST = Path(__file__).with_name("format_1.firesteel")
+FIRST_ATTENTION = FIRST.with_stem("format_1_attention")
 
 
 class Model(nn.Module):
@@ -29,3 +40,22 @@ class Model(nn.Module):
         scores = torch.cond(scores.sum() < 1e9, torch.sin, torch.cos, (scores,))
         self.total += scores.sum(0)
         return {"scores": scores, "rest": (self.total.sort()[0], [len(images), None])}
+
+
+def attention(x, weight):
+    heads = (x @ weight.float()).view(1, 1, -1, 16)
+    return flex_attention(heads, heads, heads, lambda score, b, h, i, j: score + (j - i) / 8)
+
+
+def write():
+    sizes = {0: torch.export.Dim("batch", max=8)}
+    firesteel.save(
+        Model(),
+        FIRST,
+        (torch.ones(3, 4, 32, 32),),
+        {"tokens": torch.ones(3, 5, dtype=torch.int64)},
+        dynamic_shapes=(sizes, sizes),
+        options={"instruction_sets": ["avx2", "sse2", "neon"]},
+    )
+    args = torch.ones(2, 128), torch.ones(128, 128, dtype=torch.bfloat16)
+    firesteel.save(attention, FIRST_ATTENTION, args, options={"instruction_sets": ["avx2"]})

@@ -5,7 +5,6 @@ import json
 import os
 import stat
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import safetensors
@@ -20,8 +19,7 @@ from firesteel.saving import container
 from firesteel.saving.container import Blob, MappedFile, write_file
 from tests.ir.random_kernels import seeded
 from tests.saving import first_format
-
-FIRST = Path(__file__).with_name("format_1.firesteel")
+from tests.saving.first_format import FIRST, FIRST_ATTENTION
 
 
 @pytest.mark.parametrize("name", runnable_instruction_sets())
@@ -34,6 +32,14 @@ def test_a_file_of_the_first_format_still_runs(name, monkeypatch):
         with torch.no_grad():
             want = model(images, tokens=tokens)
         torch.testing.assert_close(loaded(images, tokens=tokens), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif("avx2" not in runnable_instruction_sets(), reason="needs AVX2")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_first_format_still_calls_attention():
+    args = torch.randn(2, 128) / 8, torch.randn(128, 128).bfloat16()
+    got = firesteel.load(FIRST_ATTENTION)(*args)
+    torch.testing.assert_close(got, first_format.attention(*args), rtol=1e-4, atol=1e-4)
 
 
 def test_safetensors_reads_it():

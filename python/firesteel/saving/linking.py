@@ -31,7 +31,7 @@ class TracedCall:
     """A trace's call for one instruction set."""
 
     def __init__(self, traced: Traced, instruction_set: str) -> None:
-        self.traced = traced
+        self.traced, self.instruction_set = traced, instruction_set
         self.call, blocks, _ = traced.calls[instruction_set]
         self.programs = [block.programs[0] for block in blocks]
         held = [follow(traced.inputs[x.layer], x.path) for x in self.call.held]
@@ -205,7 +205,10 @@ class Linker:
         if isinstance(constant, Program):
             for op in constant.fallback_ops:
                 if op.startswith("higher_order."):
-                    raise CompileError(f"firesteel.save cannot save {op}: here it runs in Python.")
+                    raise CompileError(
+                        f"firesteel.save cannot save {op}, which runs in Python in the code for "
+                        f"{self._call.instruction_set}. Other instruction_sets may have a kernel."
+                    )
             portable = {name: self._portable(x) for name, x in constant.constants.items()}
             return replace(constant, constants=portable)
         if isinstance(constant, CudaKernel):
