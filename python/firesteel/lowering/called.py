@@ -9,7 +9,7 @@ from . import user
 from .channels_last import choose_layouts
 from .ops.attention import cpu_attention
 from .ops.convolution import convolution, convolution_backward, packing_of
-from .ops.library import library_call, matmul
+from .ops.library import library_call, matmul, matmul_of_bytes
 from .ops.products import is_matrix_by_vector
 from .table import find_lowering, tensors_of
 
@@ -20,7 +20,7 @@ def is_called(node: Node) -> bool:
         return False
     if (lowering := find_lowering(node)) is matmul:
         return not is_matrix_by_vector(node)
-    libraries = (library_call, cpu_attention, convolution, convolution_backward)
+    libraries = (library_call, matmul_of_bytes, cpu_attention, convolution, convolution_backward)
     return lowering in (None, *libraries)
 
 

@@ -34,11 +34,11 @@ class Llvm(Target):
         return dtype is torch.float32 and not is_backward and has_extension_kernel()
 
     def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
-        if dtype not in NARROW_FLOATS or self.options.check_kernels:
+        if dtype not in (*NARROW_FLOATS, torch.int8) or self.options.check_kernels:
             return False
         from .llvm.extension import has_extension_kernel
 
-        # With AVX-512 the library has kernels for narrow floats, and with AVX2 only loops.
+        # With AVX-512 the library has kernels for these types, and with AVX2 only loops.
         return has_extension_kernel() and (instruction_set() == "avx2" or rows <= _FEW_ROWS)
 
     def convolves(self, weight: Sequence[int], groups: int) -> bool:

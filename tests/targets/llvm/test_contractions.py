@@ -131,6 +131,15 @@ def test_narrow_floats_are_summed_in_float32_and_rounded_once(dtype, launches):
     assert len(launches) == 3 and all(launches)
 
 
+@pytest.mark.parametrize("rows, depth, is_own", [(1, 40, True), (30, 3072, True), (4, 1031, False)])
+def test_products_of_bytes_are_exact(rows, depth, is_own, launches):
+    a, b = (torch.randint(-128, 128, (n, depth), dtype=torch.int8) for n in (rows, 24))
+    a[0], b[0], b[1] = -128, -128, 127
+    a[0, -1] = 127
+    assert_matches_eager(lambda a, b: torch._int_mm(a, b.T), a, b, **EXACT)
+    assert len(launches) == is_own and all(launches)
+
+
 def test_formulas_with_dynamic_sizes():
     sizes = (7, 9, 20), (130, 800, 33), (2, 3, 600)
     calls = [(integers(m, k), integers(n, k, dtype=torch.int8)) for m, k, n in sizes]
@@ -196,7 +205,7 @@ def test_what_is_not_finite_stays_under_its_windows():
     assert_matches_eager(convolutions, x, integers(8, 16, 3, 3), integers(16, 1, 3, 3))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_frozen_filters_are_read_in_their_panels(dynamic, threads, launches):
     def layer(*args, **settings):
         return nn.Conv2d(*args, **settings), nn.BatchNorm2d(args[1]), nn.ReLU()

@@ -1,8 +1,13 @@
 """Matmul and attention, which call tuned kernels."""
 
+import contextlib
+
+import torch
+
 from ..._compat.ops.operators import operator_name
 from ...ir.plan import Argument, Call, View
-from ..contractions import multiply
+from ..contractions import multiply, multiply_bytes
+from ..draft import Decline
 from ..op import Family, Op
 from .products import is_matrix_by_vector, matrix_by_vector
 
@@ -26,9 +31,17 @@ def matmul(op: Op, *operands: View, **factors: Argument) -> View:
     return multiply(op, result, left, right, bias[0] if bias else None)
 
 
+@lowers("_int_mm.default")
+def matmul_of_bytes(op: Op, left: View, right: View) -> View:
+    if left.dtype is right.dtype is torch.int8:
+        with contextlib.suppress(Decline):
+            return multiply_bytes(op, op.output(), left, right)
+    return op.call("library", op.target, left, right)
+
+
 @lowers_any(
     *("mm.dtype", "addmm.dtype", "bmm.dtype", "baddbmm.dtype", "_addmm_activation"),
-    *("addbmm", "mv", "addmv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"),
+    *("addbmm", "mv", "addmv", "dot", "vdot", "_scaled_mm", "_grouped_mm"),
     *("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     *("_flash_attention_forward", "_flash_attention_backward"),
     *("_efficient_attention_forward", "_efficient_attention_backward"),
