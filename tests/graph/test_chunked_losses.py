@@ -184,6 +184,21 @@ def test_soft_targets_and_a_frozen_head(plans):
     assert loops(plans) == [1] and not any(whole_tensors(plans))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda x, weight: torch.einsum("btd,vd->btv", x[:, 1:], weight),
+        lambda x, weight: F.linear(x[:, 1:], weight.detach()),
+    ],
+)
+def test_a_head_that_is_traced_as_a_batch(plans, head, dynamic):
+    x, weight, _, y, _ = operands()
+    settings = {"options": INTERPRETED, "dynamic": dynamic}
+    assert_matches_eager(lambda x, w, y: entropy(head(x, w), y[:, :-1]), x, weight, y, **settings)
+    assert loops(plans) == [1] and not any(whole_tensors(plans))
+
+
 def test_two_heads(plans):
     def loss(x, weight, bias, y, w):
         return entropy(F.linear(x, weight), y) + entropy(F.linear(x.sin(), weight, bias), y.flip(1))

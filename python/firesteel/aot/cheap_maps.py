@@ -4,6 +4,8 @@ torch's partitioner saves whatever a matmul or attention reads in backward. But 
 result follows from the inputs that its gradient reads, and a float mask from a far smaller one.
 """
 
+from collections.abc import Collection
+
 import torch
 from torch.fx import Graph, Node
 
@@ -23,11 +25,11 @@ _MOST_READERS = 8
 _AGAIN = "firesteel_again"
 
 
-def without_cheap_maps(saved: list[Node]) -> list[Node]:
-    """Revise the choice of what to save."""
+def without_cheap_maps(saved: list[Node], returned: Collection[int | None]) -> list[Node]:
+    """Revise the choice of what to save. The caller holds the `returned` storages in any case."""
     kept = dict.fromkeys(saved)
     for node in sorted(saved, reverse=True):
-        if _elements(node) < FEWEST_ELEMENTS:
+        if _elements(node) < FEWEST_ELEMENTS or storage_of(example(node)) in returned:
             continue
         if (sources := _sources(node, kept)) is None:
             continue

@@ -40,7 +40,7 @@ def partition(
         survey.prepare(joint.graph)
 
     def revise(halves: Halves, saved: list[Node]) -> list[Node]:
-        usual = without_cheap_maps(saved)
+        usual = without_cheap_maps(saved, _held_by_caller(joint.graph, num_fwd_outputs))
         return usual if survey is None else survey.choose(joint.graph, lasting, halves, usual)
 
     free = {x for x in lasting if _storages([x]) <= needed}

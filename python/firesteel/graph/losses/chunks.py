@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..._compat.ops.operators import HigherOrderOperator
 from ..._compat.tensors.examples import example_size
@@ -13,6 +13,7 @@ from ...ir.target import Targets
 from ..editing import Inserter, argument, arguments, example
 from ..metadata import same_sizes
 from .body import BodyWriter
+from .folding import fold_batches
 from .likelihoods import MEAN, NO_REDUCTION, detach_total_weight, total_weight, wide_type
 from .log_probabilities import recompute_log_probabilities
 from .reach import METADATA_READERS, Ending, HeadReach, find_reach, heads_in, move_behind
@@ -24,6 +25,7 @@ FEWEST_LOGITS = 1 << 21
 # A head with fewer classes is a classifier, whose logits are small beside the activations.
 FEWEST_CLASSES = 512
 _CHUNKS = 8
+_LOGARITHMS = (aten._log_softmax.default, aten.logsumexp.default, aten.log.default)
 # In a head's `meta`: whether it is to run in chunks.
 IN_CHUNKS = "firesteel_in_chunks"
 
@@ -48,14 +50,26 @@ in_chunks = InChunks()
 
 def chunk_heads(gm: GraphModule, targets: Targets, is_inference: bool) -> None:
     """Make the loops. In training, `plan_heads` has marked the heads on the joint graph."""
-    heads = heads_in(gm.graph)
     if is_inference:
-        unmarked = [head for head in heads if IN_CHUNKS not in head.meta]
+        unmarked = [head for head in candidate_heads(gm.graph) if IN_CHUNKS not in head.meta]
         for reach in large_losses(unmarked, targets):
             reach.head.meta[IN_CHUNKS] = not any(map(reach.is_wide, reach.exposed()))
-    for head in heads:
+    for head in heads_in(gm.graph):
         if head.meta.get(IN_CHUNKS) and head.users and (found := find_reach(head)):
             _write_loop(gm, found, targets)
+
+
+def candidate_heads(graph: Graph) -> list[Node]:
+    """List the last matmuls ahead of a logarithm, once those in batches have been folded."""
+    fold_batches(graph, FEWEST_LOGITS)
+    waiting = [x for op in _LOGARITHMS for x in graph.find_nodes(op="call_function", target=op)]
+    matmuls, seen = heads_in(graph) if waiting else [], set(waiting)
+    ends = set(matmuls)
+    while waiting:
+        sources = [x for x in waiting.pop().all_input_nodes if x not in seen]
+        seen.update(sources)
+        waiting += [x for x in sources if x not in ends]
+    return [node for node in matmuls if node in seen]
 
 
 def large_losses(

@@ -20,9 +20,9 @@ from ..._compat.tensors.examples import example_size
 from ...ir.target import Targets
 from ..editing import Inserter, arguments, example
 from ..linear import NotLinear, copy_with, descendants, is_linear
-from .chunks import IN_CHUNKS, large_losses
+from .chunks import IN_CHUNKS, candidate_heads, large_losses
 from .likelihoods import detach_total_weight, wide_type
-from .reach import METADATA_READERS, Ending, HeadReach, find_reach, heads_in, move_behind
+from .reach import METADATA_READERS, Ending, HeadReach, find_reach, move_behind
 from .rows import is_one
 
 aten = torch.ops.aten
@@ -36,10 +36,12 @@ def plan_heads(joint: Graph, targets: Targets) -> set[Node]:
 
     Returns the nodes that their loops will compute.
     """
+    if not (candidates := candidate_heads(joint)):
+        return set()
     given = [x for x in joint.find_nodes(op="placeholder") if is_gradient_input(x)]
     gradients = frozenset(descendants(given))
     looped: set[Node] = set()
-    heads = [head for head in heads_in(joint) if head not in gradients]
+    heads = [head for head in candidates if head not in gradients]
     for first in [found.head for found in large_losses(heads, targets, gradients)]:
         # An earlier head's rewrite has added nodes.
         reach = find_reach(first, descendants(given))
