@@ -25,7 +25,7 @@ from firesteel.cli.timing import format_seconds, interleave, seconds_per_call
 
 from .harness import models, probes
 from .harness.contenders import prepare
-from .harness.runner import _start as start_worker
+from .harness.runner import start_worker
 
 _SMALL_QWEN = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4}
 _SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
