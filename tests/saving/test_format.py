@@ -104,6 +104,13 @@ def test_a_full_disk_leaves_the_old_file(path, monkeypatch):
     assert [*path.parent.iterdir()] == [path] and path.read_bytes() == b"old"
 
 
+def test_a_replaced_file_keeps_its_mode_and_its_links(path):
+    path.touch(mode=0o600)
+    (link := path.with_name("link")).symlink_to(path)
+    write_file(link, {"a": Blob(1, lambda: b"a")})
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600 and MappedFile(path).blob("a")[0] == ord("a")
+
+
 def test_a_loaded_model_outlives_its_file(path):
     path.write_bytes(FIRST.read_bytes())
     loaded = firesteel.load(path)

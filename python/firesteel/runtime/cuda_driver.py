@@ -9,7 +9,6 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
-from typing import Any
 
 from .._compat.gpu.cuda import stream_getter
 from .._compat.gpu.triton_compiler import Binary
@@ -35,7 +34,7 @@ _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
 
 
 class Driver:
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
         for name, parameters in PROTOTYPES.items():
             getattr(library, name).argtypes = parameters
@@ -43,7 +42,7 @@ class Driver:
         self._functions: dict[tuple[int, Binary], c_void_p] = {}
         self.call("cuInit", 0)
 
-    def call(self, name: str, *args: Any) -> None:
+    def call(self, name: str, *args: object) -> None:
         if code := getattr(self.library, name)(*args):
             raise self.error(name, code)
 
@@ -53,13 +52,13 @@ class Driver:
         return RuntimeError(f"CUDA error {code} in {name}: {(text.value or b'unknown').decode()}")
 
     def primary_context(self, index: int) -> c_void_p:
-        """The context that torch uses for a device."""
+        """Gets the context that torch uses for a device."""
         device, context = c_int(), c_void_p()
         self.call("cuDeviceGet", byref(device), index)
         self.call("cuDevicePrimaryCtxRetain", byref(context), device)
         return context
 
-    def within(self, context: c_void_p, name: str, *args: Any) -> None:
+    def within(self, context: c_void_p, name: str, *args: object) -> None:
         self.call("cuCtxPushCurrent_v2", context)
         try:
             self.call(name, *args)
@@ -79,7 +78,7 @@ class Driver:
         return self._functions[index, binary]
 
     def launcher(self, binary: Binary, types: Sequence[str], index: int) -> GpuLaunch:
-        """A function of the number of programs and the arguments, with addresses for pointers."""
+        """Makes a function of the number of programs and the arguments, with addresses."""
         floats = types.count("fp64")
         return GpuLaunch(
             [_address(getattr(self.library, name)) for name in _FOR_A_LAUNCH],

@@ -34,7 +34,7 @@ class Pool:
         self._lease: StorageWeakRef | None = None
 
     def lease(self) -> torch.Tensor:
-        """A tensor that keeps the pool taken for as long as it lives."""
+        """Makes a tensor that keeps the pool taken for as long as it lives."""
         token = torch.empty(0, device="cpu")
         self._lease = StorageWeakRef(token.untyped_storage())
         return token
@@ -68,7 +68,7 @@ class Lane:
         self.weights: set[int] = set()
 
     def free_pool(self) -> Pool:
-        """The first that no backward is waiting for, so each step of a loop gets the same."""
+        """Finds the first pool that no backward waits for, so each step gets the same."""
         for pool in self._keeping:
             if not pool.is_taken:
                 return pool
@@ -80,6 +80,6 @@ _lanes: "weakref.WeakValueDictionary[Hashable, Lane]" = weakref.WeakValueDiction
 
 
 def lane_of(device: torch.device, stream: int) -> Lane:
-    """It lasts for as long as some function that has run on it."""
+    """Gets a stream's lane, which lasts as long as some function that has run on it."""
     lane = _lanes[device, stream] = _lanes.get((device, stream)) or Lane(device)
     return lane

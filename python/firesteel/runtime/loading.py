@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from .._compat.runtime import is_profiling, mark_boxed, profiler_range
 from .._core.launch import Runner
@@ -35,17 +34,17 @@ class _Loaded:
     def function(self) -> Boxed:
         program, plain = self._program, self._plain
 
-        def watched(args: list[Any]) -> Sequence[Any]:
+        def watched(args: list[object]) -> Sequence[object]:
             return (current_watcher() or _without_a_place)(program, self._step_by_step, args)
 
-        def unwatched(args: list[Any]) -> Sequence[Any]:
+        def unwatched(args: list[object]) -> Sequence[object]:
             return watched(args) if is_profiling() else plain(args)
 
         call = watched if program.is_always_watched else unwatched
         mark_boxed(call)
         return call
 
-    def _step_by_step(self, args: list[Any], around: Around) -> Sequence[Any]:
+    def _step_by_step(self, args: list[object], around: Around) -> Sequence[object]:
         return self._watched(args, lambda number: around(self._program.steps[number]))
 
     @functools.cached_property
@@ -66,6 +65,6 @@ def _loaded(constant: object) -> object:
     return constant.load() if isinstance(constant, Loadable) else constant
 
 
-def _without_a_place(program: Program, run: Stepper, args: list[Any]) -> Sequence[Any]:
+def _without_a_place(program: Program, run: Stepper, args: list[object]) -> Sequence[object]:
     """Watches for the profiler alone, as when it starts between a forward and its backward."""
     return run(args, lambda step: profiler_range(step.name) if is_profiling() else nullcontext())

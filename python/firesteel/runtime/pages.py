@@ -28,7 +28,7 @@ _IS_WRITTEN = 2
 
 
 class Watch:
-    """On the whole pages from `start` to `end`."""
+    """Watches the whole pages from `start` to `end`."""
 
     __slots__ = ("__weakref__", "_tracker", "end", "start", "was_written")
 
@@ -42,13 +42,13 @@ class Watch:
 
 
 def watch(start: int, end: int) -> Watch | None:
-    """None where the kernel is too old, or a sandbox forbids it."""
+    """Starts to watch pages. None where the kernel is too old, or a sandbox forbids it."""
     tracker = _tracker_of(os.getpid())
     return None if tracker is None else tracker.watch(start, end)
 
 
 def is_mapped_shared(address: int) -> bool:
-    """Then it can be written through other pages, such as another process's."""
+    """Says whether memory can be written through other pages, such as another process's."""
     try:
         with open("/proc/self/maps", "rb") as maps:
             shared = [line.partition(b" ")[0] for line in maps if b"s " in line[:40]]
@@ -104,7 +104,7 @@ class _Tracker:
             return True
 
     def _scan(self, start: int, end: int, flags: int, regions: int) -> int:
-        """Returns how many runs of written pages it found, up to `regions`."""
+        """Counts the runs of written pages, up to `regions`."""
         found = ctypes.addressof(self._regions) if regions else 0
         walk = flags | _REQUIRE_REGISTERED, start, end, 0, found, regions, regions
         inverted, required, any_of, returned = 0, _IS_WRITTEN, 0, _IS_WRITTEN

@@ -4,7 +4,7 @@ It runs once, so it calls ATen's kernels and costs no time to compile.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._compat.runtime import mark_boxed
+from .replay import Boxed
 from .stamps import Fingerprint
 from .tensors import conform, require_memory
 
@@ -27,8 +28,8 @@ class Slot:
 
 class Instruction(NamedTuple):
     target: Any  # A function, or something that loads as one.
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
     layout: Layout | None  # Of a result that is one strided tensor.
 
 
@@ -50,7 +51,7 @@ class Recipe:
         return [values[slot.number] for slot in self.results]
 
 
-def _filled(argument: Any, values: list[Any]) -> Any:
+def _filled(argument: object, values: list[Any]) -> Any:
     if isinstance(argument, tuple):
         return [_filled(item, values) for item in argument]
     return values[argument.number] if isinstance(argument, Slot) else argument
@@ -103,16 +104,14 @@ class _Memo:
 _memos: "weakref.WeakValueDictionary[str, _Memo]" = weakref.WeakValueDictionary()
 
 
-def with_prologue(
-    run: Callable[[list[Any]], Sequence[Any]], recipes: Sequence[Recipe]
-) -> Callable[[list[Any]], Sequence[Any]]:
-    """`run` takes the results of the recipes after its own inputs."""
+def with_prologue(run: Boxed, recipes: Sequence[Recipe]) -> Boxed:
+    """Makes a function that gives `run` the results of the recipes, after its own inputs."""
     memos = [
         (_memos.setdefault(repr((r.layouts, r.instructions, r.results)), _Memo(r)), r.weights)
         for r in recipes
     ]
 
-    def run_frozen(args: list[Any]) -> Sequence[Any]:
+    def run_frozen(args: list[Any]) -> Sequence[object]:
         for memo, positions in memos:
             args += memo.results([args[position] for position in positions])
         return run(args)

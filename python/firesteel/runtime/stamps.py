@@ -20,7 +20,7 @@ WATCHED_FROM_BYTES = 32 << 10
 
 
 class Fingerprint:
-    """It does not keep the tensor alive."""
+    """Tells whether a tensor is as it was. It does not keep the tensor alive."""
 
     __slots__ = ("_address", "_checksums", "_identity", "_unwatched", "_version", "_watch")
 
@@ -46,7 +46,7 @@ class Fingerprint:
 
 
 def _watch_whole_pages(weight: Tensor, start: int, end: int) -> pages.Watch | None:
-    """The pages at its ends hold other things too."""
+    """Watches the pages inside a weight. Those at its ends hold other things too."""
     start, end = start + -start % pages.PAGE_BYTES, end - end % pages.PAGE_BYTES
     if end - start < WATCHED_FROM_BYTES or _is_written_from_outside(weight):
         return None

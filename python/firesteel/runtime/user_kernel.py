@@ -16,7 +16,7 @@ class UserKernel(CompiledKernel):
     """Loads as a function of its grids, one for each config, and a dict of its arguments."""
 
     kernel: Any  # What `triton.jit` or `triton.autotune` returned.
-    constants: Mapping[str, Any]
+    constants: Mapping[str, object]
     named: frozenset[str]  # The arguments that the user passed by keyword.
 
     def __reduce__(self) -> NoReturn:
@@ -25,7 +25,7 @@ class UserKernel(CompiledKernel):
     def load(self) -> Callable[..., None]:
         return self.launch
 
-    def launch(self, grids: Sequence[Grid], arguments: Mapping[str, Any]) -> None:
+    def launch(self, grids: Sequence[Grid], arguments: Mapping[str, object]) -> None:
         given = {**self.constants, **arguments}
         # An autotuner's `restore_value` and `reset_to_zero` look for arguments by position.
         leading = []
@@ -36,7 +36,7 @@ class UserKernel(CompiledKernel):
         grid = tuple(grids[0]) if len(grids) == 1 else functools.partial(self._grid_for, grids)
         self.kernel[grid](*leading, **given)
 
-    def _grid_for(self, grids: Sequence[Grid], chosen: Mapping[str, Any]) -> Grid:
+    def _grid_for(self, grids: Sequence[Grid], chosen: Mapping[str, object]) -> Grid:
         fitting = [
             (len(config.kwargs), tuple(grid))
             for config, grid in zip(self.kernel.configs, grids, strict=True)

@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -37,7 +38,7 @@ class Blob(NamedTuple):
 
 def require_writable(path: PathLike) -> str:
     """Finds the file that `path` leads to, and refuses a place where none can be put."""
-    target = os.path.realpath(os.fspath(path))
+    target = os.path.realpath(os.fsdecode(path))
     if os.path.isdir(target):
         raise IsADirectoryError(f"firesteel.save writes one file, and {target!r} is a folder.")
     if os.path.exists(target) and not os.path.isfile(target):
@@ -53,6 +54,8 @@ def write_file(path: PathLike, blobs: Mapping[str, Blob]) -> None:
     partial = os.path.join(os.path.dirname(target), f".{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "x+b") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, partial)  # A private file stays private.
             file.write(_header(blobs))
             for blob in blobs.values():
                 file.write(blob.content())

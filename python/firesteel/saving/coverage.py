@@ -49,7 +49,7 @@ def trace_ranges(examples: Examples, trace_at: Callable[[Sizes], Traced]) -> lis
                 f"dynamic_shapes lets {allowed.name} vary, but the model's code holds only if it "
                 f"is {usual[allowed.name]}."
             )
-    groups, given_up = _equal_sizes(first, free, usual), set[str]()
+    groups, given_up = _equal_sizes(first, free), set[str]()
     for sizes, names in _probes(examples, groups, usual, small):
         is_covered = any(first_unmet(x.conditions, sizes) is None for x in traces)
         if is_covered or (given_up.intersection(names) and sizes != examples.sizes):
@@ -97,13 +97,11 @@ def _varies(
     return not values or any(first_unmet(own, {name: other}) is None for other in values)
 
 
-def _equal_sizes(
-    traced: Traced, ranges: Sequence[SizeRange], usual: Sizes
-) -> list[list[SizeRange]]:
+def _equal_sizes(traced: Traced, ranges: Sequence[SizeRange]) -> list[list[SizeRange]]:
     """Groups the named sizes that the model needs to be equal."""
-    groups = [[allowed] for allowed in ranges]
+    groups, conditions = [[allowed] for allowed in ranges], set(traced.conditions)
     for a, b in itertools.permutations(ranges, 2):
-        if apply("eq", Variable(a.name), Variable(b.name)) in traced.conditions:
+        if apply("eq", Variable(a.name), Variable(b.name)) in conditions:
             joined = [x for group in groups if a in group or b in group for x in group]
             groups = [joined, *[group for group in groups if group[0] not in joined]]
     return groups

@@ -22,6 +22,8 @@ _TOLERANCES = {
 }
 _NARROW_TOLERANCE = (0.25, 0.01)
 
+Arguments = Sequence[Any]  # A kernel's tensors, then its numbers.
+
 
 @dataclass(frozen=True)
 class CheckedKernel(CompiledKernel):
@@ -32,7 +34,7 @@ class CheckedKernel(CompiledKernel):
     def load(self) -> Callable[..., None]:
         return functools.partial(self._launch, self.compiled.load())
 
-    def _launch(self, launch: Callable[..., None], *args: Any) -> None:
+    def _launch(self, launch: Callable[..., None], *args: torch.Tensor) -> None:
         dtypes = signature(self.kernel).buffers
         stored = {instr.attr.buffer for instr in self.kernel.accesses(WRITES)}
         written = {at: dtype for at, (name, dtype) in enumerate(dtypes.items()) if name in stored}
@@ -40,7 +42,7 @@ class CheckedKernel(CompiledKernel):
             before = _with_copies(args, written)
             launch(*args)
             expected = self._interpret(_with_copies(before, written))
-            shaken: list[Sequence[Any]] = []
+            shaken: list[Arguments] = []
             for at, dtype in written.items():
                 got, want = _elements(args[at], dtype), _elements(expected[at], dtype)
                 wrong = _differs(got, want)
@@ -55,21 +57,19 @@ class CheckedKernel(CompiledKernel):
                         f"is {got[first].item()} and should be {want[first].item()}"
                     )
 
-    def _interpret(self, args: Sequence[Any]) -> Sequence[Any]:
+    def _interpret(self, args: Arguments) -> Arguments:
         try:
             run_kernel(self.kernel, *args)
         except (UndefinedBehaviour, IndexError, RuntimeError, ValueError) as error:
             raise self._mismatch(f"only the interpreter raises {error!r}") from error
         return args
 
-    def _with_rounding_errors(
-        self, args: Sequence[Any], dtypes: list[torch.dtype]
-    ) -> list[Sequence[Any]]:
-        """Results for inputs that are off in their last bits, one way and then the other.
+    def _with_rounding_errors(self, args: Arguments, dtypes: list[torch.dtype]) -> list[Arguments]:
+        """Computes results for inputs that are off in their last bits, one way and then the other.
 
         Where these stray too, as in a sum that cancels, a difference says nothing of the kernel.
         """
-        results: list[Sequence[Any]] = []
+        results: list[Arguments] = []
         for sign in (1, -1):
             generator = torch.Generator().manual_seed(0)
             copies = _with_copies(args, range(len(dtypes)))
@@ -95,12 +95,12 @@ class CheckedKernel(CompiledKernel):
         )
 
 
-def _with_copies(args: Sequence[Any], positions: Iterable[int]) -> list[Any]:
-    """The memory of these tensors is copied, and all that lay in it lie in the copy."""
+def _with_copies(args: Arguments, positions: Iterable[int]) -> Arguments:
+    """Copies the memory of these tensors. All that lay in it lie in the copy."""
     storages = [args[at].untyped_storage() for at in positions]
     copies = {storage.data_ptr(): storage.clone() for storage in storages}
 
-    def moved(x: Any) -> Any:
+    def moved(x: object) -> object:
         if not isinstance(x, Tensor) or (address := x.untyped_storage().data_ptr()) not in copies:
             return x
         return x.new_empty(0).set_(copies[address], x.storage_offset(), x.shape, x.stride())
@@ -109,7 +109,7 @@ def _with_copies(args: Sequence[Any], positions: Iterable[int]) -> list[Any]:
 
 
 def _elements(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """All of its storage from its first element on, so that a write past its end shows too."""
+    """Views a tensor's storage from its first element on, so that a write past its end shows."""
     memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     memory = memory[tensor.storage_offset() * tensor.itemsize :]
     return memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)
@@ -127,7 +127,7 @@ def _differs(got: Tensor, want: Tensor) -> Tensor:
 
 
 def _within(got: Tensor, want: Tensor, others: list[Tensor]) -> Tensor:
-    """Where `got` is about as near to `want` as the others are."""
+    """Marks where `got` is about as near to `want` as the others are."""
     if not others:
         return torch.zeros_like(got, dtype=torch.bool)
     if not got.dtype.is_floating_point:

@@ -20,7 +20,7 @@ class Shared(NamedTuple):
 
 
 def shared(kernels: Iterable[Kernel]) -> list[Shared]:
-    """Flat kernels that differ only in length, as an optimizer's do, take it as an argument."""
+    """Gives each kernel a shared form. Flat ones that differ only in length take that."""
     found = [_canonical(kernel) for kernel in kernels]
     families: dict[Kernel, list[int]] = defaultdict(list)
     for position, (kernel, _) in enumerate(found):
@@ -38,7 +38,7 @@ def shared(kernels: Iterable[Kernel]) -> list[Shared]:
 
 
 def without_length(kernel: Kernel) -> Shared:
-    """A kernel of at most one loop, in a form that is equal whatever that loop's length."""
+    """Puts a kernel of at most one loop in a form that is equal whatever that loop's length."""
     form, given = _canonical(kernel)
     return Shared(_with_length(form, symbol("length", 2)) if form.outer else form, given)
 

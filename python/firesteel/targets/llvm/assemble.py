@@ -7,7 +7,7 @@ from .isa import CPUS, Cpu
 
 
 class Assembler:
-    """For one thread at a time."""
+    """Turns LLVM IR into code for one CPU, on one thread at a time."""
 
     def __init__(self, cpu: Cpu) -> None:
         if cpu.triple == CPUS[runnable_instruction_sets()[0]].triple:

@@ -15,7 +15,7 @@ _SLEEF = {
 
 
 def call(w: Writer, function: str, *args: Val) -> Val:
-    """`function` is a name from C's math.h."""
+    """Emits a call of a function from C's math.h on each lane."""
     lanes = max(arg.lanes for arg in args)
     single = args[0].element == "float"
     native = w.cpu.lanes * 4 // SIZES[args[0].element]

@@ -75,12 +75,12 @@ def link(elf: bytes, is_arm: bool) -> Image:
 
 
 def jump_to(function: str) -> Image:
-    """x86 code that leaves all to another function."""
+    """Makes x86 code that leaves all to another function."""
     return Image(_X86_STUB + bytes(8), ((function, len(_X86_STUB)),))
 
 
 def _field(kind: int, target: int, place: int) -> int:
-    """The bits that make the instruction at `place` refer to `target`."""
+    """Computes the bits that make the instruction at `place` refer to `target`."""
     if kind in _X86_RELATIVE:
         return (target - place) & 0xFFFFFFFF
     if kind in _ARM_BRANCHES:
