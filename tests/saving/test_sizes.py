@@ -69,6 +69,36 @@ def test_automatic_sizes_are_as_free_as_the_model_lets_them_be(path):
             loaded(torch.ones(x), torch.ones(y))
 
 
+def test_a_size_may_be_zero_if_the_examples_is(path):
+    def function(past, x):
+        joined = torch.cat([past, x])
+        return joined, len(joined) / 2, len(past) > 1, joined.sum().item(), joined.double().sum()
+
+    shapes = ([Dim("past", max=9)], None)
+    loaded = saved(function, path, torch.ones(0), torch.ones(1), shapes=shapes)
+    for n in (0, 1, 9):
+        assert_alike(loaded, function, torch.randn(n), torch.randn(1))
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(2, 2))
+
+    def forward(self, x, y):
+        last, self.last = self.last, y.T
+        rows, shape = x.size(0), x.shape
+        views = x.T, x.mT, x.data, x.real, x.H, x, last.T
+        return {"sizes": [shape, shape[0], shape[:1], rows, x.size(), x.T.stride()], "views": views}
+
+
+def test_attributes_of_an_argument_are_those_of_each_call(path):
+    model = Remembering()
+    loaded = saved(model, path, torch.ones(4, 2), torch.ones(2, 2), shapes=([Dim.AUTO] * 2, None))
+    for shape in ((3, 5), (7, 2)):
+        assert_alike(loaded, model, torch.randn(shape), torch.randn(2, 2))
+
+
 def test_an_integer_may_vary(path):
     def function(x, count):
         return x.repeat(count) + count, count

@@ -62,9 +62,12 @@ def trace_ranges(examples: Examples, trace_at: Callable[[Sizes], Traced]) -> lis
             except Exception as error:
                 if sizes == examples.sizes:
                     raise
-                reason = str(error)
+                reason = " ".join(str(error).splitlines()[:2])
         given_up.update(names)
-        log.warning("firesteel.save leaves out sizes such as %s: %s", sizes, reason)
+        # Only a named size was promised over its whole range.
+        is_named = all(examples.kinds[x] == "named" for x in sizes if sizes[x] != usual[x])
+        level = logging.WARNING if is_named or len(traces) >= MOST_TRACES else logging.INFO
+        log.log(level, "firesteel.save leaves out sizes such as %s: %s", sizes, reason)
         if len(traces) >= MOST_TRACES:
             break
     return traces

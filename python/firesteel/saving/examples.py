@@ -103,7 +103,10 @@ class Examples:
         if isinstance(shape, dict):
             shape = {dims[d] if d in range(-len(dims), 0) else d: x for d, x in shape.items()}
         shapes = _by_key(place, shape, dims)
-        sizes = [self._rule(f"{place}.size({d})", tensor.size(d), shapes.get(d), 1) for d in dims]
+        sizes = [
+            self._rule(f"{place}.size({d})", n, shapes.get(d), min(n, 1))
+            for d, n in enumerate(tensor.shape)
+        ]
         is_turned = len(dims) == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
         order = (0, 2, 3, 1) if is_turned and not tensor.is_contiguous() else tuple(dims)
         return TensorInput(tensor.dtype, tensor.device.type, tuple(sizes), order)

@@ -84,11 +84,16 @@ class Linker:
         self._actions: list[Action] = []
         self._constants: dict[str, object] = {}
         self._sizes: dict[str, Variable] = {}
+        self._input_storages = set(map(storage_of, call.traced.instance.tensors))
         self.capabilities: set[int] = set()
         # By the `id` of a stand-in for a tensor, or by one for a number: its place and its example.
         self._outputs = {
             id(x) if isinstance(x, Tensor) else x: (at, example)
             for at, (x, example) in enumerate(call.traced.outputs)
+        }
+        # The floats that Dynamo may have read out of stand-ins.
+        self._floats = {
+            x.item(): x for x, _ in call.traced.outputs if isinstance(x, Tensor) and not x.is_meta
         }
 
     def program(self, interface: Interface) -> Program:
@@ -152,6 +157,8 @@ class Linker:
         if isinstance(value, Tensor):
             if (number := self._call.input_numbers.get(id(value))) is not None:
                 return Variable(f"input{number}")
+            if storage_of(value) in self._input_storages:
+                raise CompileError("firesteel.save cannot follow how the model views an argument.")
             return self._weight(self._weights.own(value, storage_of(value) in self._state))
         if isinstance(value, Variable | Apply):
             return substituted(value, self._sizes)
@@ -170,6 +177,9 @@ class Linker:
         return self._outputs.get(value if is_number else id(value))
 
     def _leaf(self, value: object) -> Argument:
+        if isinstance(value, float) and value in self._floats:
+            item = OperatorName(("aten", "_local_scalar_dense", "default"))
+            return self._invoke(item, f"item{len(self._actions)}", self._leaf(self._floats[value]))
         output = self._output(value)
         return self._operand(self._call.call.results[output[0]]) if output else self._value(value)
 
@@ -234,6 +244,8 @@ class Linker:
             size = from_sympy(symbols.expression(value))
             is_known = variables_of(size) <= traced.symbols.keys()
             return format_condition(substituted(size, traced.symbols)) if is_known else "?"
+        if isinstance(value, float) and value in self._floats:
+            return "a number"
         return str(rules[0]) if rules else repr(value) if is_constant(value) else "a number"
 
 

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .._compat.dynamo.calls import OwnBackend
+from .._compat.dynamo.weights import outside_tracing
 from .._compat.dynamo.whole_frame import (
     FrameFacts,
     frame_facts,
+    from_the_graph,
     hide_contents,
     one_whole_frame,
     reason_of,
@@ -33,6 +35,7 @@ from .examples import Instance
 
 # Stands for the first number among a graph's results. No size or constant is as odd.
 _FIRST_NUMBER = 0x7E57_AB1E_0000_0000
+_FIRST_FLOAT = -0x7E57_AB1E_0000 - 0.5
 NEEDS_WRAPPERS = (
     "firesteel.save cannot save a call that needs more than its kernels: one with a tensor "
     "subclass that is no weight, several streams, a change of an input's shape or of torch's "
@@ -80,7 +83,7 @@ class _Entry(nn.Module):
             raise CompileError("firesteel.save needs Dynamo, which is switched off.")
         hide_contents()
         # With the second result there is a graph, even if the model computes nothing.
-        return self.function(*args, **kwargs), torch.empty(0, device="cpu")
+        return from_the_graph(self.function(*args, **kwargs)), torch.empty(0, device="cpu")
 
 
 def trace(
@@ -102,7 +105,9 @@ def trace(
             raise
         if isinstance(reason, BaseException):
             raise reason from None
-        raise CompileError(f"firesteel.save needs the model as one graph. {reason}") from None
+        raise CompileError(
+            f"firesteel.save cannot trace the model as one graph. {reason}"
+        ) from None
     finally:
         for name, table, before in backend.tables:
             changed = [key for key in table if table[key] is not before.get(key)]
@@ -215,6 +220,10 @@ def substituted(expression: Expression, values: Mapping[str, Expression]) -> Exp
 
 
 def _stand_in(position: int, example: object) -> object:
+    if isinstance(example, Tensor) and (example.shape, example.dtype) == ((), torch.float64):
+        # Dynamo returns a float in such a tensor, and reads it afterwards.
+        with outside_tracing():
+            return torch.tensor(_FIRST_FLOAT + position, dtype=example.dtype, device="cpu")
     if isinstance(example, Tensor):
         return torch.empty([1] * example.dim(), dtype=example.dtype, device="meta")
     return _FIRST_NUMBER + position

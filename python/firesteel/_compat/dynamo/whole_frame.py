@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._dynamo import config, exc
+from torch._dynamo import config, exc, variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.source import DynamicScalarSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.fx.experimental.sym_node import DynamicInt
 
-from .effects import pending_effects
+from .effects import pending_effects, variables_within
 
 # How the entry of `saving/tracing.py` reaches the model and its arguments.
 _MODEL = re.compile(r"^L\['model'\](\._modules\['(function|owner)'\]|\.function|\.owner)")
@@ -59,6 +59,35 @@ def hide_contents() -> None:
 def _hide_contents(_: object) -> None:
     mode: Any = TracingContext.get().fake_mode
     mode.fake_tensor_converter.export = True
+
+
+def from_the_graph(result: object) -> object:
+    """Has the graph compute all that follows from tensors in a result, or in what the frame stores.
+
+    Dynamo would get `x.shape` or `x.T` from the real `x`, after the graph has run. Call it traced.
+    """
+    comptime(_forget_sources)
+    return result
+
+
+def _forget_sources(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    roots = [tx.symbolic_locals["result"], *tx.output.side_effects.id_to_variable.values()]
+    while derived := [x for x in variables_within(tx, roots) if _is_derived(x)]:
+        for variable in derived:
+            variable.source = None
+
+
+def _is_derived(variable: Any) -> bool:
+    """Whether Dynamo knows it as an attribute or a size of something else."""
+    kind = type(variable)
+    if issubclass(kind, variables.LazyVariableTracker) or variable.source is None:
+        return False
+    if issubclass(kind, variables.TensorVariable):
+        return bool(variable.proxy.node.op != "placeholder")
+    if issubclass(kind, variables.TupleVariable):
+        return any(type(item) is variables.SymNodeVariable for item in variable.items)
+    return issubclass(kind, variables.SymNodeVariable)
 
 
 def reason_of(error: Exception) -> BaseException | str | None:
