@@ -58,4 +58,4 @@ def test_a_torch_that_has_moved_something_gives_a_clear_error(monkeypatch):
     with pytest.raises(TorchChanged, match=r"torch\._dynamo\.gone"):
         internal("torch._dynamo.gone:name")
     with pytest.raises(TorchChanged, match="the parameter 'compiler_fn' of"):
-        signature_with(calls.has_hooks, "compiler_fn")
+        signature_with(calls.handling_calls, "compiler_fn")

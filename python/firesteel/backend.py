@@ -5,19 +5,28 @@ from typing import Any
 
 import torch
 
-from ._compat.dynamo.calls import OwnBackend, serve_call_handlers
+from ._compat.dynamo.frames import PendingFrame, Verdict
 from .context.counters import Stats
 from .context.options import Options
 from .context.session import Session
+from .regions.sharing import LayerSharing, OwnBackend
 
 
 class Backend(OwnBackend):
     """The entry point. Dynamo calls it with each graph that it captures."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.__name__ = self.compiler_name = "firesteel"
         self.session = Session()
-        serve_call_handlers()
+
+    def __reduce__(self) -> str:
+        """Have a copy or a pickle of a compiled model refer to this process's backend."""
+        return "backend"
+
+    def serve_for(self, handler: LayerSharing, frame: PendingFrame) -> Verdict:
+        options = Options.parse(frame.mode, frame.options)
+        return frame.trace(handler if options.reuse_blocks else None)
 
     def __call__(
         self,

@@ -1,11 +1,12 @@
 """The one way from a graph to running code, whichever front end made the graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
 from ._compat.distributed import redistribution
-from ._compat.dynamo.calls import compile_lock
+from ._compat.dynamo.frames import compile_lock
 from ._compat.dynamo.switches import switches_kept
 from ._compat.global_state import guard_flushed_denormals
 from .aot import CompiledBlock
@@ -16,6 +17,7 @@ from .blocks.compiler import BlockTable, OtherBackend, OwnTable, compile_blocks,
 from .blocks.cuda_graph import is_training, joint_capture
 from .blocks.instances import instances_of
 from .blocks.logits import drop_logits
+from .blocks.layers import graphs_in, run_eagerly
 from .blocks.overlaps import guarding_overlaps
 from .blocks.partition import Partition, find_partition
 from .blocks.streams import compile_on_one_stream
@@ -41,7 +43,9 @@ def compile_call(
     # A guard of redistributions judges what runs. Tracing backward is not a run of it.
     quiet = redistribution.listening(None)
     with compile_lock, recorder.phase("other"), collection_postponed(), quiet, switches_kept(gm):
-        run = redistribution.announcing(gm, compile_on_one_stream(gm, compile_kernels))
+        run = compile_on_one_stream(gm, compile_kernels)
+        if any(map(redistribution.has_dtensors, graphs_in(gm))):
+            run = redistribution.announcing(functools.partial(run_eagerly, gm), run)
     guard_flushed_denormals()
     ((plain, compiled),) = made
     recorder.add(graphs=1, blocks=len(compiled.call.uses))

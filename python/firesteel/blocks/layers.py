@@ -1,18 +1,19 @@
 """Calls of layers that were traced once, as they stand in a graph."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from .._compat.dynamo import nodes
 from .._compat.dynamo.weights import WEIGHT, is_weight
-from .._compat.tensors.examples import example_of, storage_of
+from .._compat.tensors.examples import example_of, plain_tensors, storage_of
 from ..profiling.scope import within_layer
-from ..runtime.linked import Held, Hop
+from ..runtime.linked import Held, Hop, follow
 
 LAYER_CALL = "firesteel_layer_call"
 # The example of an input that is a layer.
@@ -46,12 +47,15 @@ class LayerCall:
     template: Template
     # As Dynamo spells the way to the layer.
     name: str
-    # The storages of the layer's own tensors.
-    storages: frozenset[int | None]
+    layer: "weakref.ref[torch.nn.Module]"
     # Layers that are built alike have one number.
     group: int
     # Has Dynamo trace the frame again, and these groups layer by layer. It takes the reason too.
     give_up: Callable[[set[int], str], NoReturn]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """List the layer's own tensors, while its frame is being compiled."""
+        return [follow(self.layer(), path) for path in self.template.paths]
 
 
 def call_layer(layer: torch.nn.Module, *operands: object, number: int) -> NoReturn:
@@ -71,6 +75,35 @@ def give_up(calls: Sequence[LayerCall], reason: str) -> NoReturn:
     calls[0].give_up({call.group for call in calls}, reason)
 
 
+def graphs_in(gm: GraphModule) -> list[Graph]:
+    """List a graph, its subgraphs, and those of the layers that it calls."""
+    templates = dict.fromkeys(layer_call(node).template for node in layer_nodes(gm.graph))
+    held = [x for template in templates for x in template.attributes.values()]
+    modules = [x for root in (gm, *held) if isinstance(root, GraphModule) for x in root.modules()]
+    graphs = [x.graph for x in modules if isinstance(x, GraphModule)]
+    return [*graphs, *(template.graph for template in templates)]
+
+
+def run_eagerly(gm: GraphModule, *args: object) -> object:
+    """Run a graph that may have calls of layers in it, op by op."""
+    return _Interpreter(gm).run(*args)
+
+
+class _Interpreter(Interpreter):
+    def run_node(self, node: Node) -> object:
+        if node.target is not call_layer:
+            return super().run_node(node)
+        (layer, *operands), _ = self.fetch_args_kwargs_from_env(node)
+        template = layer_call(node).template
+        root = nodes.module_holding(template.attributes)
+        own = [follow(layer, path) for path in template.paths]
+        return Interpreter(root, graph=template.graph).run(*own, *operands)
+
+
+def memory_of(tensors: Sequence[torch.Tensor]) -> set[int | None]:
+    return {storage_of(part) for tensor in tensors for part in plain_tensors(tensor)} - {None}
+
+
 def with_lone_layers_put_back(
     traced: GraphModule, example_inputs: Sequence[object]
 ) -> tuple[GraphModule, list[Held]]:
@@ -83,16 +116,17 @@ def with_lone_layers_put_back(
     inputs = {node: at for at, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     passed = {storage_of(given) for node, given in zip(inputs, example_inputs) if node.users}
     passed.discard(None)
-    owners = Counter(storage for call in calls.values() for storage in call.storages)
+    storages = {node: memory_of(call.tensors()) for node, call in calls.items()}
+    owners = Counter(storage for own in storages.values() for storage in own)
     uses = Counter(call.template for call in calls.values())
     held: list[Held] = []
     for node, call in calls.items():
         layer = node.all_input_nodes[0]
         layer.meta["example_value"] = _A_LAYER
-        if call.template.updated and call.storages & passed:
+        if call.template.updated and storages[node] & passed:
             give_up([call], "it updates a tensor in place that the model reads as well")
         # Within one graph, two inputs that are the same tensor would not see each other's updates.
-        is_private = all(owners[s] == 1 and s not in passed for s in call.storages)
+        is_private = all(owners[s] == 1 and s not in passed for s in storages[node])
         if uses[call.template] == 1 and is_private:
             _put_back(gm, node, call)
             held += [Held(inputs[layer], path) for path in call.template.paths]

@@ -20,7 +20,7 @@ from .values import CannotShare, Values
 
 # Dynamo answers these from a fake tensor, and neither a layer's check nor a call's key has them.
 _UNCOMPARED = frozenset(
-    {"grad_fn", "is_inference", "is_leaf", "output_nr", "grad", "grad_dtype", "retains_grad"}
+    {"grad_fn", "is_inference", "output_nr", "grad", "grad_dtype", "retains_grad"}
     | {"const_data_ptr", "data_ptr", "storage", "storage_offset", "untyped_storage"}
     | {"is_pinned", "is_set_to", "is_shared", *PRIVATE_TENSOR_STATE}
     | {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
@@ -41,6 +41,11 @@ class Footprint:
     others: list[Real]
     # The variables that were reached other than as an argument, by `_identity`.
     reached: dict[int, Variable]
+
+    @property
+    def asks_for_leaves(self) -> bool:
+        """Whether the trace may have asked a tensor for `is_leaf`, a name that pytrees use too."""
+        return "is_leaf" in self.names
 
     def ties(self, given: Values) -> tuple[int | None, ...]:
         """Which of a call's tensors the trace reaches in another way too."""

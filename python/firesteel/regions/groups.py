@@ -1,25 +1,47 @@
 """Which modules of a model are its repeated layers."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from .._compat.modules.tables import child_table, parameter_table
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Groups:
-    """Modules are named by `id`. A group is built alike, which does not yet make it equal."""
+    """The layers of some models, by `id`. A group is built alike, which does not make it equal."""
 
-    group_of: dict[int, int]
-    groups: dict[int, list[nn.Module]]
+    group_of: dict[int, int] = field(default_factory=dict)
+    groups: dict[int, list[nn.Module]] = field(default_factory=dict)
     # The modules that hold a layer, at any depth.
-    holders: frozenset[int]
+    holders: dict[int, nn.Module] = field(default_factory=dict)
+    # All the modules of those models.
+    seen: set[int] = field(default_factory=set)
+
+    def add(self, model: nn.Module) -> None:
+        """Add a model's layers, less those of the models that are known."""
+        groups, parent_of = _find_layers(model)
+        for found in groups:
+            if layers := [layer for layer in found if id(layer) not in self.seen]:
+                self.group_of |= dict.fromkeys(map(id, layers), len(self.groups))
+                self.groups[len(self.groups)] = layers
+            for module in layers:
+                while id(module) in parent_of and id(parent_of[id(module)]) not in self.holders:
+                    module = parent_of[id(module)]
+                    self.holders[id(module)] = module
+        self.seen.update(map(id, nn.Module.modules(model)))
 
 
-def find_layers(model: nn.Module) -> Groups:
-    """Pick the outermost modules that repeat, unless the repeats inside them save more."""
+def layer_ids(model: nn.Module) -> list[int]:
+    return [id(layer) for layers in _find_layers(model)[0] for layer in layers]
+
+
+def _find_layers(model: nn.Module) -> tuple[list[list[nn.Module]], dict[int, nn.Module]]:
+    """Pick the outermost modules that repeat, unless the repeats inside them save more.
+
+    It gives the groups, and the parent of each module on the way to them.
+    """
     builds = _Builds(model)
     everywhere = Counter(builds.kind[id(module)] for module in builds.occurrences)
     found: dict[int, list[tuple[nn.Module, nn.Module]]] = defaultdict(list)
@@ -38,18 +60,13 @@ def find_layers(model: nn.Module) -> Groups:
             elif first_visit:
                 todo.append(child)
 
-    groups = {
-        kind: [layer for layer, _ in places]
-        for kind, places in found.items()
+    groups = [
+        [layer for layer, _ in places]
+        for places in found.values()
         # A pair that only happens to match, in two corners of the model, is not worth a cut.
         if len(places) > 2 or (len(places) == 2 and places[0][1] is places[1][1])
-    }
-    group_of = {id(layer): kind for kind, layers in groups.items() for layer in layers}
-    holders: set[int] = set()
-    for address in group_of:
-        while address in parent_of and (address := id(parent_of[address])) not in holders:
-            holders.add(address)
-    return Groups(group_of, groups, frozenset(holders))
+    ]
+    return groups, parent_of
 
 
 def _children(module: nn.Module) -> list[nn.Module]:

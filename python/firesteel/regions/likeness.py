@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat.modules.tables import TABLES
-from .._compat.tensors.examples import plain_storage
+from .._compat.modules.tables import HOOK_STATE, TABLES, hook_roles, hooks_of
+from .._compat.tensors.examples import inner_names, plain_storage
 from ..runtime.linked import Hop
 from .anatomy import CONTAINERS, attributes_of, contents, dict_field, fields_of, read
 from .footprint import Footprint
 from .kv_cache import OwnIndex
-from .stand_in import StandIn
+from .stand_in import LEFT_OUT, StandIn
 
 Path = tuple[Hop, ...]
 
@@ -116,7 +116,7 @@ class _Writer:
             if type(part) in CONTAINERS:
                 self._container(part, name, path)
             elif issubclass(type(part), torch.Tensor):
-                self._tensor(part, name)
+                self._tensor(part, name, path)
             else:
                 self._object(part, name, path)
 
@@ -129,7 +129,7 @@ class _Writer:
             differs = f"not equivalent(v, {expected})"
         self._refuse_if(f"(v := {expression}) is not {expected} and {differs}")
 
-    def _tensor(self, tensor: torch.Tensor, name: str) -> None:
+    def _tensor(self, tensor: torch.Tensor, name: str, path: Path) -> None:
         self._refuse_if(
             f"{name}.dtype is not {self._constant(tensor.dtype)}",
             f"{name}.requires_grad is not {tensor.requires_grad}",
@@ -141,8 +141,17 @@ class _Writer:
             f"not {name}.is_cpu"
             if tensor.is_cpu
             else f"{name}.device != {self._constant(tensor.device)}",
-            f"not {self._words}.isdisjoint({name}.__dict__)",
         )
+        if not (inner := inner_names(tensor)):
+            if self._footprint.asks_for_leaves:
+                self._refuse_if(f"not {name}.is_leaf")
+            self._refuse_if(f"not {self._words}.isdisjoint({name}.__dict__)")
+            return
+        # Dynamo itself tells subclasses apart by `==` of what they are made from.
+        expected = self._constant(_settings_of(self._footprint.words, tensor))
+        self._refuse_if(f"{self._constant(_differs)}({self._words}, {name}, {expected})")
+        for key in inner:
+            self._part(getattr(tensor, key), f"{name}.{key}", (*path, Hop("attribute", key)))
 
     def _object(self, part: object, name: str, path: Path) -> None:
         for field in fields_of(type(part)):
@@ -157,7 +166,14 @@ class _Writer:
         hop = Hop("attribute", "__dict__") if is_module else Hop("field", dict_field(type(part)))
         self.tables.append(path := (*path, hop))
         self._refuse_if(f"tuple({name}d) != {self._constant(tuple(attributes))}")
+        is_hooked = False
+        if isinstance(part, nn.Module) and attributes[HOOK_STATE[0]] is not LEFT_OUT:
+            is_hooked = bool(hooks_of(part))
+            if is_hooked:
+                self._hooks(part, name, path)
         for key, value in attributes.items():
+            if value is LEFT_OUT or (is_hooked and key in HOOK_STATE):
+                continue
             is_table = is_module and key in TABLES
             is_read = is_all_read or key in self._footprint.names
             if not (is_table or is_read or type(value) is OwnIndex):
@@ -168,6 +184,15 @@ class _Writer:
                 self.tables.append((*path, Hop("item", key)))
             else:
                 self._part(value, f"{name}d{index}", (*path, Hop("item", key)))
+
+    def _hooks(self, module: nn.Module, name: str, path: Path) -> None:
+        roles = self._constant(hook_roles(module))
+        self._refuse_if(f"{self._constant(hook_roles)}({name}) != {roles}")
+        self.lines.append(f"{name}h = {self._constant(hooks_of)}({name})")
+        for at, hook in enumerate(hooks_of(module)):
+            self._part(hook, f"{name}h[{at}]", (*path, Hop("field", _Hooks()), Hop("item", at)))
+        steps = (*path, Hop("attribute", "__dict__"))
+        self.tables += [(*steps, Hop("item", key)) for key in HOOK_STATE]
 
     def _container(self, container: Any, name: str, path: Path) -> None:
         items = contents(container)
@@ -185,6 +210,27 @@ class _Writer:
         for key, value in items.items():
             index = f"[{self._constant(key)}]"
             self._part(value, name + index, (*path, Hop("item", key)))
+
+
+class _Hooks:
+    """Gives a module's hooks as if they were a field of it."""
+
+    def __get__(self, module: nn.Module) -> list[Callable[..., object]]:
+        return hooks_of(module)
+
+
+def _settings_of(words: frozenset[str], tensor: Any) -> tuple[object, ...]:
+    """Give all of a tensor subclass that a trace may have read, but for its inner tensors."""
+    inner, context = tensor.__tensor_flatten__()
+    read = [(key, x) for key, x in vars(tensor).items() if key in words and key not in inner]
+    return inner, context, [(key, id(x) if torch.is_tensor(x) else x) for key, x in read]
+
+
+def _differs(words: frozenset[str], tensor: torch.Tensor, expected: tuple[object, ...]) -> bool:
+    try:
+        return _settings_of(words, tensor) != expected
+    except (RuntimeError, ValueError):  # Arrays have no truth value.
+        return True
 
 
 def equivalent(one: Any, other: Any) -> bool:

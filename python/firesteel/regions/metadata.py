@@ -1,32 +1,33 @@
 """The metadata of graph values, and the modes that they are computed in."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from .._compat.dynamo.fakes import Size, canonical, hint_of, known_contents, make_fake
+from .._compat.dynamo.fakes import Size, canonical, fake_view, hint_of, known_contents, make_fake
 from .._compat.tensors.examples import storage_of
 from ..cache.key import Keyed, memory_key
 
 Example = torch.Tensor | torch.SymInt
 
 
-@dataclass(frozen=True, slots=True)
-class Metadata:
+class Metadata(NamedTuple):
     """A tensor's or a symbolic integer's metadata at one moment. In-place ops can change it."""
 
     example: Example
     # Sizes and then strides, or the integer itself.
     numbers: tuple[Size, ...]
     requires_grad: bool
+    is_leaf: bool
 
     @classmethod
     def of(cls, example: Example) -> "Metadata":
         if isinstance(example, torch.SymInt):
-            return cls(example, (example,), False)
-        return cls(example, (*example.shape, *example.stride()), example.requires_grad)
+            return cls(example, (example,), False, True)
+        numbers = (*example.shape, *example.stride())
+        return cls(example, numbers, example.requires_grad, example.is_leaf)
 
     def key(self) -> Hashable:
         """Equal for values that are alike on this call, whichever symbols their sizes have."""
@@ -44,19 +45,35 @@ class Metadata:
             [*map(canonical, now.numbers)] == [*map(canonical, self.numbers)]
         )
 
-    def fresh(self) -> Example:
-        if isinstance(self.example, torch.SymInt):
-            return self.example
-        rank = len(self.numbers) // 2
-        sizes, strides = self.numbers[:rank], self.numbers[rank:]
-        return make_fake(self.example, sizes, strides, self.requires_grad)
+
+def fresh_results(traced: Sequence[Metadata]) -> list[Example]:
+    """Make examples like these in new memory, which they share as these do."""
+    owners = Counter(storage_of(x.example) for x in traced)
+    bases: dict[int | None, torch.Tensor] = {}
+    results: list[Example] = []
+    for example, numbers, requires_grad, _ in traced:
+        if isinstance(example, torch.SymInt):
+            results.append(example)
+            continue
+        rank, storage = len(numbers) // 2, storage_of(example)
+        sizes, strides = numbers[:rank], numbers[rank:]
+        if owners[storage] == 1:
+            results.append(make_fake(example, sizes, strides, requires_grad))
+            continue
+        if storage not in bases:
+            count = example.untyped_storage().size() // example.element_size()
+            bases[storage] = make_fake(example, (count,), (1,), requires_grad)
+        results.append(fake_view(bases[storage], sizes, strides, example.storage_offset()))
+    return results
 
 
-def unify(traced: Sequence[Metadata], given: Sequence[Metadata]) -> bool:
+def unify(traced: Sequence[Metadata], given: Sequence[Metadata], compares_leaves: bool) -> bool:
     """Guard that sizes which are equal on this call stay equal, unless that would fix one.
 
     In decoding, each layer's cache has a length symbol of its own.
     """
+    if compares_leaves and [x.is_leaf for x in traced] != [x.is_leaf for x in given]:
+        return False
     pairs = [
         (ours, theirs)
         for one, other in zip(traced, given)
@@ -68,7 +85,7 @@ def unify(traced: Sequence[Metadata], given: Sequence[Metadata]) -> bool:
     return all(canonical(a) == canonical(b) or bool(a == b) for a, b in pairs)
 
 
-def sharing_of(examples: Sequence[Any]) -> tuple[int, ...]:
+def sharing_of(examples: Sequence[object]) -> tuple[int, ...]:
     """For each tensor, the first one with the same storage."""
     first: dict[int | None, int] = {}
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]

@@ -5,16 +5,15 @@ import functools
 import itertools
 import types
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._compat.dynamo.calls import lookup_backend, serve_call_handlers, without_ddp_split
+from .._compat.dynamo.frames import lookup_backend
 from .._compat.modules.calls import REPLICATE
-from .groups import find_layers
-from .sharing import SharingBackend
+from .groups import layer_ids
+from .sharing import ModelBackend
 
 # Generation alone takes up to a dozen traces: prompt and decoding, fixed and dynamic sizes.
 _RECOMPILES = 64
@@ -35,16 +34,15 @@ class _Compiled:
         self.model = model
         self.options = options
         self.encoder: nn.Module | None = None
-        layers = len(find_layers(model).group_of)
+        layers = frozenset(layer_ids(model))
         recompiles = None
         if options.get("recompile_limit") is None:
-            recompiles = _RECOMPILES + _RECOMPILES_PER_LAYER * layers
-        serve_call_handlers()
+            recompiles = _RECOMPILES + _RECOMPILES_PER_LAYER * len(layers)
         # Dynamo keeps compiled code, and the sizes it has seen, by code object and by name.
         name = f"forward_{next(_serial_numbers)}"
         code = _forward.__code__.replace(co_name=name, co_qualname=name)
         entry = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-        backend = SharingBackend(model, lookup_backend(options["backend"]), recompiles)
+        backend = ModelBackend(lookup_backend(options["backend"]), layers, recompiles)
         call = torch.compile(entry, **{**options, "backend": backend})
 
         @functools.wraps(model.forward, updated=())
@@ -52,8 +50,7 @@ class _Compiled:
             if torch.compiler.is_compiling():
                 return model.forward(*args, **kwargs)
             try:
-                with without_ddp_split() if layers else nullcontext():
-                    return call(model, *args, **kwargs)
+                return call(model, *args, **kwargs)
             finally:
                 backend.interrupts.raise_pending()
 

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.modules.tables import HOOK_STATE, hooks_of
 from .._compat.tensors.attributes import without_dynamos_marks
+from .._compat.tensors.examples import inner_names
 from .anatomy import CONTAINERS, UNSET, attributes_of, contents, fields_of, is_plain, read
 from .values import CannotShare
 
@@ -23,13 +25,13 @@ _Steps = tuple[Callable[[Any], Any], ...]
 
 # What lies deeper is not copied. A layer's modules and tensors lie within a few steps each.
 _MAX_STEPS = 64
+# Stands for what is not compared, so that a trace which reads it fails.
+LEFT_OUT = object()
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
 
-class StandIn:
-    """Modules, tensors and containers are copied, and so is an object of which each layer has its
-    own. What is not copied must be the very same object in every layer that shares the trace.
-    """
+class Peers:
+    """Tells what belongs to a layer by looking at the others of its group."""
 
     def __init__(
         self, layer: nn.Module, peers: Sequence[nn.Module], foreign: Collection[int]
@@ -37,37 +39,11 @@ class StandIn:
         """`foreign` has the `id` of modules that are no part of the layer, if it holds them."""
         self._peers = [peer for peer in peers if peer is not layer]
         self._foreign = {*foreign} - {id(module) for module in layer.modules()}
-        self._copies: dict[int, Any] = {}
-        self.tensors: list[torch.Tensor] = []
-        self.modules: list[nn.Module] = []
-        self.module: nn.Module = self._copy(layer, ())
-        if self.module is layer:
-            raise CannotShare("it keeps state outside its attributes")
-        # The `id` of every part that is a copy.
-        self.own = {id(copy) for address, copy in self._copies.items() if id(copy) != address}
 
-    def _copy(self, value: Any, path: _Steps) -> Any:
-        kind = type(value)
-        if kind in (bool, int, float, str) or value is None:
-            return value
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value  # This stays, unless a copy is made.
-            if kind in (torch.Tensor, nn.Parameter):
-                self._copy_tensor(value)
-            elif len(path) > _MAX_STEPS or id(value) in self._foreign:
-                pass
-            elif kind in CONTAINERS:
-                self._copy_container(value, path)
-            elif issubclass(kind, nn.Module):
-                self._copy_module(value, path)
-            elif (kind in _CALLABLES or kind is types.CellType or is_plain(kind)) and (
-                self._each_has_its_own(value, path)
-            ):
-                self._copy_object(value, path)
-        return self._copies[id(value)]
-
-    def _each_has_its_own(self, value: object, path: _Steps) -> bool:
-        """Whether other layers have such an object in this place, and none has this one."""
+    def owns(self, value: object, path: _Steps) -> bool:
+        """Whether it is no foreign module, or other layers have another in its place."""
+        if isinstance(value, nn.Module):
+            return id(value) not in self._foreign
         has_twin = False
         for peer in self._peers:
             with suppress(LookupError, TypeError, AttributeError):
@@ -77,10 +53,67 @@ class StandIn:
                 has_twin |= _make_of(other) is _make_of(value)
         return has_twin or type(value) is types.MethodType
 
-    def _copy_tensor(self, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and not tensor.is_nested:
+
+class StandIn:
+    """Copies a layer's modules, tensors and containers, and the other objects that it `owns`.
+
+    What is not copied must be the very same object in every layer that shares the trace.
+    """
+
+    def __init__(
+        self, layer: nn.Module, owns: Callable[[object, _Steps], bool], with_hooks: bool
+    ) -> None:
+        """Without hooks, the layer's own are `LEFT_OUT`. Those of its parts always count."""
+        self._owns = owns
+        self._unhooked = None if with_hooks else layer
+        self._copies: dict[int, Any] = {}
+        # What `owns` answered, in order.
+        self.answers: list[bool] = []
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[nn.Module] = []
+        self.module: nn.Module = self._copy(layer, ())
+        if self.module is layer:
+            raise CannotShare("it keeps state outside its attributes")
+        # Every part that is a copy, in an order that equal layers have in common.
+        self.parts = [copy for address, copy in self._copies.items() if id(copy) != address]
+        self.own = set(map(id, self.parts))
+
+    def _copy(self, value: Any, path: _Steps) -> Any:
+        kind = type(value)
+        if kind in (bool, int, float, str) or value is None:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # This stays, unless a copy is made.
+            if issubclass(kind, torch.Tensor):
+                self._copy_tensor(value, path)
+            elif len(path) > _MAX_STEPS:
+                pass
+            elif kind in CONTAINERS:
+                self._copy_container(value, path)
+            elif issubclass(kind, nn.Module):
+                if self._is_own(value, path):
+                    self._copy_module(value, path)
+            elif (kind in _CALLABLES or kind is types.CellType or is_plain(kind)) and (
+                self._is_own(value, path)
+            ):
+                self._copy_object(value, path)
+        return self._copies[id(value)]
+
+    def _is_own(self, value: object, path: _Steps) -> bool:
+        self.answers.append(self._owns(value, path))
+        return self.answers[-1]
+
+    def _copy_tensor(self, tensor: torch.Tensor, path: _Steps) -> None:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return
+        if type(tensor) in (torch.Tensor, nn.Parameter):
             self._copies[id(tensor)] = alias = _alias(tensor)
             self.tensors.append(alias)
+        elif (names := inner_names(tensor)) and all(name.isidentifier() for name in names):
+            self._copies[id(tensor)] = alias = _alias(tensor)
+            for name in names:
+                inner = self._copy(getattr(tensor, name), (*path, operator.attrgetter(name)))
+                setattr(alias, name, inner)
 
     def _copy_container(self, container: Any, path: _Steps) -> None:
         kind = type(container)
@@ -136,8 +169,13 @@ class StandIn:
             if item is not UNSET and item is not read(field, copy):
                 field.__set__(copy, item)
         if (theirs := attributes_of(value)) and (ours := attributes_of(copy)) is not None:
+            if isinstance(value, nn.Module) and value is not self._unhooked:
+                for at, hook in enumerate(hooks_of(value)):  # Peers have them under other keys.
+                    self._copy(hook, (*path, hooks_of, operator.itemgetter(at)))
             for name, item in theirs.items():
-                ours[name] = self._copy(item, (*path, attributes_of, operator.itemgetter(name)))
+                steps: _Steps = (*path, attributes_of, operator.itemgetter(name))
+                is_left_out = value is self._unhooked and name in HOOK_STATE
+                ours[name] = LEFT_OUT if is_left_out else self._copy(item, steps)
 
     def release(self) -> None:
         """Let go of the real layer's memory. The guards keep the stand-in itself alive."""

@@ -19,7 +19,7 @@ from .._compat.tensors import symbols
 from .._compat.tensors.examples import example_of, storage_of, version_of
 from ..blocks.flat import flatten_as_it_is
 from ..blocks.gradients import inputs_behind
-from ..blocks.layers import Template, add_input
+from ..blocks.layers import Template, add_input, memory_of
 from ..profiling.scope import TRACED_LAYER
 from ..pytree import tree_leaves
 from . import kv_cache
@@ -28,7 +28,7 @@ from .groups import Groups
 from .likeness import Likeness, likeness_to
 from .lookups import lookups_in
 from .metadata import Metadata, current_modes, sharing_of
-from .stand_in import StandIn
+from .stand_in import Peers, StandIn
 from .values import Built, CannotShare, Form, Values, Write
 
 
@@ -64,7 +64,8 @@ def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Gro
     """Trace the call on a stand-in, and move the nodes that this adds to a graph of their own."""
     layer = call.module.value
     peers = plan.groups[plan.group_of[id(layer)]]
-    stand_in = StandIn(layer, peers, {*plan.group_of, *plan.holders})
+    copies = Peers(layer, peers, {*plan.group_of, *plan.holders}).owns
+    stand_in = StandIn(layer, copies, with_hooks=call.way != "forward")
     try:
         return _Recording(trace, stand_in, given).run(call, form, plan)
     finally:
@@ -125,6 +126,8 @@ class _Recording:
             raise CannotShare("it changes the shape or the requires_grad of an argument")
         if updated:
             check_mutable(sources)
+            if any(storage_of(example_of(node)) is None for node in state):
+                raise CannotShare("it updates a tensor in place, and has one of a subclass")
         tensors: list[Any] = [trace.real_input(node) for node in state]
         likeness = likeness_to(stand_in, footprint, tensors, bool(updated))
         graph = _copy_graph(sources, body, results)
@@ -230,16 +233,19 @@ def _check_graph(
             raise CannotShare("the size of an argument depends on a tensor's contents")
     if any(free_symbols(example_of(node)) for node in state):
         raise CannotShare("one of its own tensors has a dynamic shape")
-    taken = {storage_of(x) for x in map(example_of, sources) if isinstance(x, torch.Tensor)}
+    taken = memory_of([x for x in map(example_of, sources) if isinstance(x, torch.Tensor)])
+    kinds: dict[int | None, object] = {}
     for example in map(example_of, results):
         if isinstance(example, torch.Tensor):
             if storage_of(example) in taken:
-                raise CannotShare("a result is a view of an input or of another result")
+                raise CannotShare("a result is a view of an input")
+            kind = example.dtype, example.requires_grad
+            if kinds.setdefault(storage_of(example), kind) != kind:
+                raise CannotShare("two results share memory but not their dtype or their history")
             if (example.is_leaf and example.requires_grad) or known_contents(example) is not None:
                 raise CannotShare("a result is a constant or a new leaf")
             if example.is_conj() or example.is_neg():
                 raise CannotShare("a result is a conjugated or negated view")
-            taken.add(storage_of(example))
 
 
 def _check_contents_unused(inputs: list[fx.Node], body: list[fx.Node]) -> None:

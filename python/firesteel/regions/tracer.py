@@ -8,47 +8,32 @@ import functools
 import itertools
 import logging
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from .._compat.dynamo.calls import ModuleCall, Variable, has_global_hooks, has_hooks
-from .._compat.dynamo.effects import Effects, pending_effects
+from .._compat.dynamo.calls import ModuleCall, Variable
+from .._compat.dynamo.effects import Effects, HiddenLists, pending_effects
 from .._compat.dynamo.guards import Checks
 from .._compat.dynamo.reads import Reals, node_of
-from .._compat.dynamo.trace import GraphBreak, Trace, restart
+from .._compat.dynamo.trace import GraphBreak, Trace
+from .._compat.modules.tables import has_global_hooks, hooks_of
 from .._compat.tensors.examples import storage_of
-from ..blocks.layers import LAYER_CALL, LayerCall, call_layer
+from ..blocks.layers import LAYER_CALL, LayerCall, call_layer, memory_of
 from ..runtime.linked import follow
 from . import kv_cache
 from .anatomy import addresses_within
 from .footprint import of_types
-from .groups import Groups
+from .frame import Frame
 from .likeness import Path
-from .metadata import Metadata, current_modes, sharing_of, unify
+from .metadata import Metadata, current_modes, fresh_results, sharing_of, unify
 from .template import LayerTrace, check_mutable, record
 from .values import Built, CannotShare, Values
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class Frame:
-    """What lasts from one attempt at a frame to the next."""
-
-    plan: Groups
-    attempts: Any
-    unshared: set[int] = field(default_factory=set)
-
-    def give_up(self, groups: set[int], reason: str) -> NoReturn:
-        names = ", ".join(sorted({type(self.plan.groups[group][0]).__name__ for group in groups}))
-        log.info("Tracing each %s by itself, because %s.", names, reason)
-        self.unshared |= groups
-        restart(self.attempts, f"firesteel traces each {names} by itself")
 
 
 class Tracer:
@@ -62,45 +47,70 @@ class Tracer:
         self._cache_parts: dict[int, Variable] = {}
         self._keep_alive: list[object] = []
         self._call_numbers = itertools.count()
-        self._recording = False
+        # The layer whose hooks Dynamo is tracing, around the `forward` that is to be shared.
+        self._hooked: nn.Module | None = None
 
-    def handle(self, trace: Trace, call: ModuleCall) -> Variable:
-        layer = call.module.value
-        group = self.frame.plan.group_of.get(id(layer))
-        if (
-            group is None
-            or self._recording
-            or group in self.frame.unshared
-            or call.module.source is None
-            or not trace.can_be_cut()
-            or has_global_hooks()
-            or any(map(has_hooks, layer.modules()))
-        ):
+    def handle(self, trace: Trace, call: ModuleCall, group: int) -> Variable:
+        frame, layer = self.frame, call.module.value
+        if not trace.can_be_cut():
+            if layer is self._hooked:  # Its own `__call__` has gone into a checkpoint.
+                frame.hooks_inside.add(group)
+                frame.start_again("firesteel traces a layer with its hooks")
             return call.trace(call.module, call.args, call.kwargs)
+        has_hooks = bool(hooks_of(layer)) or has_global_hooks()
+        if call.way == "call" and has_hooks and group not in frame.hooks_inside:
+            outer, self._hooked = self._hooked, layer
+            try:
+                return call.trace(call.module, call.args, call.kwargs)
+            finally:
+                self._hooked = outer
         try:
             return self._share(trace, call, group)
         except CannotShare as reason:
-            self.frame.give_up({group}, str(reason))
+            frame.give_up({group}, str(reason))
         except GraphBreak:
-            self.frame.give_up({group}, "Dynamo cannot look into its arguments")
+            frame.give_up({group}, "Dynamo cannot look into its arguments")
 
     def _share(self, trace: Trace, call: ModuleCall, group: int) -> Variable:
         layer = call.module.value
         given = Values(trace, kv_cache.slot_index(layer))
-        arguments: dict[Any, Variable] = dict(enumerate(call.args))
+        arguments: dict[int | str, Variable] = dict(enumerate(call.args))
         arguments.update(call.kwargs)
         form = Built(dict, tuple(arguments), tuple(map(given.take, arguments.values())))
         if any(map(trace.tensor_has_attributes, given.leaves)):
             raise CannotShare("it is given a tensor that carries attributes")
         self._cache_parts.update({id(part): part for part in given.cache_parts})
         effects = pending_effects(trace.tx, given.opaque, self._cache_parts)
+        # Hooks collect each layer's result in a list, which would tell every call from the last.
+        lists = HiddenLists(effects.variables if self.frame.hides_lists else (), given.refs)
+        try:
+            with lists.hidden():
+                if lists:
+                    effects = pending_effects(trace.tx, given.opaque, self._cache_parts)
+                known = self._trace_for(trace, call, group, given, form, effects)
+        finally:
+            if lists.were_used:
+                self.frame.hides_lists = False
+                self.frame.start_again("firesteel lets a layer see the model's lists")
         self._keep_alive.append((given.refs, effects))
+        self._check(trace, call, known, given, effects)
+        return self._add_call(trace, call, known, given, group)
 
-        examples = given.examples()
-        layouts = [Metadata.of(example) for example in examples]
+    def _trace_for(
+        self,
+        trace: Trace,
+        call: ModuleCall,
+        group: int,
+        given: Values,
+        form: Built,
+        effects: Effects,
+    ) -> LayerTrace:
+        """Find the trace that fits this call, or make one."""
+        layer, examples = call.module.value, given.examples()
+        inputs = [Metadata.of(example) for example in examples]
         key = (
-            (group, call.checkpointed, form, tuple(given.states)),
-            (tuple(layout.key() for layout in layouts), sharing_of(examples)),
+            (group, call.way, form, tuple(given.states)),
+            (tuple(x.key() for x in inputs), sharing_of(examples)),
             (effects, current_modes(), trace.function_modes()),
         )
         slot = given.slot if given.cache_parts else None
@@ -108,23 +118,21 @@ class Tracer:
             if (
                 known.likeness.holds_for(slot, layer)
                 and known.ties == known.footprint.ties(given)
-                and unify(known.inputs, layouts)
+                and unify(known.inputs, inputs, known.footprint.asks_for_leaves)
             ):
-                break
-        else:
-            self._recording = True
-            try:
-                known = record(trace, call, given, form, self.frame.plan)
-            finally:
-                self._recording = False
-            if not known.likeness.holds_for(slot, layer):
-                raise CannotShare(
-                    "it may read an attribute of one of its tensors, or changes as it is traced"
-                )
-            self._traces[key].append(known)
-            log.debug("Traced %s for the layers like it.", type(layer).__name__)
-        self._check(trace, call, known, given, effects)
-        return self._add_call(trace, call, known, given, group)
+                return known
+        self.frame.is_recording = True
+        try:
+            known = record(trace, call, given, form, self.frame.plan)
+        finally:
+            self.frame.is_recording = False
+        if not known.likeness.holds_for(slot, layer):
+            raise CannotShare(
+                "it may read an attribute of one of its tensors, or changes as it is traced"
+            )
+        self._traces[key].append(known)
+        log.debug("Traced %s for the layers like it.", type(layer).__name__)
+        return known
 
     def _check(
         self, trace: Trace, call: ModuleCall, known: LayerTrace, given: Values, effects: Effects
@@ -162,11 +170,10 @@ class Tracer:
             check_mutable(inputs)
         layer = trace.add_module_input(call.module)
         node = trace.add_node(call_layer, layer, *inputs, number=next(self._call_numbers))
-        storages = _storages_at(template.paths, call.module.value)
-        name, give_up = call.module.source.name, self.frame.give_up
-        node.meta[LAYER_CALL] = LayerCall(template, name, storages, group, give_up)
+        name, real = call.module.source.name, weakref.ref(call.module.value)
+        node.meta[LAYER_CALL] = LayerCall(template, name, real, group, self.frame.give_up)
         # The first call keeps the traced results, so that its nodes can go back in the graph.
-        results = [out.fresh() if known.uses else out.example for out in known.outputs]
+        results = fresh_results(known.outputs) if known.uses else [x.example for x in known.outputs]
         node.meta["example_value"] = tuple(results)
         known.uses += 1
         for position, result in enumerate(results):
@@ -176,9 +183,5 @@ class Tracer:
         return given.make(known.result)
 
 
-def _storages_at(paths: Sequence[Path], layer: nn.Module) -> frozenset[int | None]:
-    return frozenset([storage_of(follow(layer, path)) for path in paths])
-
-
 def _shares_no_memory(paths: Sequence[Path], layer: nn.Module, *given: torch.Tensor) -> bool:
-    return _storages_at(paths, layer).isdisjoint(map(storage_of, given))
+    return memory_of([follow(layer, path) for path in paths]).isdisjoint(map(storage_of, given))

@@ -15,10 +15,10 @@ from .._compat.dynamo.given_options import options_of
 from .._compat.modules.calls import uncompiled
 from .._compat.tensors.autograd_nodes import next_node_number, nodes_since
 from ..backend import Backend
+from ..blocks.layers import layer_call, layer_nodes
 from ..context.session import Session
 from ..pytree import tree_leaves
 from ..regions.model import original_of
-from ..regions.sharing import SharingBackend
 from .gather import gather
 from .recording import Observations
 from .report import Report
@@ -45,9 +45,7 @@ def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Rep
         given = [*map(_expendable, args)]
         named = {name: _expendable(value) for name, value in kwargs.items()}
         with dynamo_visit.visiting(), dynamo_visit.graph_breaks() as breaks:
-            # A module's repeated layers are traced once, as by `firesteel.compile`.
-            sharing = SharingBackend(f, backend, None) if isinstance(f, nn.Module) else backend
-            compiled = dynamo_visit.compile_apart(entry, sharing)
+            compiled = dynamo_visit.compile_apart(entry, backend)
             start, first = time.perf_counter(), next_node_number()
             try:
                 results = compiled(*leading, *given, **named)
@@ -83,7 +81,8 @@ class _Backend(Backend):
 
     def __call__(self, gm: Any, example_inputs: Sequence[object], **settings: Any) -> Any:
         # A parameter may be reached in a way that the snapshot does not follow.
-        self._snapshot.add([x for x in example_inputs if isinstance(x, nn.Parameter)])
+        held = [x for node in layer_nodes(gm.graph) for x in layer_call(node).tensors()]
+        self._snapshot.add([x for x in (*example_inputs, *held) if isinstance(x, nn.Parameter)])
         return super().__call__(gm, example_inputs, **{**settings, "options": self._options})
 
     def forget(self) -> None:

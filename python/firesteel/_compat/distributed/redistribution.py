@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph
 from torch.utils._pytree import tree_map_only
 
 from ..patches import Patch
@@ -82,10 +82,10 @@ def _observe(
     _thread.listener(Redistribution(str(op), source.placements, target.placements, communicates))
 
 
-def announcing(gm: GraphModule, compiled: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Wrap `compiled` to tell a listener what the Dynamo graph `gm` redistributes."""
-    if not _has_dtensors(gm):
-        return compiled
+def announcing(
+    run_graph: Callable[..., object], compiled: Callable[..., _Result]
+) -> Callable[..., _Result]:
+    """Wrap `compiled` to tell a listener what its graph redistributes when it runs eagerly."""
     found: list[Redistribution] | None = None
 
     @functools.wraps(compiled)
@@ -93,7 +93,7 @@ def announcing(gm: GraphModule, compiled: Callable[..., _Result]) -> Callable[..
         nonlocal found
         if (listener := _thread.listener) is not None:
             if found is None:
-                found = _rehearse(gm, args)
+                found = _rehearse(run_graph, args)
             for redistribution in found:
                 listener(redistribution)
         return compiled(*args)
@@ -101,17 +101,13 @@ def announcing(gm: GraphModule, compiled: Callable[..., _Result]) -> Callable[..
     return call
 
 
-def _has_dtensors(gm: GraphModule) -> bool:
+def has_dtensors(graph: Graph) -> bool:
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return dtensor is not None and any(
-        isinstance(node.meta.get("example_value"), dtensor)
-        for module in gm.modules()
-        if isinstance(module, GraphModule)
-        for node in module.graph.nodes
-    )
+    examples = (node.meta.get("example_value") for node in graph.nodes)
+    return dtensor is not None and any(isinstance(x, dtensor) for x in examples)
 
 
-def _rehearse(gm: GraphModule, args: tuple[object, ...]) -> list[Redistribution]:
+def _rehearse(run_graph: Callable[..., object], args: tuple[object, ...]) -> list[Redistribution]:
     """Find the moves on fake tensors, since a cache hit or a reused block skips tracing."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -121,5 +117,5 @@ def _rehearse(gm: GraphModule, args: tuple[object, ...]) -> list[Redistribution]
     found: list[Redistribution] = []
     # A graph may end in another grad mode than it began in.
     with torch.set_grad_enabled(torch.is_grad_enabled()), listening(found.append), mode:
-        gm(*fakes)
+        run_graph(*fakes)
     return found

@@ -1,8 +1,9 @@
 """The changes to Python objects that a Dynamo trace has yet to apply."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
@@ -70,6 +71,43 @@ def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]
                 continue  # Unchanged, so it is as the real object shows.
             todo += _fields(effects, item)
     return Effects(tuple(digest), frozenset(changed), list(seen.values()))
+
+
+class HiddenLists:
+    """Takes the items out of some lists of tensors, to show that a stretch of code needs none."""
+
+    def __init__(self, found: Iterable[Variable], kept: Iterable[Variable]) -> None:
+        exempt = set(map(id, kept))
+        self._lists = [
+            x
+            for x in found
+            if type(x) is variables.ListVariable
+            and id(x) not in exempt
+            and all(issubclass(type(item), variables.TensorVariable) for item in x.items)
+        ]
+        self.were_used = False
+
+    def __bool__(self) -> bool:
+        return bool(self._lists)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        def use(*_: object) -> NoReturn:
+            self.were_used = True
+            raise TypeError("a hidden list is used")
+
+        uses = ("__getattr__", "__iter__", "__len__", "__getitem__", "__setitem__", "__delitem__")
+        operators = ("__add__", "__radd__", "__iadd__", "__mul__", "__eq__", "__reversed__")
+        tripwire = type("Tripwire", (), dict.fromkeys((*uses, *operators), use))()
+        items = [x.items for x in self._lists]
+        for variable in self._lists:
+            variable.items = tripwire
+        try:
+            yield
+        finally:
+            for variable, own in zip(self._lists, items):
+                self.were_used |= variable.items is not tripwire
+                variable.items = own
 
 
 def variables_within(tx: Any, roots: Iterable[Variable]) -> list[Variable]:

@@ -36,6 +36,13 @@ def make_fake(
     return result
 
 
+def fake_view(
+    base: Any, sizes: tuple[Size, ...], strides: tuple[Size, ...], offset: Size
+) -> torch.Tensor:
+    with base.fake_mode:
+        return base.as_strided(sizes, strides, offset)
+
+
 class _Computed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

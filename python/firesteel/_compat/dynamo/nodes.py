@@ -148,10 +148,14 @@ def defining_parts(value: Any) -> tuple[Any, ...] | None:
 
 def module_without_code(attributes: dict[str, Any], graph: Graph) -> GraphModule:
     """Its Python source is generated only if something runs it, which AOTAutograd does not."""
+    return _LazyGraphModule(module_holding(attributes), graph)
+
+
+def module_holding(attributes: dict[str, Any]) -> torch.nn.Module:
     root = torch.nn.Module()
     for name, value in attributes.items():
         setattr(root, name, value)
-    return _LazyGraphModule(root, graph)
+    return root
 
 
 def copy_without_code(gm: GraphModule) -> GraphModule:

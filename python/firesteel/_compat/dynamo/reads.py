@@ -14,7 +14,7 @@ from torch._dynamo import guards, variables
 from torch._guards import ChainedSource, Source
 
 from ..patches import Patch
-from ..tensors.examples import example_of
+from ..tensors.examples import example_of, inner_values
 from .calls import Variable
 from .effects import variables_within
 
@@ -45,6 +45,10 @@ class Reals:
             return Real(source.get_value(self._scope, self._helpers, self._cache), source)
         except Exception:
             return None  # It names global state, or what the frame has yet to compute.
+
+    def along(self, source: Source) -> list[object]:
+        """List the objects on the way from a local or a global to a source."""
+        return [real.value for link in _chain_of(source)[::-1] if (real := self.at(link))]
 
     def of(self, found: Sequence[Variable]) -> list[Real]:
         # An op may return its very input, as `contiguous` does.
@@ -135,17 +139,22 @@ class Reads:
         return [x.originating_source for x in self._guards() if x.create_fn_name() == "ID_MATCH"]
 
     def drop_tensor_guards(self, inputs: Sequence[fx.Node]) -> bool:
-        """Stop guarding these inputs. False if more than their metadata was read."""
+        """Stop guarding these inputs. False if more than a plain tensor's metadata was read."""
         sources = {node.meta["grapharg"].source for node in inputs}
+        plain_sources = {
+            node.meta["grapharg"].source
+            for node in inputs
+            if inner_values(example_of(node)) is None
+        }
         plain = True
         for guard in self._guards():
             source, kind = guard.originating_source, guard.create_fn_name()
             if source in sources and kind == "TENSOR_MATCH":
                 self._output.guards.inner.remove(guard)
-            elif source in sources:
+            elif source in plain_sources:
                 plain &= kind in ("TYPE_MATCH", "NOT_NONE_MATCH")
             else:
-                plain &= sources.isdisjoint(_chain_of(source))
+                plain &= plain_sources.isdisjoint(_chain_of(source))
         tracked = self._output.tracked_fakes
         tracked[:] = [fake for fake in tracked if fake.source not in sources]
         return plain

@@ -81,7 +81,9 @@ class Trace:
         if isinstance(real, torch.SymInt):
             return False
         own = [name for name in getattr(real, "__dict__", ()) if not name.startswith("_")]
-        return bool(own) or tensor in self.output.side_effects.store_attr_mutations
+        # `requires_grad_` stores a `grad`, which no shared layer may ask for anyway.
+        stored = self.output.side_effects.store_attr_mutations.get(tensor, {})
+        return bool(own or stored.keys() - {"grad"})
 
     def length(self, container: Variable) -> int:
         return self.call(len, container).as_python_constant()

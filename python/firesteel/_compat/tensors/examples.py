@@ -1,5 +1,6 @@
 """Questions about example inputs, real or fake, that add no guard."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ def inner_values(tensor: object) -> list[object] | None:
     if not is_traceable_wrapper_subclass(tensor):
         return None
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def inner_names(tensor: object) -> Sequence[str]:
+    """Name what a wrapper subclass holds."""
+    return tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
 
 
 def storage_of(value: object) -> int | None:
