@@ -4,7 +4,6 @@ import time
 
 import pytest
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
 
 import firesteel
 from firesteel._compat.versions import check_torch_version
@@ -41,7 +40,7 @@ def test_a_named_region_is_accepted():
 
 
 def test_an_unknown_option_lists_the_known_ones():
-    with pytest.raises(BackendCompilerFailed, match=r"no option 'reuse'.*reuse_blocks"):
+    with pytest.raises(ValueError, match=r"no option 'reuse'.*reuse_blocks"):
         run(options={"reuse": False})
 
 

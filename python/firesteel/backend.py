@@ -1,14 +1,17 @@
 """What `torch.compile(f, backend="firesteel")` calls."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ._compat.dynamo.frames import PendingFrame, Verdict
+from .aot.call import described_by
 from .context.counters import Stats
 from .context.options import Options
 from .context.session import Session
+from .frames.serving import serve
 from .regions.sharing import LayerSharing, OwnBackend
 
 
@@ -26,7 +29,8 @@ class Backend(OwnBackend):
 
     def serve_for(self, handler: LayerSharing, frame: PendingFrame) -> Verdict:
         options = Options.parse(frame.mode, frame.options)
-        return frame.trace(handler if options.reuse_blocks else None)
+        trace = functools.partial(frame.trace, handler if options.reuse_blocks else None)
+        return serve(frame, trace, handler.interrupts, options, self.session)
 
     def __call__(
         self,
@@ -41,7 +45,7 @@ class Backend(OwnBackend):
         with self.session.recorder.phase("other"):
             with self.session.recorder.phase("import"):
                 from .driver import compile_call
-            return compile_call(gm, example_inputs, parsed, self.session)[0]
+            return described_by(*compile_call(gm, example_inputs, parsed, self.session))
 
     def reset(self) -> None:
         """Drop the compiled code held in memory. `torch.compiler.reset()` calls this."""

@@ -7,8 +7,8 @@ from torch.fx import GraphModule
 
 from ._compat.distributed import redistribution
 from ._compat.dynamo.frames import compile_lock
+from ._compat.dynamo.guards import guard_flushed_denormals
 from ._compat.dynamo.switches import switches_kept
-from ._compat.global_state import guard_flushed_denormals
 from .aot import CompiledBlock
 from .aot.call import CompiledCall
 from .blocks import dtensors

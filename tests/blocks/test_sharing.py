@@ -1,5 +1,7 @@
 """Blocks shared between graphs, and between processes through their keys."""
 
+import os
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -126,12 +128,19 @@ def test_a_key_holds_the_range_of_a_symbol(key_of):
     assert marked(min=4, max=16) == marked(min=4, max=16) != marked(min=4, max=17)
 
 
-def test_a_custom_op_has_no_key(key_of):
+def test_a_custom_op_is_keyed_by_what_tracing_runs_of_it(key_of):
     @torch.library.custom_op("test_blocks::double", mutates_args=())
     def double(x: torch.Tensor) -> torch.Tensor:
         return x * 2
 
-    double.register_fake(torch.empty_like)
+    keys = []
+    for fake in (torch.empty_like, lambda x: x.new_empty(2), torch.empty_like):
+        double.register_fake(fake)
+        torch.compiler.reset()
+        keys.append(key_of(lambda x: double(x), torch.ones(2)))
+    assert None not in keys and keys[0] == keys[2] != keys[1]
+    double.register_fake(lambda x: x.new_empty(int(os.environ.get("SIZE", 2))))
+    torch.compiler.reset()
     assert key_of(lambda x: double(x), torch.ones(2)) is None
 
 

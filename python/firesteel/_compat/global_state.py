@@ -8,7 +8,6 @@ from types import ModuleType
 import torch
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import utils as aot_utils
-from torch._guards import Guard, TracingContext
 
 
 def autocast_state(device_types: Iterable[str]) -> dict[str, tuple[bool, torch.dtype]]:
@@ -78,23 +77,6 @@ def inlined_saved_tensor_hooks() -> tuple[torch.fx.GraphModule, ...]:
 def flushes_denormals() -> bool:
     """Whether `torch.set_flush_denormal` is on in this thread. Python's own floats obey it too."""
     return sys.float_info.min / 2 == 0
-
-
-def guard_flushed_denormals() -> None:
-    """Add a guard that Dynamo lacks: code compiled with denormals flushed loses tiny constants."""
-    # Dynamo imports Triton, which looking up a stored kernel's key must not.
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import GlobalStateSource
-
-    def DENORMALS_FLUSHED(builder: GuardBuilder, guard: Guard) -> None:
-        builder.add_python_lambda_leaf_guard_to_root(
-            ["___flushes_denormals()"],
-            ["torch.set_flush_denormal is on"],
-            closure_vars={"___flushes_denormals": flushes_denormals},
-        )
-
-    if flushes_denormals() and TracingContext.try_get() is not None:
-        install_guard(GlobalStateSource().make_guard(DENORMALS_FLUSHED))
 
 
 def operator_namespaces() -> tuple[ModuleType | type, ...]:

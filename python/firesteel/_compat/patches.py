@@ -90,13 +90,49 @@ class Patch(Row, enum.Enum):
         Scope.FRAME,
         "it tokenizes each source file for the sake of a log that is off",
     )
+    NEW_VARIABLE = (
+        f"{_VARIABLES}:VariableTracker",
+        "__init__",
+        Scope.FRAME,
+        "a stored frame depends on all that was read, guarded or not",
+    )
+    TORCH_CALL = (
+        f"{_VARIABLES}:TorchInGraphFunctionVariable",
+        "call_function",
+        Scope.FRAME,
+        "Dynamo replaces some calls by their results, such as a rank, with no guard",
+    )
+    RESUME = (
+        f"{_DYNAMO}.resume_execution:ContinueExecutionCache",
+        "lookup",
+        Scope.FRAME,
+        "the code after a graph break is made again from these arguments",
+    )
+    AUTOMATIC_DYNAMIC = (
+        f"{_DYNAMO}.pgo",
+        "update_automatic_dynamic",
+        Scope.FRAME,
+        "a stored frame has to tell Dynamo which sizes it saw",
+    )
+    CALL_BACKEND = (
+        f"{_DYNAMO}.output_graph:OutputGraph",
+        "call_user_compiler",
+        Scope.FRAME,
+        "it shows which compiled graph belongs to the frame",
+    )
+    BUILD_GUARDS = (
+        f"{_DYNAMO}.convert_frame:DynamoOutput",
+        "build_guards",
+        Scope.FRAME,
+        "here the new bytecode and its guards are complete",
+    )
     PUSH = (_TRANSLATOR, "push", Scope.LAYER, "guards do not show all that a trace has read")
     CALL = (_TRANSLATOR, "call_function", Scope.LAYER, "a layer's index must reach no builtin")
     BUILTIN_CALL = (
         f"{_VARIABLES}:BuiltinVariable",
         "call_function",
-        Scope.LAYER,
-        "`id` and `hash` tell layers apart",
+        Scope.FRAME,
+        "`id` and `hash` tell layers, and processes, apart",
     )
     CONSTANT_RESULT = (
         f"{_VARIABLES}.functions",
@@ -159,6 +195,11 @@ class Patch(Row, enum.Enum):
     TRITON_REDUCE = (f"{_INTERPRETER}:ReduceOps", "generic_reduce", Scope.OP, _AS_ON_A_GPU)
     TRITON_SCAN = (f"{_INTERPRETER}:ScanOps", "generic_scan", Scope.OP, _AS_ON_A_GPU)
 
+    def place(self) -> tuple[object, str]:
+        """Give the owner and the attribute's name, having checked that it is there."""
+        self.current()
+        return internal(self.owner), self.attribute
+
     def current(self) -> Any:
         """Look up what the attribute is now."""
         return internal(self.owner, self.attribute)
@@ -166,8 +207,7 @@ class Patch(Row, enum.Enum):
     def to(self, value: object) -> AbstractContextManager[object]:
         """Replace the attribute for the length of a `with`."""
         assert self.scope is not Scope.PROCESS
-        self.current()
-        return mock.patch.object(internal(self.owner), self.attribute, value)
+        return mock.patch.object(*self.place(), value)
 
     def around(self, wrapper: Callable[..., object]) -> AbstractContextManager[object]:
         """Have a function or method call `wrapper`, with the original as its first argument."""
@@ -176,8 +216,7 @@ class Patch(Row, enum.Enum):
 
     def for_good(self, value: object) -> None:
         assert self.scope is Scope.PROCESS
-        self.current()
-        setattr(internal(self.owner), self.attribute, value)
+        setattr(*self.place(), value)
 
 
 def rewrites_restored(op: Any) -> list[AbstractContextManager[object]]:

@@ -1,11 +1,12 @@
 """Getting one block compiled, from the disk cache if it is there."""
 
 import logging
+import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,10 +32,17 @@ log = logging.getLogger(__name__)
 _TORCH_OPS = ("aten.", "prims.")
 
 
+class StoredBlock(NamedTuple):
+    """All that it takes to run a block in another process, in a frame with the same guards."""
+
+    record: bytes
+    is_direct: bool
+
+
 @dataclass(frozen=True, slots=True)
 class CompiledBlock:
-    call: Callable[..., Sequence[Any]]
-    direct: Callable[[list[Any]], Sequence[Any]] | None
+    call: Callable[..., Sequence[object]]
+    direct: Callable[[list[object]], Sequence[object]] | None
     # The inference program, or the forward and the backward.
     programs: tuple[Program, ...]
     # None if the block is right only for the inputs that it was traced with.
@@ -42,11 +50,12 @@ class CompiledBlock:
     # Whether `call` takes its program's own inputs, and it and its backward only run programs.
     only_launches: bool = False
     # Of the gradient of each input, if DTensors are trained.
-    gradient_placements: tuple[Any, ...] = ()
+    gradient_placements: tuple[object, ...] = ()
     # Under a memory budget, what it keeps for backward.
     ways: Ways | None = None
+    stored: StoredBlock | None = None
 
-    def admits(self, example_inputs: Sequence[Any]) -> bool:
+    def admits(self, example_inputs: Sequence[object]) -> bool:
         with tracing_context(example_inputs):
             if self.guards is None or not self.guards.hold_for(example_inputs):
                 return False
@@ -56,7 +65,7 @@ class CompiledBlock:
 
 def compile_block(
     gm: torch.fx.GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     key: bytes | None,
     options: Options,
     session: Session,
@@ -67,18 +76,34 @@ def compile_block(
             block = _compile_with_nested_inputs(gm, example_inputs, options, session)
         else:
             block = _find_or_compile(gm, example_inputs, key, options, session, weights)
+    _count_programs(block, session)
+    return block
+
+
+def load_block(stored: StoredBlock, session: Session) -> CompiledBlock:
+    """Load a block of a stored frame, unless another frame has loaded it."""
+    if stored not in session.blocks:
+        record: Record = pickle.loads(stored.record)
+        _load(record, session)
+        block = _assemble(record.wrap(torch.nn.Module()), record, None, not stored.is_direct)
+        session.blocks[stored] = block
+        session.recorder.add(unique_blocks=1, cache_hits=1)
+        _count_programs(block, session)
+    return session.blocks[stored]
+
+
+def _count_programs(block: CompiledBlock, session: Session) -> None:
     for program in block.programs:
         session.recorder.add(
             kernels=program.kernel_count,
             fallback_ops=program.fallback_ops,
             library_ops=program.library_ops,
         )
-    return block
 
 
 def _find_or_compile(
     gm: torch.fx.GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     key: bytes | None,
     options: Options,
     session: Session,
@@ -86,9 +111,9 @@ def _find_or_compile(
 ) -> CompiledBlock:
     recorder = session.recorder
     with recorder.phase("cache"), ExitStack() as held:
-        # A hit would show an observer nothing, and checked kernels hold IR, which is not stored.
-        is_watched = session.observer is not None or options.check_kernels
-        disk_key = None if is_watched else entries.block_key(gm, example_inputs, key, options)
+        if reason := entries.reason_against_the_cache(options, session):
+            log.debug("no disk cache: %s", reason)
+        disk_key = None if reason else entries.block_key(gm, example_inputs, key, options)
         block = shared = None
         if disk_key is not None:
             block = _find(disk_key, gm, example_inputs, session)
@@ -107,15 +132,24 @@ def _find_or_compile(
         log.debug("compiled block %s", disk_key or "without the disk cache")
         was_compiled = shared is None or shared.compiled_any
         recorder.add(cache_hits=int(not was_compiled), cache_misses=int(was_compiled))
-        if disk_key is not None and isinstance(block.guards, Guards):
-            entries.store(disk_key, block.guards, record)
+        if disk_key is None or record.merges_inputs():
+            return block
+        pickled = entries.pickled(disk_key, record)
+        if isinstance(block.guards, Guards):
+            entries.store(disk_key, entries.pickled(disk_key, block.guards), pickled)
+        return _with_stored_form(block, record, pickled)
+
+
+def _with_stored_form(block: CompiledBlock, record: Record, pickled: bytes | None) -> CompiledBlock:
+    if pickled is None or record.takes_its_modules_tensors():
         return block
+    return replace(block, stored=StoredBlock(pickled, block.direct is not None))
 
 
 def _find(
-    disk_key: DiskKey, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], session: Session
+    disk_key: DiskKey, gm: torch.fx.GraphModule, example_inputs: Sequence[object], session: Session
 ) -> CompiledBlock | None:
-    for guards, record in entries.matching(disk_key, example_inputs):
+    for guards, record, pickled in entries.matching(disk_key, example_inputs):
         try:
             _load(record, session)
             call = record.wrap(gm)
@@ -124,13 +158,14 @@ def _find(
             log.debug("cannot load cache entry %s", disk_key, exc_info=True)
             continue
         guards.install(example_inputs)
-        return _assemble(call, record, guards, example_inputs)
+        block = _assemble(call, record, guards, _is_recorded(example_inputs))
+        return _with_stored_form(block, record, pickled)
     return None
 
 
 def _compile(
     module: torch.nn.Module,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     options: Options,
     session: Session,
     weights: frozenset[int] = frozenset(),
@@ -144,16 +179,16 @@ def _compile(
     call, record = trace_and_compile(module, example_inputs, options, session, weights, shared)
     _load(record, session)
     guards = None if _writes_to_shared_memory(record, example_inputs) else watch.finish()
-    return _assemble(call, record, guards, example_inputs), record
+    return _assemble(call, record, guards, _is_recorded(example_inputs)), record
 
 
 def _compile_with_nested_inputs(
-    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options, session: Session
+    gm: torch.fx.GraphModule, example_inputs: Sequence[object], options: Options, session: Session
 ) -> CompiledBlock:
     """Compiled autograd passes its tensors in a list."""
     programs: list[Program] = []
 
-    def compile_flat(module: torch.nn.Module, flat_inputs: Sequence[Any]) -> Any:
+    def compile_flat(module: torch.nn.Module, flat_inputs: Sequence[object]) -> Any:
         block, _ = _compile(module, flat_inputs, options, session)
         programs.extend(block.programs)
         return block.call
@@ -169,15 +204,18 @@ def _load(record: Record, session: Session) -> None:
             graph.load()
 
 
+def _is_recorded(example_inputs: Sequence[object]) -> bool:
+    """Whether autograd would record a call on these."""
+    tensors = (x for x in example_inputs if isinstance(x, torch.Tensor))
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
 def _assemble(
-    call: Callable[..., Sequence[Any]],
+    call: Callable[..., Sequence[object]],
     record: Record,
     guards: Guards | SameSymbols | None,
-    example_inputs: Sequence[Any],
+    needs_wrappers: bool,
 ) -> CompiledBlock:
-    autograd_would_record = torch.is_grad_enabled() and any(
-        isinstance(x, torch.Tensor) and x.requires_grad for x in example_inputs
-    )
     if reach := record.graphs[-1].reach:
         leave_out_unreached(reach.output_count, reach.results)
         if lean := record.graphs[-1].lean:
@@ -185,7 +223,7 @@ def _assemble(
     programs = tuple(graph.program for graph in record.graphs)
     # The wrappers turn autograd off for a user's op, and check its results on the first call.
     calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)
-    is_bare = not (autograd_would_record or any_autocast_is_on() or calls_users)
+    is_bare = not (needs_wrappers or any_autocast_is_on() or calls_users)
     direct = record.without_wrappers(record.graphs[0].run) if is_bare else None
     return CompiledBlock(
         call,
@@ -198,7 +236,7 @@ def _assemble(
     )
 
 
-def _writes_to_shared_memory(record: Record, example_inputs: Sequence[Any]) -> bool:
+def _writes_to_shared_memory(record: Record, example_inputs: Sequence[object]) -> bool:
     """Then the trace depends on just how the inputs overlap, which no guard of ours describes."""
     if record.merges_inputs():
         return True

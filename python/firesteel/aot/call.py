@@ -1,13 +1,17 @@
-"""A linked call together with its compiled blocks."""
+"""A linked call together with its compiled blocks, and the same as it is stored."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..context.session import Observer
-from ..profiling.places import Places
+from ..context.session import Observer, Session
+from ..profiling.places import Places, Sites
 from ..runtime.linked import LinkedCall
 from ..runtime.linked_loading import Run, load_call
 from ..runtime.watching import FindWatcher
-from .block import CompiledBlock
+from ..user_code.witness import Undescribable
+from .block import CompiledBlock, StoredBlock, load_block
+
+_ATTRIBUTE = "firesteel_call"
 
 
 class CompiledCall(NamedTuple):
@@ -26,3 +30,31 @@ class CompiledCall(NamedTuple):
             return lambda: observer.watcher(places.current())
 
         return load_call(self.call, self.blocks, [*map(watcher, self.places)], always_watch)
+
+    def stored(self) -> "StoredCall":
+        blocks = tuple(block.stored for block in self.blocks if block.stored is not None)
+        if len(blocks) < len(self.blocks):
+            raise Undescribable("one of its blocks is not stored")
+        plain = {id(x.sites): x.sites for x in self.places}
+        plain = {identity: sites.as_text() for identity, sites in plain.items()}
+        return StoredCall(self.call, blocks, [(plain[id(x.sites)], x.layer) for x in self.places])
+
+
+class StoredCall(NamedTuple):
+    call: LinkedCall
+    blocks: tuple[StoredBlock, ...]
+    places: list[tuple[Sites, str | None]]
+
+    def load(self, session: Session) -> CompiledCall:
+        blocks = tuple(load_block(block, session) for block in self.blocks)
+        return CompiledCall(self.call, blocks, tuple(Places(*place) for place in self.places))
+
+
+def described_by(run: Run, compiled: CompiledCall | None) -> Run:
+    """Note on a function the data that says all that it does, if any does."""
+    setattr(run, _ATTRIBUTE, compiled)
+    return run
+
+
+def compiled_call_of(run: Callable[..., object]) -> CompiledCall | None:
+    return getattr(run, _ATTRIBUTE, None)

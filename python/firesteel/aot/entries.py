@@ -16,24 +16,29 @@ from .._compat.global_state import ranks_compile_in_step
 from .._compat.tensors.examples import belongs_to_a_trace
 from ..cache.key import DiskKey, Keyed, disk_key
 from ..context.options import Options
+from ..context.session import Session
 from .guards import Guards
 
 log = logging.getLogger(__name__)
 
 
+def reason_against_the_cache(options: Options, session: Session) -> str | None:
+    """Say why nothing is to be looked up or stored, whatever is compiled."""
+    # A hit would show an observer nothing, and checked kernels hold IR, which is not stored.
+    if session.observer is not None or options.check_kernels:
+        return "the compile is watched"
+    # A hit would run no stage, and so dump nothing.
+    if os.environ.get("FIRESTEEL_DUMP_DIR"):
+        return "FIRESTEEL_DUMP_DIR is set"
+    return "the ranks compile in step" if ranks_compile_in_step() else None
+
+
 def block_key(
-    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], key: bytes | None, options: Options
+    gm: torch.fx.GraphModule, example_inputs: Sequence[object], key: bytes | None, options: Options
 ) -> DiskKey | None:
     """Make a block's key on disk. None for a block that is neither looked up nor stored."""
     if key is None:
         log.debug("no disk cache: the block depends on what no other process can name")
-        return None
-    # A hit would run no stage, and so dump nothing.
-    if os.environ.get("FIRESTEEL_DUMP_DIR"):
-        log.debug("no disk cache: FIRESTEEL_DUMP_DIR is set")
-        return None
-    if ranks_compile_in_step():
-        log.debug("no disk cache: the ranks compile in step")
         return None
     # A graph may make tensors on a device that none of its inputs is on.
     examples = [*example_inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
@@ -43,35 +48,42 @@ def block_key(
     return disk_key(Keyed.BLOCK_ON_DISK, key, device_types, options)
 
 
-def matching(key: DiskKey, example_inputs: Sequence[Any]) -> Iterator[tuple[Guards, Record]]:
-    """The stored blocks whose guards hold for these inputs."""
+def matching(
+    key: DiskKey, example_inputs: Sequence[object]
+) -> Iterator[tuple[Guards, Record, bytes]]:
+    """Yield the stored blocks whose guards hold for these inputs, each with its record's bytes."""
     for payload in cache.open_store().read(key.name):
         stream = io.BytesIO(payload)
         try:
             guards = pickle.load(stream)
-            record = pickle.load(stream) if guards.hold_for(example_inputs) else None
+            rest = stream.read()
+            record = pickle.loads(rest) if guards.hold_for(example_inputs) else None
         except Exception:
             # It may name a class or an operator that this process lacks.
             log.debug("passing over cache entry %s", key, exc_info=True)
             continue
         if record is not None:
-            yield guards, record
+            yield guards, record, rest
 
 
-def store(key: DiskKey, *parts: object) -> None:
-    """Each part is a pickle of its own, so that guards are checked without reading the programs."""
+def pickled(key: DiskKey, value: object) -> bytes | None:
     stream = io.BytesIO()
     try:
-        for part in parts:
-            _Pickler(stream).dump(part)
+        Pickler(stream).dump(value)
     except Exception:
         # Users' objects refuse to be pickled with exceptions of every type.
         log.info("block %s cannot be stored", key, exc_info=True)
-        return
-    cache.open_store().write(key.name, stream.getvalue(), key.label)
+        return None
+    return stream.getvalue()
 
 
-class _Pickler(pickle.Pickler):
+def store(key: DiskKey, *parts: bytes | None) -> None:
+    """Store pickles one after another, so that guards are checked without reading the programs."""
+    if None not in parts:
+        cache.open_store().write(key.name, b"".join(filter(None, parts)), key.label)
+
+
+class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if belongs_to_a_trace(value):
             raise pickle.PicklingError(f"a {type(value).__name__} means nothing outside its trace")

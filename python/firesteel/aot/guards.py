@@ -14,7 +14,7 @@ class Guards:
     expression: str
     size_count: int
 
-    def hold_for(self, example_inputs: Sequence[Any]) -> bool:
+    def hold_for(self, example_inputs: Sequence[object]) -> bool:
         """Whether they hold in this call. Asking leaves no trace."""
         sizes = shape_guards.symbolic_scalars(example_inputs)
         values = shape_guards.example_values(sizes)
@@ -22,7 +22,7 @@ class Guards:
             return False
         return shape_guards.evaluate(self.expression, values)
 
-    def install(self, example_inputs: Sequence[Any]) -> None:
+    def install(self, example_inputs: Sequence[object]) -> None:
         """Have Dynamo check them before every later call."""
         shape_guards.evaluate(self.expression, shape_guards.symbolic_scalars(example_inputs))
 
@@ -33,17 +33,17 @@ class SameSymbols:
 
     identity: tuple[Any, ...]
 
-    def hold_for(self, example_inputs: Sequence[Any]) -> bool:
+    def hold_for(self, example_inputs: Sequence[object]) -> bool:
         return self.identity == shape_guards.identity(shape_guards.symbolic_scalars(example_inputs))
 
-    def install(self, example_inputs: Sequence[Any]) -> None:
+    def install(self, example_inputs: Sequence[object]) -> None:
         pass
 
 
 class GuardWatch:
     """Made before compiling a block, and asked afterwards what that came to rely on."""
 
-    def __init__(self, example_inputs: Sequence[Any]) -> None:
+    def __init__(self, example_inputs: Sequence[object]) -> None:
         self._sizes = shape_guards.symbolic_scalars(example_inputs)
         self._guard_count = shape_guards.guard_count()
 

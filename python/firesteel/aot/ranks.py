@@ -56,7 +56,7 @@ class SharedPrograms:
             self.compiled_any = True
             program = compile_graph(graph, job)
             if key is not None:
-                entries.store(key, program)
+                entries.store(key, entries.pickled(key, program))
         return program
 
     def _key(self, graph: GraphModule, job: Job) -> DiskKey | None:

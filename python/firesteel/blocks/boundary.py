@@ -9,7 +9,7 @@ import torch
 from .._compat.dynamo import nodes
 from .._compat.dynamo.weights import is_weight
 from .._compat.tensors import symbols
-from .describe import Describer, local
+from .describe import Describer, UsersNames, local
 from .flat import FlatGraph, storages_in
 from .safety import Limits
 
@@ -42,6 +42,7 @@ class Boundaries:
         self._limits = limits
         self._example_inputs = example_inputs
         self._static_texts: dict[int, str] = {}
+        self._users_names = UsersNames()
 
     def tints(self) -> list[int]:
         """Parameters of different shapes tell one stack of layers from the next."""
@@ -49,14 +50,14 @@ class Boundaries:
         tints = [0] * len(self._flat.order.leaves)
         for leaf, example in enumerate(self._flat.order.leaf_examples):
             if nodes.is_parameter(example):
-                text = self._text(leaf, Describer())
+                text = self._text(leaf, Describer(self._users_names))
                 tints[leaf] = numbers.setdefault(text, len(numbers) + 1)
         for leaf, subgraph in self._flat.subgraphs.items():
             tints[leaf] = numbers.setdefault(subgraph.text, len(numbers) + 1)
         return tints
 
     def of(self, inputs: Iterable[int]) -> Boundary:
-        flat, describe = self._flat, Describer()
+        flat, describe = self._flat, Describer(self._users_names)
         texts, values = [], []
         compound: dict[Any, Any] = {}
         owners: dict[Any, int] = {}
@@ -108,7 +109,7 @@ class Boundaries:
             return ""
         text = " frozen" if position in self.frozen else ""
         if type(given) not in _ORDINARY_TYPES and type(given) is not type(example):
-            text += f" as {Describer()(type(given))}"
+            text += f" as {Describer(self._users_names)(type(given))}"
         if position in self._limits.updated_inputs and given.requires_grad:
             text += f" updated, is_leaf={given.is_leaf}"
         if position in self._limits.reshaped_inputs:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from .._compat.dynamo import nodes
+from .._compat.gpu.user_kernels import kernel_and_constants
 from .describe import Describer, is_torch_function, local
 from .layers import call_layer, layer_call
 
@@ -106,11 +107,14 @@ def study(node: Node) -> DescribedCall:
     is_known = node.op == "call_method" or is_torch_function(target)
     keywords: dict[str, Any] = dict(node.kwargs)
     if name.startswith(nodes.TRITON_CALL) and "constant_args_idx" in keywords:
-        keywords["constant_args_idx"] = nodes.triton_constants(keywords["constant_args_idx"])
+        numbers = keywords["kernel_idx"], keywords["constant_args_idx"]
+        keywords["kernel_idx"], keywords["constant_args_idx"] = kernel_and_constants(*numbers)
     describe = Describer()
     arguments = [describe(argument) for argument in nodes.telling_arguments(node)]
     arguments += [f"{keyword!r}={describe(argument)}" for keyword, argument in keywords.items()]
     callee = describe(node.graph if node.op == "call_module" else target)
+    if is_higher_order and name.startswith(nodes.TRITON_CALL):
+        callee = name
     if node.op == "call_module":
         callee += repr(target)
 

@@ -6,15 +6,19 @@ import functools
 import struct
 import sys
 import types
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .._compat.dynamo import nodes
+from .._compat.ops.definitions import is_triton_kernel, kernel_home
 from .._compat.ops.registrations import is_shipped
 from .._compat.tensors import symbols
 from .._compat.tensors.examples import plain_tensors
+from ..user_code.code_hash import code_hash
+from ..user_code.witness import Undescribable, Witness
 
 # Marks what is known only by its address. `repr` escapes it, so no user's string holds it.
 LOCAL = "\0"
@@ -22,7 +26,7 @@ LOCAL = "\0"
 _MAX_DEPTH = 16
 _MAX_CONSTANT_ELEMENTS = 1 << 16
 _PINNED_PACKAGES = frozenset({"torch", "operator", "_operator", "math", "builtins"})
-# A custom op is not here: its shape rule and its derivative may change while its name stays.
+# A custom op's shape rule and derivative may change while its name stays, so those are hashed.
 _PINNED_NAMESPACES = frozenset(
     {
         "_c10d_functional",
@@ -48,8 +52,9 @@ _NAMED = (type, types.BuiltinFunctionType, types.MethodDescriptorType, types.Wra
 class Describer:
     """Numbers symbols in order of appearance, so that texts are equal up to renaming."""
 
-    def __init__(self) -> None:
-        self.symbols: dict[Any, str] = {}
+    def __init__(self, users_names: "UsersNames | None" = None) -> None:
+        self.symbols: dict[symbols.Expr, str] = {}
+        self._users_names = users_names or UsersNames()
 
     def __call__(self, value: Any, depth: int = 0) -> str:
         kind = type(value)
@@ -70,11 +75,11 @@ class Describer:
             return local(value)
         parts = _parts(value)
         if parts is None:
-            return _name(value) or local(value)
+            return _name(value) or self._users_names.of(value)
         listed = ", ".join([self(part, depth + 1) for part in parts])
         if kind is tuple:
             return f"({listed},)" if len(parts) == 1 else f"({listed})"
-        return f"{_name(kind) or local(kind)}({listed})"
+        return f"{_name(kind) or self._users_names.of(kind)}({listed})"
 
     def example(self, value: Any) -> str:
         """An input of a graph. A tensor is described by all but its contents."""
@@ -122,6 +127,30 @@ class Describer:
         return f"{type(expression).__name__}({', '.join(parts)})"
 
 
+class UsersNames:
+    """Names a custom op, a Triton kernel or a class of the user's by a hash of its code."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[str, object]] = {}
+
+    def of(self, value: object) -> str:
+        if id(value) not in self._known:
+            self._known[id(value)] = _hashed_name(value) or local(value), value
+        return self._known[id(value)][0]
+
+
+def _hashed_name(value: object) -> str | None:
+    if is_triton_kernel(value) and (home := kernel_home(value)):
+        return (found := code_hash(value, names_ops=True)) and f"{home} {found}"
+    if isinstance(value, nodes.Operator | nodes.OperatorPacket):
+        return code_hash(value, names_ops=True)
+    # An entry refers to a class by its name.
+    if isinstance(value, type) and "<locals>" not in value.__qualname__:
+        with suppress(Undescribable):
+            return (found := code_hash(value, names_ops=True)) and found + Witness().of_class(value)
+    return None
+
+
 def local(value: Any) -> str:
     """Good only while `value` lives, which is as long as the graph that holds it."""
     return f"{LOCAL}{getattr(value, '__name__', type(value).__name__)!r}@{id(value):x}"
@@ -163,7 +192,7 @@ def _parts(value: Any) -> Any:
         return value.__module__, code.co_qualname, code.co_firstlineno, cells, value.__defaults__
     if (parts := nodes.defining_parts(value)) is not None:
         return parts
-    if dataclasses.is_dataclass(type(value)) and _is_pinned(type(value).__module__):
+    if dataclasses.is_dataclass(type(value)) and _is_pinned_or_plain(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return None
 
@@ -188,6 +217,12 @@ def _name(value: Any) -> str | None:
         if _is_pinned(home):
             return f"{home}.{value.__qualname__}"
     return None
+
+
+def _is_pinned_or_plain(value: Any) -> bool:
+    """Whether a dataclass is torch's, or holds its fields and nothing else."""
+    fields = {field.name for field in dataclasses.fields(value)}
+    return _is_pinned(type(value).__module__) or fields.issuperset(getattr(value, "__dict__", ()))
 
 
 def _is_pinned(module: str | None) -> bool:

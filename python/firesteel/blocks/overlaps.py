@@ -4,8 +4,9 @@ The code is right only for the overlaps, and the offsets, that it was traced wit
 neither.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -41,52 +42,44 @@ def guarding_overlaps(run: Run, flat: FlatGraph) -> Run:
             f"{sources[second].name} share memory but no storage, as two tensors from one NumPy "
             "array do. Call torch.from_numpy or torch.from_dlpack once, and pass views of that."
         )
-    interrupts = Interrupts()
     # After an interrupt the guard passes, and the call raises it before anything runs.
-    Checks(interrupts, verdict_if_interrupted=True).add(
+    checks = Checks(Interrupts(), verdict_if_interrupted=True)
+    groups = _sharers(tensors, count)
+    checks.add(
         sources[0],
-        _check_like(tensors, count),
+        functools.partial(_overlap_so, count, _places(tensors, groups), _overlap(tensors, groups)),
         [source.name for source in sources],
         "the inputs that are updated in place overlap the others as they did",
     )
-
-    def run_unless_interrupted(*args: object) -> Sequence[object]:
-        interrupts.raise_pending()
-        return run(*args)
-
-    return run_unless_interrupted
+    return checks.raising_first(run)
 
 
-def _check_like(traced: Sequence[torch.Tensor], updated: int) -> Callable[..., bool]:
-    """The first `updated` tensors are written to."""
+def _overlap_so(updated: int, places: Hashable, overlapped: bool, *tensors: torch.Tensor) -> bool:
+    """Compare with the traced call. The first `updated` tensors are written to."""
+    if any(hidden_overlaps(tensors, updated)):
+        return False
+    groups = _sharers(tensors, updated)
+    if not groups:
+        return not overlapped
+    return _places(tensors, groups) == places or not (overlapped or _overlap(tensors, groups))
 
-    def sharers(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
-        storages = [*map(plain_storage, tensors)]
-        if len(set(storages)) == len(storages):
-            return []
-        groups: dict[int, list[int]] = defaultdict(list)
-        for position, storage in enumerate(storages):
-            groups[storage].append(position)
-        return [group for group in groups.values() if len(group) > 1 and group[0] < updated]
 
-    def places(tensors: Sequence[torch.Tensor], groups: list[list[int]]) -> Hashable:
-        return tuple(tuple((at, _place(tensors[at])) for at in group) for group in groups)
+def _sharers(tensors: Sequence[torch.Tensor], updated: int) -> list[list[int]]:
+    storages = [*map(plain_storage, tensors)]
+    if len(set(storages)) == len(storages):
+        return []
+    groups: dict[int, list[int]] = defaultdict(list)
+    for position, storage in enumerate(storages):
+        groups[storage].append(position)
+    return [group for group in groups.values() if len(group) > 1 and group[0] < updated]
 
-    def overlap(tensors: Sequence[torch.Tensor], groups: list[list[int]]) -> bool:
-        return any(may_overlap([tensors[at] for at in group]) for group in groups)
 
-    first = places(traced, sharers(traced))
-    overlapped = overlap(traced, sharers(traced))
+def _places(tensors: Sequence[torch.Tensor], groups: list[list[int]]) -> Hashable:
+    return tuple(tuple((at, _place(tensors[at])) for at in group) for group in groups)
 
-    def check(*tensors: torch.Tensor) -> bool:
-        if any(hidden_overlaps(tensors, updated)):
-            return False
-        groups = sharers(tensors)
-        if not groups:
-            return not overlapped
-        return places(tensors, groups) == first or not (overlapped or overlap(tensors, groups))
 
-    return check
+def _overlap(tensors: Sequence[torch.Tensor], groups: list[list[int]]) -> bool:
+    return any(may_overlap([tensors[at] for at in group]) for group in groups)
 
 
 def _place(tensor: torch.Tensor) -> Hashable:

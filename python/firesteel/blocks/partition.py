@@ -12,7 +12,7 @@ from .._compat.runtime import is_unallocated_zeros
 from .._compat.tensors.examples import example_of
 from ..context.options import Options
 from ..runtime.linked import Given, Held, LinkedCall, Operand
-from . import dtensors, extract
+from . import dtensors, extract, foreach
 from .boundary import Boundaries
 from .flat import FlatGraph, flatten
 from .layers import call_layer, give_up, layer_call, layer_nodes, with_lone_layers_put_back
@@ -99,6 +99,10 @@ def _cut_graph(
         return _CutGraph(gm, flat, [*zip(pieces, blocks)])
     if must_cut:
         return None
+    if options.reuse_blocks and (apart := foreach.by_tensor(gm, flat)) is not None:
+        graph = _cut_graph(apart, examples, options)
+        if graph is not None and len(graph.pieces) > 1:
+            return graph
     block = _whole_block(gm, flat, examples, boundaries)
     return _CutGraph(gm, flat, [(block.piece, block)])
 

@@ -32,12 +32,15 @@ class Keyed(Flag):
     LAZY_TRACE = auto()  # Looked up at every run, so its parts are quick to read.
     BLOCK_IN_MEMORY = auto()
     BLOCK_ON_DISK = auto()
+    FRAME = auto()
     GPU_BINARY = auto()  # A Triton kernel that a launch turned out to need.
 
 
 class KeyInputs(NamedTuple):
     device_types: list[str]
     options: Options | None
+    # Dynamo's settings, and what it was asked for, as text.
+    tracing: Mapping[str, str] | None = None
 
 
 class Part(NamedTuple):
@@ -74,8 +77,8 @@ def _holds_a_function(settings: object) -> bool:
     return isinstance(settings, dict) and any(map(callable, settings.values()))
 
 
-_PLATFORM = Keyed.BLOCK_ON_DISK | Keyed.GPU_BINARY
-_CODE = Keyed.BLOCK_ON_DISK | Keyed.BLOCK_IN_MEMORY
+_PLATFORM = Keyed.BLOCK_ON_DISK | Keyed.FRAME | Keyed.GPU_BINARY
+_CODE = Keyed.BLOCK_ON_DISK | Keyed.FRAME | Keyed.BLOCK_IN_MEMORY
 _SETTING = _CODE | Keyed.LAZY_TRACE
 _MODE = _SETTING | Keyed.LAYER
 
@@ -105,6 +108,7 @@ PARTS = (
     ),
     Part("patches", _CODE, lambda _: _unique_if_unnamed(patches_digest()), _is_unnamed),
     Part("extensions", _CODE, lambda _: _unique_if_unnamed(extensions.fingerprint()), _is_unnamed),
+    Part("tracing", Keyed.FRAME, lambda asked: asked.tracing),
     Part("registrations", Keyed.LAZY_TRACE, lambda _: extensions.serials()),
 )
 _PARTS_OF = {keyed: [part for part in PARTS if keyed in part.keys] for keyed in Keyed}
@@ -144,13 +148,17 @@ def memory_key(keyed: Keyed, device_types: Iterable[str], options: Options | Non
 
 
 def disk_key(
-    keyed: Keyed, subject: bytes, device_types: Iterable[str], options: Options | None = None
+    keyed: Keyed,
+    subject: bytes,
+    device_types: Iterable[str],
+    options: Options | None = None,
+    tracing: Mapping[str, str] | None = None,
 ) -> DiskKey | None:
     """Read the parts of an entry's key. None if the disk cache is not to be used."""
     if torch.compiler.config.force_disable_caches:
         log.debug("no disk cache: force_disable_caches is set")
         return None
-    request = KeyInputs(sorted(device_types), options)
+    request = KeyInputs(sorted(device_types), options, tracing)
     texts: dict[str, str] = {}
     for part in _PARTS_OF[keyed]:
         value = part.read(request)

@@ -12,20 +12,22 @@ log = logging.getLogger(__name__)
 _MOST_DIFFERENCES_SHOWN = 6
 
 
-def log_miss(what: str, key: DiskKey) -> None:
+def log_miss(
+    what: str, key: DiskKey, if_unknown: str = "nothing is stored with these ops and inputs"
+) -> None:
     """Log why `key` missed. The folder is searched only if somebody is listening."""
     if log.isEnabledFor(logging.DEBUG):
-        log.debug("%s %s missed the disk cache: %s", what, key, _reason(key))
+        log.debug("%s %s missed the disk cache: %s", what, key, _reason(key) or if_unknown)
 
 
-def _reason(key: DiskKey) -> str:
+def _reason(key: DiskKey) -> str | None:
     wanted, candidates = json.loads(key.label), []
     for label in open_store().labels(key.ending):
         with suppress(ValueError):  # Another version may label its entries otherwise.
             if isinstance(stored := json.loads(label), dict):
                 candidates.append(_differences(stored, wanted))
     if not candidates:
-        return "nothing is stored with these ops and inputs"
+        return None
     nearest = min(candidates, key=len)
     if not nearest:
         return "its entries are for other dynamic sizes, or did not load"

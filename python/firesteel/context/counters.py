@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 class Stats:
     """Counts since `firesteel.reset()`."""
 
+    frames_traced: int = 0
+    frames_loaded: int = 0
     graphs: int = 0
     blocks: int = 0
     unique_blocks: int = 0

@@ -40,21 +40,29 @@ class Sites(NamedTuple):
             [node.target for node in nodes],
         )
 
+    def as_text(self) -> "Sites":
+        """Leave out the classes and the functions, which only `explain` needs."""
+        texts: dict[str | None, str | None] = {}  # Pickle writes one object once.
+        traces = [texts.setdefault(trace, trace) for trace in self.traces]
+        paths = ([path for path, _ in (stack or {}).values()] for stack in self.modules)
+        stacks = [{path: (path, None) for path in stack} for stack in paths]
+        return Sites(traces, stacks, [None] * len(traces))
+
 
 class Places:
     """Finds the place of one use of a block, which depends on the module being called."""
 
     def __init__(self, sites: Sites, layer: str | None) -> None:
         """`layer` is the one that this use stands for, if the sites are those of a template."""
-        self._sites = sites
-        self._layer = layer
+        self.sites = sites
+        self.layer = layer
         self._scopes = Scopes()
         self._places: dict[str, Place] = {}
 
     def current(self) -> "Place":
         scope = self._scopes.current()
         if scope.path not in self._places or self._places[scope.path].scope != scope:
-            self._places[scope.path] = Place(self._sites, self._layer, scope)
+            self._places[scope.path] = Place(self.sites, self.layer, scope)
         return self._places[scope.path]
 
 

@@ -34,6 +34,8 @@ class Likeness:
     part_paths: tuple[Path, ...]
     # The types of the parts that the trace handled, and so may have compared with other objects.
     handled_types: frozenset[type]
+    # The source of the check, and the values that it compares with.
+    text: tuple[str, list[object]]
 
 
 def likeness_to(
@@ -47,12 +49,14 @@ def likeness_to(
     handled = [part for part in writer.distinct if id(part) in footprint.handled]
     writer.keep_from_others(handled)
     source = "\n    ".join(["def holds_for(index, layer, *others):", *writer.lines, "return True"])
+    constants = [*writer.scope.values()]
     exec(compile(source, "<firesteel layer check>", "exec"), writer.scope)
     return Likeness(
         writer.scope["holds_for"],
         tuple(writer.paths[id(tensor)] for tensor in tensors),
         (*writer.paths.values(), *writer.tables),
         frozenset(map(type, handled)),
+        (source, constants),
     )
 
 

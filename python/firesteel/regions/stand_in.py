@@ -65,6 +65,7 @@ class StandIn:
     ) -> None:
         """Without hooks, the layer's own are `LEFT_OUT`. Those of its parts always count."""
         self._owns = owns
+        self.with_hooks = with_hooks
         self._unhooked = None if with_hooks else layer
         self._copies: dict[int, Any] = {}
         # What `owns` answered, in order.

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from .._compat.dynamo.calls import ModuleCall
 from .._compat.dynamo.effects import pending_effects
 from .._compat.dynamo.fakes import known_contents
+from .._compat.dynamo.loading import global_named, links_of
 from .._compat.dynamo.reads import Reads, Real, Reals
 from .._compat.dynamo.shape_guards import guards_on_contents
 from .._compat.dynamo.streams import has_own_stream, stream_op
@@ -28,6 +29,7 @@ from .groups import Groups
 from .likeness import Likeness, likeness_to
 from .lookups import lookups_in
 from .metadata import Metadata, current_modes, sharing_of
+from .recipe import LayerRecipe
 from .stand_in import Peers, StandIn
 from .values import Built, CannotShare, Form, Values, Write
 
@@ -52,6 +54,9 @@ class LayerTrace:
     outputs: list[Metadata]
     result: Form
     writes: list[Write]
+    # The global that holds its stand-in, and how another process makes that.
+    global_name: str
+    recipe: LayerRecipe
     uses: int = 0
 
 
@@ -80,11 +85,13 @@ class _Recording:
 
     def run(self, call: ModuleCall, form: Built, plan: Groups) -> LayerTrace:
         trace, stand_in, given = self.trace, self.stand_in, self.given
+        index = None
         if given.cache_parts:
             counts = given.slot_counts
             known = [count for count in counts if count is not None]
             bound = min(known) if counts and known == counts else None
-            kv_cache.hide_index(stand_in.module, kv_cache.OwnIndex(bound))
+            index = kv_cache.OwnIndex(bound)
+            kv_cache.hide_index(stand_in.module, index)
 
         inputs = [Metadata.of(example) for example in given.examples()]
         mark = trace.last_node()
@@ -152,6 +159,10 @@ class _Recording:
             outputs=[Metadata.of(example_of(node)) for node in results],
             result=result,
             writes=writes,
+            global_name=str(global_named(links_of(module.source)[0])),
+            recipe=LayerRecipe.of(
+                call.module.source, stand_in, index, footprint, tensors, bool(updated)
+            ),
         )
         trace.erase(added)
         return recorded

@@ -50,6 +50,11 @@ class Tracer:
         # The layer whose hooks Dynamo is tracing, around the `forward` that is to be shared.
         self._hooked: nn.Module | None = None
 
+    @property
+    def by_global(self) -> dict[str, LayerTrace]:
+        """Each trace, by the name of the global that holds its stand-in."""
+        return {known.global_name: known for found in self._traces.values() for known in found}
+
     def handle(self, trace: Trace, call: ModuleCall, group: int) -> Variable:
         frame, layer = self.frame, call.module.value
         if not trace.can_be_cut():

@@ -2,10 +2,12 @@
 
 import functools
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
+from .._compat.ops.definitions import kernel_home
 from .program import CompiledKernel
 
 Grid = tuple[int, ...]
@@ -19,8 +21,11 @@ class UserKernel(CompiledKernel):
     constants: Mapping[str, object]
     named: frozenset[str]  # The arguments that the user passed by keyword.
 
-    def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError("a user's Triton kernel may change from one process to the next")
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle it by name. The key of its block holds a hash of its source."""
+        if (home := kernel_home(self.kernel)) is None:
+            raise pickle.PicklingError("another process could not find this Triton kernel")
+        return _found_at, (*home, self.constants, self.named)
 
     def load(self) -> Callable[..., None]:
         return self.launch
@@ -43,3 +48,9 @@ class UserKernel(CompiledKernel):
             if all(chosen.get(name) == value for name, value in config.kwargs.items())
         ]
         return max(fitting, key=lambda entry: entry[0])[1]
+
+
+def _found_at(
+    module: str, name: str, constants: Mapping[str, object], named: frozenset[str]
+) -> UserKernel:
+    return UserKernel(getattr(sys.modules[module], name), constants, named)

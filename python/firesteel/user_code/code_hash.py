@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._compat.ops import definitions
 from .._compat.ops.registrations import is_from_torch_ops, is_shipped
 
 # Past this many objects, a function refers to too much to be told apart quickly.
@@ -23,9 +24,15 @@ MAX_TENSOR_BYTES = 1 << 24
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 # What Python keeps in a class for its own use.
-_CLASS_PLUMBING = {
+CLASS_PLUMBING = {
     *("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__"),
+    *(
+        "__doc__",
+        "__annotations_cache__",
+        "___needs_generation_tag_patch",
+        "___needs_mutation_patch",
+    ),
 }
 # Through these, code learns of things that no key holds: the environment, files, time and chance.
 _OUTWARD_MODULES = {
@@ -46,18 +53,19 @@ class _Opaque(Exception):
     """The object has state that cannot be read, or too much of it."""
 
 
-def code_hash(root: object) -> str | None:
+def code_hash(root: object, names_ops: bool = False) -> str | None:
     """Hash code, defaults, closures, globals and objects' state. None if some cannot be read.
 
     Installed libraries count by name and version. File names and line numbers do not count.
+    With `names_ops`, a custom op counts by what tracing runs of it, which leaves out its kernels.
     """
     try:
-        return _digest(root, iter(range(MAX_OBJECTS))).hex()
+        return _digest(root, iter(range(MAX_OBJECTS)), names_ops).hex()
     except (_Opaque, RecursionError):
         return None
 
 
-def _digest(root: object, budget: Iterator[int]) -> bytes:
+def _digest(root: object, budget: Iterator[int], names_ops: bool) -> bytes:
     digest = hashlib.sha256()
     # Holding each object keeps its id from passing to another.
     seen: dict[int, tuple[int, object]] = {}
@@ -72,11 +80,12 @@ def _digest(root: object, budget: Iterator[int]) -> bytes:
         elif id(item) in seen:
             label = b"again %d" % seen[id(item)][0]
         elif type(item) in (set, frozenset):  # their order differs between processes
-            label = b"".join(sorted(_digest(member, budget) for member in item))
+            label = b"".join(sorted(_digest(member, budget, names_ops) for member in item))
         else:
             if type(item) is not tuple:  # whether equal tuples are one object is an accident
                 seen[id(item)] = len(seen), item
-            label, parts = b"", list(_parts(item))
+            is_defined = names_ops and definitions.is_defined_by_code(item)
+            label, parts = b"", list(_defining_parts(item) if is_defined else _parts(item))
         digest.update(f"{type(item).__name__} {len(label)} {len(parts)} ".encode() + label)
         pending += parts
     return digest.digest()
@@ -96,13 +105,24 @@ def _parts(item: Any) -> Iterable[object]:
     if isinstance(item, type):
         if library := _library(item.__module__):
             return library, item.__qualname__
-        members = [pair for pair in vars(item).items() if pair[0] not in _CLASS_PLUMBING]
+        members = [pair for pair in vars(item).items() if pair[0] not in CLASS_PLUMBING]
         return item.__qualname__, item.__bases__, members
     if isinstance(item, types.ModuleType):
         if library := _library(item.__name__):
             return (library,)
         raise _Opaque
     return _object_parts(item)
+
+
+def _defining_parts(item: object) -> Iterable[object]:
+    if definitions.is_triton_kernel(item):
+        return definitions.kernel_parts(item)
+    operator = definitions.operator_of(item)
+    if is_shipped(*str(operator).split(".")[:2]):
+        return (str(operator),)
+    if (parts := definitions.traced_parts(operator)) is None:
+        raise _Opaque
+    return str(operator), *parts
 
 
 def _object_parts(item: Any) -> Iterable[object]:

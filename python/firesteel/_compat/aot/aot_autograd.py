@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
@@ -22,6 +22,7 @@ from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
+from ...errors import CompileError
 from ..distributed.sharded import gradients_reaching_async_inputs, placements_in
 from ..global_state import backward_autocast
 from ..internals import internal, missing
@@ -131,6 +132,9 @@ class Record:
             or getattr(facts, "act_input_paths", None)
         )
 
+    def takes_its_modules_tensors(self) -> bool:
+        return self._result.sanitized_aot_config.num_params_buffers > 0
+
     def merges_inputs(self) -> bool:
         """Whether it was traced for inputs that overlap in a certain way and are written to."""
         return any(wrapper.needs_post_compile for wrapper in self._result.dispatch_wrappers)
@@ -237,7 +241,20 @@ class _BackwardGraph:
         return self.module
 
     def __reduce__(self) -> tuple[Any, ...]:
+        modules = [x for x in self.module.modules() if isinstance(x, torch.fx.GraphModule)]
+        if any("kernel_idx" in node.kwargs for x in modules for node in x.graph.nodes):
+            return _LostBackwardGraph, ()
         return copy.copy, (serialize_graph_module(self.module),)
+
+
+class _LostBackwardGraph:
+    """Stands for a graph that names a Triton kernel by a number, which only one process knows."""
+
+    def deserialize(self) -> NoReturn:
+        raise CompileError(
+            "Compiled autograd cannot use a backward with a Triton kernel from firesteel's disk "
+            "cache. Set torch.compiler.config.force_disable_caches = True."
+        )
 
 
 @contextmanager

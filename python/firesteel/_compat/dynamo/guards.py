@@ -2,17 +2,22 @@
 
 import threading
 from collections.abc import Callable, Generator, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 from torch._dynamo import guards
-from torch._guards import GuardSource, Source
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import GuardSource, Source, TracingContext
+
+from ..global_state import flushes_denormals
+
+_Result = TypeVar("_Result")
 
 # What a check raises when an object is no longer built as it was.
 _MISMATCHES = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 # The frame computes what these name, after its guards have passed.
-_MADE_IN_FRAME = (
+MADE_IN_FRAME = (
     GuardSource.BACKWARD_STATE,
     GuardSource.CONSTANT,
     GuardSource.EPHEMERAL,
@@ -27,7 +32,7 @@ def guardable_input(node: fx.Node) -> tuple[Source, torch.Tensor] | None:
     argument = node.meta.get("grapharg")
     if argument is None or argument.pass_arg_as_tensor or argument.source is None:
         return None
-    if argument.source.guard_source in _MADE_IN_FRAME:
+    if argument.source.guard_source in MADE_IN_FRAME:
         return None
     is_plain = type(argument.example) in (torch.Tensor, torch.nn.Parameter)
     return (argument.source, argument.example) if is_plain else None
@@ -71,7 +76,7 @@ class Checks:
     ) -> None:
         """An argument is the name of a source, or of a `value`."""
         if not self._meanings:
-            guards.install_guard(about.make_guard(self._builder()))
+            guards.install_guard(about.make_guard(self.builder()))
         self._lines.append(f"if not {self._call(check, arguments)}: return False")
         self._meanings.add(meaning)
 
@@ -80,7 +85,27 @@ class Checks:
         self._functions[name] = function
         return f"{name}({', '.join(arguments)})"
 
-    def _builder(self) -> Callable[..., None]:
+    def raising_first(self, run: Callable[..., _Result]) -> Callable[..., _Result]:
+        """If they pass when interrupted, have `run` raise the interrupt before it does anything."""
+        interrupts = self._interrupts
+
+        def run_unless_interrupted(*args: object) -> _Result:
+            interrupts.raise_pending()
+            return run(*args)
+
+        return run_unless_interrupted if self._verdict_if_interrupted else run
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_interrupts": None, "_values": {}}
+
+    def adopt(self, interrupts: Interrupts, renamed: Callable[[str], str]) -> None:
+        """Fit checks that were unpickled to this process, whose globals have other names."""
+        self._interrupts = interrupts
+        self._lines = [*map(renamed, self._lines)]
+
+    def builder(self) -> Callable[..., None]:
+        """Make the function with which Dynamo builds the guard."""
+
         def CHECKS_HOLD(builder: Any, guard: Any) -> None:
             scope = {**guards._get_closure_vars(), **self._functions, "G": builder.scope["G"]}
             exec("\n    ".join(["def check(L):", *self._lines, "return True"]), scope)
@@ -92,7 +117,26 @@ class Checks:
             meaning = ", and ".join(sorted(self._meanings))  # Of several, each would be evaluated.
             root.add_epilogue_lambda_guard(verdicts.send, [meaning], None)
 
+        vars(CHECKS_HOLD)["checks"] = self
         return CHECKS_HOLD
+
+
+def checks_of(builder: object) -> Checks | None:
+    return getattr(builder, "checks", None)
+
+
+def guard_flushed_denormals() -> None:
+    """Guard code that was compiled while denormals are flushed, and has lost its tiny constants."""
+    if flushes_denormals() and TracingContext.try_get() is not None:
+        guards.install_guard(GlobalStateSource().make_guard(guard_denormals))
+
+
+def guard_denormals(builder: guards.GuardBuilder, guard: object) -> None:
+    builder.add_python_lambda_leaf_guard_to_root(
+        ["___flushes_denormals()"],
+        ["torch.set_flush_denormal is on"],
+        closure_vars={"___flushes_denormals": flushes_denormals},
+    )
 
 
 def _verdicts(

@@ -119,13 +119,6 @@ def telling_arguments(node: Node) -> tuple[Any, ...]:
     return node.args
 
 
-def triton_constants(index: int) -> Any:
-    """A call of a user's kernel names its constant arguments by a number that is new each time."""
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-
-    return kernel_side_table.get_constant_args(index)
-
-
 def defining_parts(value: Any) -> tuple[Any, ...] | None:
     """Plain values that pin down one of torch's distributed objects, or None for anything else."""
     kind = type(value)
@@ -162,7 +155,12 @@ def copy_without_code(gm: GraphModule) -> GraphModule:
     """Copy a graph, which Dynamo goes on reading after its backend has returned."""
     graph = Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
-    return _LazyGraphModule(gm, graph)
+    return module_around(gm, graph)
+
+
+def module_around(like: GraphModule, graph: Graph) -> GraphModule:
+    """Make a module for a graph that reads the attributes of another."""
+    return _LazyGraphModule(like, graph)
 
 
 def has_other_size(example: torch.Tensor, given: torch.Tensor) -> bool:

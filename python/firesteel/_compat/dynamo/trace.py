@@ -240,6 +240,11 @@ class Trace:
         return _kept_on(self.output, make)
 
 
+def kept_by_attempt(output: object) -> object:
+    """Give what `kept_for_attempt` made for an output graph, if anything."""
+    return vars(output).get("_firesteel")
+
+
 def _kept_on(owner: object, make: Callable[[], T]) -> T:
     if "_firesteel" not in vars(owner):
         vars(owner)["_firesteel"] = make()

@@ -1,6 +1,7 @@
 """How a traced graph describes the launch of a user's Triton kernel."""
 
-from typing import TYPE_CHECKING
+import pickle
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch._higher_order_ops.triton_kernel_wrap import (
     kernel_side_table,
@@ -10,8 +11,18 @@ from torch._higher_order_ops.triton_kernel_wrap import (
 if TYPE_CHECKING:
     from triton.runtime import KernelInterface
 
-# Takes the keywords of the functional form, less those about copies, and writes in place.
-launch_through_torch = triton_kernel_wrapper_mutation
+
+class _LaunchThroughTorch:
+    """Takes the keywords of the functional form, less those about copies, and writes in place."""
+
+    def __call__(self, **keywords: Any) -> None:
+        triton_kernel_wrapper_mutation(**keywords)
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("it names a kernel by a number that only this process knows")
+
+
+launch_through_torch = _LaunchThroughTorch()
 
 
 def kernel_and_constants(

@@ -29,14 +29,14 @@ def is_shipped(namespace: str, name: str) -> bool:
         if code is None or not is_in_torch(code.co_filename):
             return False
     overloads = [f"{qualified}.{schema.overload_name}".rstrip(".") for schema in schemas]
-    return bool(overloads) and not any(map(_foreign_keys, overloads))
+    return bool(overloads) and not any(map(foreign_keys, overloads))
 
 
 def replaced_kernels() -> list[str]:
     """List the ATen overloads, such as `aten::add.Tensor`, that were given a kernel in Python."""
     given = [x for x in torch.library._impls if x[:5] == "aten/" and not x.endswith("/Meta")]
     overloads = {f"aten::{entry.split('/')[1]}" for entry in given}
-    return sorted(filter(_foreign_keys, overloads))
+    return sorted(filter(foreign_keys, overloads))
 
 
 def has_replaced_kernel(operator: object) -> bool:
@@ -46,10 +46,10 @@ def has_replaced_kernel(operator: object) -> bool:
     entry, given = operator.name().replace("::", "/"), torch.library._impls
     if not entry.startswith("aten/") or given.isdisjoint(f"{entry}/{x}" for x in _KERNEL_KEYS):
         return False
-    return bool(_foreign_keys(operator.name()))
+    return bool(foreign_keys(operator.name()))
 
 
-def _foreign_keys(overload: str) -> list[str]:
+def foreign_keys(overload: str) -> list[str]:
     """List the dispatch keys that were registered outside torch. `debug` stands for the schema."""
     return [
         key
