@@ -16,8 +16,8 @@ from .blocks.budget import block_options, within_budget
 from .blocks.compiler import BlockTable, OtherBackend, OwnTable, compile_blocks, sites_of
 from .blocks.cuda_graph import is_training, joint_capture
 from .blocks.instances import instances_of
-from .blocks.logits import drop_logits
 from .blocks.layers import graphs_in, run_eagerly
+from .blocks.logits import drop_logits
 from .blocks.overlaps import guarding_overlaps
 from .blocks.partition import Partition, find_partition
 from .blocks.streams import compile_on_one_stream

@@ -105,4 +105,4 @@ class OwnBackend(LayerSharing):
 
     def serve_for(self, handler: LayerSharing, frame: PendingFrame) -> Verdict:
         """Serve a frame whose guards report to `handler`, which also traces its layers."""
-        raise NotImplementedError
+        return frame.trace(handler)

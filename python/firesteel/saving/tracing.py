@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from .._compat.dynamo.calls import OwnBackend
 from .._compat.dynamo.weights import outside_tracing
 from .._compat.dynamo.whole_frame import (
     FrameFacts,
@@ -29,6 +28,7 @@ from ..driver import compile_call
 from ..errors import CompileError
 from ..ir.expressions import from_sympy
 from ..regions.model import compile_model
+from ..regions.sharing import OwnBackend
 from ..runtime.expressions import Apply, Expression, Variable, apply, variables_of
 from .contents import Varying
 from .examples import Instance
@@ -122,6 +122,7 @@ class _SavingBackend(OwnBackend):
     """Compiles the graph, and gives Dynamo a function that only notes what it is called with."""
 
     def __init__(self, traced: Traced, options: Options, sessions: Mapping[str, Session]) -> None:
+        super().__init__()
         self.__name__ = "firesteel"
         self.traced = traced
         # The tables of buffers that Dynamo is about to change, with what they hold now.
