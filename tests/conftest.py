@@ -34,6 +34,12 @@ def cache_dir(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def blocks_only(monkeypatch):
+    """Every frame is traced, so that the cache of blocks is what hits and misses."""
+    monkeypatch.setattr("firesteel.frames.serving._key", lambda *_: None)
+
+
 @pytest.fixture(autouse=True)
 def verified_plans(monkeypatch):
     """Tests check the plan after lowering and after each pass. Users do not pay for that."""

@@ -18,6 +18,8 @@ from firesteel.cache.key import Keyed, memory_key, source_digest
 from firesteel.context.options import Options
 from tests.aot.scenario import inputs, stack
 
+pytestmark = pytest.mark.usefixtures("blocks_only")
+
 HIT, MISS = (1, 0), (0, 1)
 
 

@@ -14,11 +14,14 @@ from firesteel.cache.key import PARTS, DiskKey, Keyed
 from firesteel.cache.misses import log_miss
 from tests.cache.test_compiling import HIT, MISS, STATES, run
 
+pytestmark = pytest.mark.usefixtures("blocks_only")
+
 NEW_BLOCK = "nothing is stored with these ops and inputs"
 
 
 def reasons_in(log):
-    return [line.split("disk cache: ")[1] for line in log.splitlines() if "disk cache: " in line]
+    lines = [line for line in log.splitlines() if "frame " not in line]
+    return [line.split("disk cache: ")[1] for line in lines if "disk cache: " in line]
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ class EntryReader:
 
     def next_part(self) -> Any:
         class Unpickler(pickle.Unpickler):
-            persistent_load = self._live  # type: ignore[assignment]
+            persistent_load = self._live
 
         return Unpickler(self._stream).load()
 

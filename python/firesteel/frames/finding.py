@@ -41,41 +41,39 @@ class Candidate:
                 raise Differs(f"{probe} was {stored} and is {answer}")
 
     def load(self, interrupts: Interrupts, session: Session) -> Verdict:
-        """Load what has passed `check`, and have Dynamo guard it."""
+        """Have Dynamo guard what has passed `check` and, if those guards hold, load its code."""
         frame, reader, names = self._frame, self._reader, self._reader.names
-        kinds = {names[name]: recipe for name, recipe in self.preamble.added.items()}
-        added = {name: self._globals[name] for name, x in kinds.items() if x.kind in _FOUND}
+        recipes = {names[name]: recipe for name, recipe in self.preamble.added.items()}
+        found = {name: self._globals[name] for name, x in recipes.items() if x.kind in _FOUND}
         resumed = [loading.resumed_code(frame, arguments) for arguments in reader.next_part()]
         reader.objects.update({("code", at): code for at, code in enumerate(resumed)})
         contents: Contents = reader.next_part()
         guards = contents.guards._replace(on_sizes=[*map(self._renamed, contents.guards.on_sizes)])
-        compiled = None if contents.call is None else contents.call.load(session)
-        run = (lambda *args: ()) if compiled is None else compiled.load()
         for checks in guards.checks():
             checks.adopt(interrupts, self._renamed)
-            run = checks.raising_first(run)
-        for name, (kind, number) in kinds.items():
-            if kind == "graph":
-                added[name] = loading.shielded(run, contents.disables_subclasses)
-            elif kind not in _FOUND:
-                added[name] = _resumption(kind, resumed[number], frame, name)
         frame.globals.update({alias: self._globals[alias] for alias in self.preamble.imports})
-        code = contents.bytecode
-        code = code.replace(
-            co_names=tuple(names.get(name, name) for name in code.co_names),
-            co_name=frame.code.co_name,
-            co_qualname=frame.code.co_qualname,
-        )
-        builtins = next((name for name, x in kinds.items() if x.kind == "builtins"), None)
-        verdict = loading.accept(frame, code, added, lambda: built_guards(guards, frame, builtins))
-        if verdict is None:
-            raise Differs("its guards fail, as for other sizes or for layers that are not alike")
-        self.preamble.sizes.tell_dynamo(frame)
-        for source in contents.staying:
-            loading.mark_as_staying_put(self._sources.value(source))
-        if compiled is not None:
-            session.recorder.add(graphs=1, blocks=len(compiled.call.uses))
-        return verdict
+        with loading.Installation(frame) as installation:
+            for name, value in found.items():
+                installation.add(name, value)
+            builtins = next((name for name, x in recipes.items() if x.kind == "builtins"), None)
+            if (manager := built_guards(guards, frame, builtins)) is None:
+                raise Differs(
+                    "its guards fail, as for other sizes or for layers that are not alike"
+                )
+            for name, (kind, number) in recipes.items():
+                if kind == "graph":
+                    installation.add(name, _graph(contents, session))
+                elif kind not in _FOUND:
+                    installation.add(name, _resumption(kind, resumed[number], frame, name))
+            self.preamble.sizes.tell_dynamo(frame)
+            for source in contents.staying:
+                loading.mark_as_staying_put(self._sources.value(source))
+            code = contents.bytecode.replace(
+                co_names=tuple(names.get(name, name) for name in contents.bytecode.co_names),
+                co_name=frame.code.co_name,
+                co_qualname=frame.code.co_qualname,
+            )
+            return installation.accept(code, manager)
 
     def _renamed(self, text: str) -> str:
         for old, new in self._reader.names.items():
@@ -124,6 +122,16 @@ def _module(name: str) -> types.ModuleType:
     ):
         raise Differs(f"{name} is not imported")
     return sys.modules.get(name) or importlib.import_module(name)
+
+
+def _graph(contents: Contents, session: Session) -> Callable[..., object]:
+    if contents.call is None:  # Dynamo calls no backend for a graph that does nothing.
+        return lambda *args: ()
+    run = contents.call.load(session).load()
+    for checks in contents.guards.checks():
+        run = checks.raising_first(run)
+    session.recorder.add(graphs=1, blocks=len(contents.call.call.uses))
+    return loading.shielded(run, contents.disables_subclasses)
 
 
 def _resumption(kind: str, code: types.CodeType, frame: PendingFrame, name: str) -> object:

@@ -62,7 +62,7 @@ def _key(frame: PendingFrame, name: str, options: Options, session: Session) -> 
     subject = digest([witness.of_code(frame.code), sorted(outline.items())]).encode()
     uses_triton = torch.cuda.is_initialized() or options.target == "triton"
     state = {part: witness.member(value) for part, value in loading.tracing_state(frame).items()}
-    state["library"] = witness.library(str(frame.globals.get("__name__")))
+    state["module"] = witness.of_globals(frame.globals)
     return disk_key(Keyed.FRAME, subject, ["cuda"] * uses_triton, options, state)
 
 
@@ -77,7 +77,7 @@ def _outline(value: object, depth: int) -> object:
             x for x in torch.nn.Module.parameters(owner) if not torch.nn.parameter.is_lazy(x)
         )
         return (
-            [type(x).__qualname__ for x in modules],
+            [repr(type(x)) for x in modules],
             [[*x.shape] for x in weights],
             owner.training,
         )

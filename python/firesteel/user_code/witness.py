@@ -1,5 +1,6 @@
 """Describing what a trace saw in words that mean the same in every process."""
 
+import builtins
 import dataclasses
 import enum
 import functools
@@ -66,6 +67,7 @@ class Witness:
         # The `id` of each code object that a description covers, with its digest.
         self.codes: dict[int, tuple[str, types.CodeType]] = {}
         self._classes: dict[type, str] = {}
+        self._modules: dict[int, tuple[str, object]] = {}
         self._versions: dict[str, str] = {}
         self._budget = MAX_OBJECTS
 
@@ -109,6 +111,16 @@ class Witness:
             self.codes[id(code)] = digest([*constants, *parts]), code
         return self.codes[id(code)][0]
 
+    def of_globals(self, names: dict[str, object]) -> str:
+        """Name a module, with the builtins that it hides. No guard says that one is not hidden."""
+        if id(names) not in self._modules:
+            hidden = sorted(name for name in vars(builtins) if name in names and name[0] != "_")
+            text = self._library(str(names.get("__name__"))) + (
+                f" hiding {hidden}" if hidden else ""
+            )
+            self._modules[id(names)] = text, names
+        return self._modules[id(names)][0]
+
     def _members(self, cls: type) -> object:
         if cls in (torch.Tensor, torch.nn.Parameter):
             return None  # Every key has what is patched into these.
@@ -119,9 +131,9 @@ class Witness:
 
     def _name(self, named: Any) -> str:
         module = getattr(named, "__module__", None)
-        return f"{self.library(module if isinstance(module, str) else '')}.{named.__qualname__}"
+        return f"{self._library(module if isinstance(module, str) else '')}.{named.__qualname__}"
 
-    def library(self, module: str) -> str:
+    def _library(self, module: str) -> str:
         """Name a module together with its package's version."""
         if (top := _top(module)) not in self._versions:
             version = getattr(sys.modules.get(top), "__version__", "")
@@ -142,7 +154,7 @@ class Witness:
         if isinstance(value, type):
             return self._name(value)
         if isinstance(value, types.ModuleType):
-            return f"module {self.library(value.__name__)}"
+            return f"module {self._library(value.__name__)}"
         if is_defined_by_code(value):
             return (
                 _hashed(value) if is_strict else code_hash(value, names_ops=True) or kind.__name__
@@ -177,8 +189,8 @@ class Witness:
 
     def _function(self, function: types.FunctionType) -> str:
         # Not `__module__` or `__qualname__`, which a decorator copies from what it wraps.
-        code, module = function.__code__, str(function.__globals__.get("__name__"))
-        name = f"{self.library(module)}.{code.co_qualname}"
+        code = function.__code__
+        name = f"{self.of_globals(function.__globals__)}.{code.co_qualname}"
         return f"{name}:{code.co_firstlineno if is_pinned(code) else self.of_code(code)}"
 
 

@@ -143,30 +143,30 @@ def shielded(run: Callable[..., object], disables_subclasses: bool) -> Callable[
     return torch._dynamo.disable(run_on_plain_tensors if disables_subclasses else run)
 
 
-def accept(
-    frame: PendingFrame,
-    bytecode: types.CodeType,
-    added: Mapping[str, object],
-    build_guards: Callable[[], Any | None],
-) -> Verdict | None:
-    """Add globals that last as long as the code, unless its guards then fail."""
-    cleanups = [utils.CleanupHook.create(frame.globals, *pair) for pair in added.items()]
-    manager = None
-    try:
-        manager = build_guards()
-    finally:
-        if manager is None:
-            for cleanup in cleanups:
-                cleanup()
-    if manager is None:
-        return None
-    utils.CleanupManager.instance[bytecode] = cleanups
-    utils.orig_code_map[bytecode] = frame.code
-    convert_frame.output_codes.add(bytecode)
-    number = frame.arguments["compile_id"]
-    return wrap_guarded_code(
-        GuardedCode(bytecode, manager, number, f"Torch-Compiled Region: {number}")
-    )
+class Installation:
+    """Adds globals for a frame's code. They last as long as that, once it is accepted."""
+
+    def __init__(self, frame: PendingFrame) -> None:
+        self._frame = frame
+        self._cleanups: list[utils.CleanupHook] = []
+
+    def __enter__(self) -> "Installation":
+        return self
+
+    def add(self, name: str, value: object) -> None:
+        self._cleanups.append(utils.CleanupHook.create(self._frame.globals, name, value))
+
+    def accept(self, bytecode: types.CodeType, guard_manager: Any) -> Verdict:
+        utils.CleanupManager.instance[bytecode], self._cleanups = self._cleanups, []
+        utils.orig_code_map[bytecode] = self._frame.code
+        convert_frame.output_codes.add(bytecode)
+        number = self._frame.arguments["compile_id"]
+        label = f"Torch-Compiled Region: {number}"
+        return wrap_guarded_code(GuardedCode(bytecode, guard_manager, number, label))
+
+    def __exit__(self, *_: object) -> None:
+        for cleanup in self._cleanups:
+            cleanup()
 
 
 def tensor_facts(tensor: torch.Tensor) -> tuple[object, ...]:
