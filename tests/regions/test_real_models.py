@@ -184,3 +184,13 @@ def test_save_pretrained_names_the_original_class(tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.config.architectures == ["LlamaForCausalLM"]
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
+@torch.no_grad()
+def test_hidden_states_are_collected_by_hooks_around_one_trace():
+    model, graphs = llama().eval(), Graphs()
+    expected = model(TOKENS, output_hidden_states=True).hidden_states
+    compiled = firesteel.compile(model, backend=graphs, fullgraph=True)
+    torch.testing.assert_close(compiled(TOKENS, output_hidden_states=True).hidden_states, expected)
+    torch.testing.assert_close(compiled(TOKENS).logits, model(TOKENS).logits)
+    assert graphs.count("silu") == 2

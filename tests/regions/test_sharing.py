@@ -21,6 +21,7 @@ from tests.regions.support import (
     Graphs,
     Stack,
     assert_same_step,
+    chain,
     check,
     rows,
     stack,
@@ -371,6 +372,19 @@ def test_weights_of_a_tensor_subclass():
     torch.testing.assert_close((result.a, result.b), (expected.a, expected.b))
 
 
+@torch.no_grad()
+def test_layers_with_weights_of_a_tensor_subclass_share():
+    model = stack(lambda block, x: x * (block.scale * 2).a + (block.scale + 1).b)
+    for i, layer in enumerate(model.layers):
+        layer.scale = nn.Parameter(TwoTensor(rows() + i, rows() - i))
+    graphs = Graphs("aot_eager")
+    compiled = firesteel.compile(model, backend=graphs, fullgraph=True)
+    torch.testing.assert_close(compiled(rows()), model(rows()))
+    assert graphs.count("tanh") == 1
+    model.layers[2].scale = nn.Parameter(TwoTensor(rows()[0], -rows()[0]))
+    torch.testing.assert_close(compiled(rows()), model(rows()))
+
+
 def test_a_gradient_hook_on_a_value_between_the_layers():
     def loop(model, x):
         hidden = model.layers[0](x)
@@ -578,3 +592,119 @@ def test_other_backends_still_see_every_layer():
     graphs = Graphs()
     torch.compile(model, backend=graphs)(rows())
     assert graphs.count("tanh") == 4
+
+
+WAYS_TO_CALL = {
+    "module": lambda model: torch.compile(model, backend="firesteel"),
+    "in place": lambda model: model.compile(backend="firesteel") or model,
+    "method": lambda model: torch.compile(model.forward, backend="firesteel"),
+    "function": lambda model: torch.compile(lambda x: model(x), backend="firesteel"),
+    "list": lambda model: functools.partial(
+        torch.compile(
+            lambda layers, x: chain(types.SimpleNamespace(layers=layers), x), backend="firesteel"
+        ),
+        list(model.layers),
+    ),
+}
+
+
+def layer_traces(caplog):
+    return caplog.text.count("for the layers like it")
+
+
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+@torch.no_grad()
+def test_the_backend_traces_a_layer_once(way, caplog):
+    caplog.set_level(logging.DEBUG, "firesteel.regions")
+    torch.testing.assert_close(WAYS_TO_CALL[way](stack(depth=6))(rows()), stack(depth=6)(rows()))
+    assert (layer_traces(caplog), firesteel.stats().blocks) == (1, 8)
+
+
+@torch.no_grad()
+def test_without_reuse_every_layer_is_traced(caplog):
+    caplog.set_level(logging.DEBUG, "firesteel.regions")
+    firesteel.compile(stack(), options={"reuse_blocks": False})(rows())
+    assert (layer_traces(caplog), firesteel.stats().blocks) == (0, 1)
+
+
+def test_a_layers_own_hooks_may_differ_and_keep_what_they_see():
+    kept = [{}, {}]
+
+    def build(seen):
+        model = stack()
+        for at, layer in enumerate(model.layers):
+            layer.register_forward_hook(lambda _, args, y, at=at: seen.__setitem__(at, y))
+        model.layers[1].register_forward_pre_hook(lambda _, args: args[0] * 2)
+        return model
+
+    graphs = Graphs()
+    compiled = firesteel.compile(build(kept[0]), backend=graphs, fullgraph=True)
+    assert_same_step(compiled, build(kept[1]), rows().requires_grad_())
+    torch.testing.assert_close(*kept)
+    assert graphs.count("tanh") == 1
+
+
+@pytest.mark.parametrize("shifts, traces", [((1, 1, 1, 1), 1), ((1, 2, 1, 2), 2)])
+@torch.no_grad()
+def test_hooks_inside_a_layer_are_a_part_of_it(shifts, traces):
+    def shifting(by):
+        return lambda _, args, y: y + by
+
+    model = stack()
+    for layer, shift in zip(model.layers, shifts):
+        layer.linear.register_forward_hook(shifting(shift))
+    graphs = Graphs()
+    compiled = firesteel.compile(model, backend=graphs, fullgraph=True)
+    torch.testing.assert_close(compiled(rows()), model(rows()))
+    assert graphs.count("tanh") == traces
+    model.layers[2].linear.register_forward_pre_hook(lambda _, args: -args[0])
+    torch.testing.assert_close(compiled(rows()), model(rows()))
+
+
+COLLECTED = []
+
+
+@pytest.mark.parametrize("reads_it, traces", [(False, 1), (True, 4)])
+@torch.no_grad()
+def test_the_model_collects_tensors_in_a_list(reads_it, traces):
+    def loop(model, x):
+        COLLECTED.clear()
+        for layer in model.layers:
+            x = layer(x)
+            COLLECTED.append(x)
+        return x
+
+    def body(block, x):
+        return block.linear(x) + (len(COLLECTED) if reads_it else 0)
+
+    assert check(stack(body, loop), rows()).count("tanh") == traces
+
+
+class Halves(Block):
+    def forward(self, left, right):
+        joined = super().forward(torch.cat([left, right]))
+        return joined[:1], joined[1:]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_that_are_views_of_one_tensor(dynamic):
+    def loop(model, x):
+        left, right = (x * 2).split([1, x.shape[0] - 1])
+        for layer in model.layers:
+            left, right = layer(left, right)
+        return left, right
+
+    model = Stack([Halves() for _ in range(4)], loop)
+    graphs = check(model, rows(4).requires_grad_(), backend="aot_eager", dynamic=dynamic)
+    assert graphs.count("tanh") == 1
+
+
+def test_a_layer_asks_whether_a_tensor_is_a_leaf():
+    def body(block, x):
+        return block.linear(x) + (1 if x.is_leaf else 0)
+
+    def loop(model, x):
+        return [layer(y) for layer, y in zip(model.layers, (x, x * 1, x, x * 2))]
+
+    model = stack(body, loop)
+    assert check(model, rows().requires_grad_()).count("tanh") == 2

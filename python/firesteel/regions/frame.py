@@ -22,8 +22,8 @@ class Frame:
     unshared: set[int] = field(default_factory=set)
     # Those whose own hooks are traced with the layer, and not around its `forward`.
     hooks_inside: set[int] = field(default_factory=set)
-    # Whether layers are taken not to read the lists in which the model collects tensors.
-    hides_lists: bool = True
+    # Whether layers are taken not to read the lists and dicts in which the model collects tensors.
+    hides_collections: bool = True
     is_recording: bool = False
     # False once something has ruled out every cut, for models that are yet to be met too.
     shares: bool = True

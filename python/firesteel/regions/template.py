@@ -57,6 +57,8 @@ class LayerTrace:
     # The global that holds its stand-in, and how another process makes that.
     global_name: str
     recipe: LayerRecipe
+    # The `id` of each collection that was hidden from the trace, which so did not read it.
+    hidden: frozenset[int] = frozenset()
     uses: int = 0
 
 

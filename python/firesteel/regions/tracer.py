@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from .._compat.dynamo.calls import ModuleCall, Variable
-from .._compat.dynamo.effects import Effects, HiddenLists, pending_effects
+from .._compat.dynamo.effects import Collections, Effects, pending_effects
 from .._compat.dynamo.guards import Checks
 from .._compat.dynamo.reads import Reals, node_of
 from .._compat.dynamo.trace import GraphBreak, Trace
@@ -86,17 +86,20 @@ class Tracer:
             raise CannotShare("it is given a tensor that carries attributes")
         self._cache_parts.update({id(part): part for part in given.cache_parts})
         effects = pending_effects(trace.tx, given.opaque, self._cache_parts)
-        # Hooks collect each layer's result in a list, which would tell every call from the last.
-        lists = HiddenLists(effects.variables if self.frame.hides_lists else (), given.refs)
+        # Hooks collect each layer's result, which would tell every call from the last.
+        collected = Collections(
+            effects.variables if self.frame.hides_collections else (), given.refs
+        )
+        if hidden := collected.identities:
+            self._keep_alive.append(effects)
+            effects = pending_effects(trace.tx, given.opaque, {*self._cache_parts, *hidden})
         try:
-            with lists.hidden():
-                if lists:
-                    effects = pending_effects(trace.tx, given.opaque, self._cache_parts)
-                known = self._trace_for(trace, call, group, given, form, effects)
+            with collected.hidden():
+                known = self._trace_for(trace, call, group, given, form, effects, hidden)
         finally:
-            if lists.were_used:
-                self.frame.hides_lists = False
-                self.frame.start_again("firesteel lets a layer see the model's lists")
+            if collected.were_used:
+                self.frame.hides_collections = False
+                self.frame.start_again("firesteel lets a layer see what the model collects")
         self._keep_alive.append((given.refs, effects))
         self._check(trace, call, known, given, effects)
         return self._add_call(trace, call, known, given, group)
@@ -109,6 +112,7 @@ class Tracer:
         given: Values,
         form: Built,
         effects: Effects,
+        hidden: frozenset[int],
     ) -> LayerTrace:
         """Find the trace that fits this call, or make one."""
         layer, examples = call.module.value, given.examples()
@@ -122,6 +126,7 @@ class Tracer:
         for known in self._traces[key]:
             if (
                 known.likeness.holds_for(slot, layer)
+                and known.footprint.reached.keys().isdisjoint(hidden - known.hidden)
                 and known.ties == known.footprint.ties(given)
                 and unify(known.inputs, inputs, known.footprint.asks_for_leaves)
             ):
@@ -135,6 +140,7 @@ class Tracer:
             raise CannotShare(
                 "it may read an attribute of one of its tensors, or changes as it is traced"
             )
+        known.hidden = hidden
         self._traces[key].append(known)
         log.debug("Traced %s for the layers like it.", type(layer).__name__)
         return known

@@ -1,6 +1,5 @@
 """Users' own Triton kernels inside a compiled graph, against the same launches in eager."""
 
-import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -147,11 +146,10 @@ def test_a_triton_op_trains():
 
 
 @pytest.mark.parametrize("function", [scaled, lambda x: tripled(x)])
-def test_nothing_of_it_is_stored(function, programs):
-    for _ in range(2):
-        assert assert_matches_eager(function, torch.randn(4)).cache_hits == 0
-    with pytest.raises(pickle.PicklingError):
-        pickle.dumps(programs[0])
+def test_it_is_stored_under_the_hash_of_its_source(function, monkeypatch):
+    hits = [assert_matches_eager(function, torch.randn(4)).cache_hits for _ in range(2)]
+    monkeypatch.setattr(scale, "hash", "edited")
+    assert [*hits, assert_matches_eager(function, torch.randn(4)).cache_hits] == [0, 1, 0]
 
 
 @pytest.mark.gpu

@@ -104,8 +104,10 @@ def handling_calls(handler: CallHandler, compiler: object) -> list[AbstractConte
             return original(tx, fn, [module, *args], kwargs, **more)
 
         code = fn.get_code()
-        if args and _is_forward_of(module := args[0].unwrap(), code):
-            return handle(tx, ModuleCall(module, list(args[1:]), kwargs, "forward", trace))
+        if args and _is_forward_of(args[0], code):
+            return handle(
+                tx, ModuleCall(args[0].unwrap(), list(args[1:]), kwargs, "forward", trace)
+            )
         # `for layer in self.layers[:n]` needs no new ModuleList, which is slow to trace.
         if code is _GET_ITEM and _slices_a_module_list(tx, args):
             fn = variables.UserFunctionVariable(_modules_in)  # type: ignore[arg-type]
@@ -129,6 +131,8 @@ def handling_calls(handler: CallHandler, compiler: object) -> list[AbstractConte
 
 
 def _is_forward_of(module: Variable, code: CodeType) -> bool:
+    if issubclass(type(module), variables.LazyVariableTracker):
+        module = module.unwrap()
     if not issubclass(type(module), UnspecializedNNModuleVariable):
         return False
     return getattr(type(module.value).forward, "__code__", None) is code

@@ -12,6 +12,7 @@ from .calls import Variable
 
 # Variables that hold no other variable worth following.
 _LEAVES = (variables.TensorVariable, variables.SymNodeVariable, variables.ConstantVariable)
+_COLLECTIONS = (variables.ListVariable, variables.ConstDictVariable)
 _PLAIN_OBJECT = variables.UserDefinedObjectVariable
 # Fields that Dynamo fills in when an object is merely read.
 _CACHES = {"dict_vt", "source", "cls_source", "mutation_type"}
@@ -73,41 +74,40 @@ def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]
     return Effects(tuple(digest), frozenset(changed), list(seen.values()))
 
 
-class HiddenLists:
-    """Takes the items out of some lists of tensors, to show that a stretch of code needs none."""
+class Collections:
+    """The lists and dicts of tensors among some variables. Hiding shows that code needs none."""
 
     def __init__(self, found: Iterable[Variable], kept: Iterable[Variable]) -> None:
         exempt = set(map(id, kept))
-        self._lists = [
-            x
-            for x in found
-            if type(x) is variables.ListVariable
-            and id(x) not in exempt
-            and all(issubclass(type(item), variables.TensorVariable) for item in x.items)
-        ]
+        self._variables = [x for x in found if id(x) not in exempt and _holds_only_tensors(x)]
+        self.identities = frozenset(map(id, self._variables))
         self.were_used = False
-
-    def __bool__(self) -> bool:
-        return bool(self._lists)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
         def use(*_: object) -> NoReturn:
             self.were_used = True
-            raise TypeError("a hidden list is used")
+            raise TypeError("a hidden collection is used")
 
         uses = ("__getattr__", "__iter__", "__len__", "__getitem__", "__setitem__", "__delitem__")
         operators = ("__add__", "__radd__", "__iadd__", "__mul__", "__eq__", "__reversed__")
         tripwire = type("Tripwire", (), dict.fromkeys((*uses, *operators), use))()
-        items = [x.items for x in self._lists]
-        for variable in self._lists:
+        items = [x.items for x in self._variables]
+        for variable in self._variables:
             variable.items = tripwire
         try:
             yield
         finally:
-            for variable, own in zip(self._lists, items):
+            for variable, own in zip(self._variables, items):
                 self.were_used |= variable.items is not tripwire
                 variable.items = own
+
+
+def _holds_only_tensors(variable: Variable) -> bool:
+    if type(variable) not in _COLLECTIONS:
+        return False
+    items = variable.items.values() if isinstance(variable.items, dict) else variable.items
+    return all(issubclass(type(item), variables.TensorVariable) for item in items)
 
 
 def variables_within(tx: Any, roots: Iterable[Variable]) -> list[Variable]:

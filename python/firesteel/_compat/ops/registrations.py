@@ -25,8 +25,10 @@ def is_shipped(namespace: str, name: str) -> bool:
     qualified = f"{namespace}::{name}"
     schemas = torch._C._jit_get_schemas_for_operator(qualified)
     if (definition := OPDEFS.get(qualified)) is not None:
-        code = getattr(definition._init_fn, "__code__", None)
-        if code is None or not is_in_torch(code.co_filename):
+        # `triton_op` wraps the user's function in one of torch's, and makes it the shape rule.
+        functions = filter(None, (definition._init_fn, definition._abstract_fn))
+        codes = [getattr(function, "__code__", None) for function in functions]
+        if not all(code is not None and is_in_torch(code.co_filename) for code in codes):
             return False
     overloads = [f"{qualified}.{schema.overload_name}".rstrip(".") for schema in schemas]
     return bool(overloads) and not any(map(foreign_keys, overloads))
