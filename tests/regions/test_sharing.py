@@ -644,7 +644,10 @@ def test_a_layers_own_hooks_may_differ_and_keep_what_they_see():
     assert graphs.count("tanh") == 1
 
 
-@pytest.mark.parametrize("shifts, traces", [((1, 1, 1, 1), 1), ((1, 2, 1, 2), 2)])
+@pytest.mark.parametrize(
+    "shifts, traces",
+    [((1, 1, 1, 1), 1), ((1, 2, 1, 2), 2), ([torch.tensor([x]) for x in range(4)], 1)],
+)
 @torch.no_grad()
 def test_hooks_inside_a_layer_are_a_part_of_it(shifts, traces):
     def shifting(by):

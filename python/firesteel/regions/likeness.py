@@ -174,7 +174,7 @@ class _Writer:
         if isinstance(part, nn.Module) and attributes[HOOK_STATE[0]] is not LEFT_OUT:
             is_hooked = bool(hooks_of(part))
             if is_hooked:
-                self._hooks(part, name, path)
+                self._hooks(part, name, path[:-1])
         for key, value in attributes.items():
             if value is LEFT_OUT or (is_hooked and key in HOOK_STATE):
                 continue

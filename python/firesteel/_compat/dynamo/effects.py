@@ -15,7 +15,14 @@ _LEAVES = (variables.TensorVariable, variables.SymNodeVariable, variables.Consta
 _COLLECTIONS = (variables.ListVariable, variables.ConstDictVariable)
 _PLAIN_OBJECT = variables.UserDefinedObjectVariable
 # Fields that Dynamo fills in when an object is merely read.
-_CACHES = {"dict_vt", "source", "cls_source", "mutation_type"}
+_CACHES = {
+    "dict_vt",
+    "source",
+    "cls_source",
+    "mutation_type",
+    "_looked_up_attrs",
+    "_subobj_from_class",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +113,11 @@ class Collections:
 def _holds_only_tensors(variable: Variable) -> bool:
     if type(variable) not in _COLLECTIONS:
         return False
-    items = variable.items.values() if isinstance(variable.items, dict) else variable.items
+    items = variable.items
+    if isinstance(items, dict):
+        if not items:  # It is more likely a table of settings, which a layer's hooks look into.
+            return False
+        items = items.values()
     return all(issubclass(type(item), variables.TensorVariable) for item in items)
 
 
