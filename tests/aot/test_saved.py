@@ -92,3 +92,15 @@ def test_a_mask_is_saved_as_booleans(monkeypatch):
     assert_matches_eager(masked_attention, x, mask, rtol=1e-4, atol=1e-4)
     saved = compiled(masked_attention)(x, mask).grad_fn.saved_tensors
     assert [t.dtype for t in saved if t.shape[-2:] == (7, 7)] == [torch.bool]
+
+
+def test_repeated_keys_are_saved_once(monkeypatch):
+    def grouped_attention(query, key):
+        key = key.sin()[:, :, None].expand(-1, -1, 3, -1, -1).reshape(1, 6, 5, 8)
+        return F.scaled_dot_product_attention(query, key, key)
+
+    monkeypatch.setattr(cheap_maps, "FEWEST_ELEMENTS", 1)
+    args = [torch.randn(s, requires_grad=True) for s in ((1, 6, 7, 8), (1, 2, 5, 8))]
+    assert_matches_eager(grouped_attention, *args, rtol=1e-4, atol=1e-4)
+    saved = compiled(grouped_attention)(*args).grad_fn.saved_tensors
+    assert not [x for x in saved if x.numel() == 6 * 5 * 8]

@@ -1,10 +1,11 @@
 """Has backward compute a large elementwise result again, where that costs little but a store.
 
 torch's partitioner saves whatever a matmul or attention reads in backward. But an activation's
-result follows from the inputs that its gradient reads, and a float mask from a far smaller one.
+result follows from the inputs that its gradient reads, and a float mask or repeated keys from much
+less.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch.fx import Graph, Node
@@ -15,10 +16,11 @@ from .._compat.tensors.examples import example_size, storage_of
 from ..graph.editing import example
 from ..graph.linear import descendants
 from ..graph.losses.rules import RESHAPES, TURNS, is_map
+from .keeping.cuts import saved_bytes
 
 aten = torch.ops.aten
 
-FEWEST_ELEMENTS = 1 << 20
+FEWEST_ELEMENTS = 1 << 19
 _MOST_OPS = 24
 # A weight's gradient is a matmul and a few views.
 _MOST_READERS = 8
@@ -31,10 +33,7 @@ def without_cheap_maps(saved: list[Node], returned: Collection[int | None]) -> l
     for node in sorted(saved, reverse=True):
         if _elements(node) < FEWEST_ELEMENTS or storage_of(example(node)) in returned:
             continue
-        if (sources := _sources(node, kept)) is None:
-            continue
-        is_activation = all(x in kept and _elements(x) == _elements(node) for x in sources)
-        if is_activation or 4 * sum(map(_bytes, sources)) <= _bytes(node):
+        if (sources := _cheaper_sources(node, kept)) is not None:
             del kept[node]
             kept |= dict.fromkeys(sources)
             while _is_view(node):
@@ -46,8 +45,8 @@ def without_cheap_maps(saved: list[Node], returned: Collection[int | None]) -> l
 def join_gradients(backward: Graph) -> None:
     """Move each such result, and its readers, behind the gradient that can share its kernel."""
     for node in [x for x in backward.nodes if x.meta.get(_AGAIN) and x.op == "call_function"]:
-        inputs = dict.fromkeys(backward.find_nodes(op="placeholder"))
-        same_size = [x for x in _sources(node, inputs) or () if _elements(x) == _elements(node)]
+        inputs = _sources(node, lambda x: x.op == "placeholder") or ()
+        same_size = [x for x in inputs if _elements(x) == _elements(node)]
         gradient = max(_gradients_reading(same_size), default=node)
         moved = descendants([node])
         can_move = all(
@@ -58,14 +57,28 @@ def join_gradients(backward: Graph) -> None:
                 gradient.append(earlier)
 
 
-def _sources(node: Node, kept: dict[Node, None]) -> list[Node] | None:
+def _cheaper_sources(node: Node, kept: Collection[Node]) -> list[Node] | None:
+    """Find what to save in a node's place: an activation's inputs, or half the bytes at most."""
+    sources = _sources(node, lambda x: x in kept)
+    if sources is not None and all(x in kept and _elements(x) == _elements(node) for x in sources):
+        return sources
+    most = _bytes(node) // 2
+
+    def is_small(x: Node) -> bool:
+        return not _is_constant(x) and not _is_view(x) and 0 < _bytes(x) <= most
+
+    sources = _sources(node, lambda x: x in kept or is_small(x))
+    return sources if sources is not None and sum(map(_bytes, sources)) <= most else None
+
+
+def _sources(node: Node, is_source: Callable[[Node], bool]) -> list[Node] | None:
     """Find the tensors that a node is a short elementwise formula of."""
     found, waiting, seen = [], [node], {node}
     has_map = False
     while waiting:
         current = waiting.pop()
         is_formula = _is_view(current) or _is_constant(current) or is_map(current)
-        if (current is node or current not in kept) and is_formula and may_run_again(current):
+        if (current is node or not is_source(current)) and is_formula and may_run_again(current):
             has_map |= not _is_view(current)
             fresh = [x for x in current.all_input_nodes if x not in seen]
             seen.update(fresh)
@@ -109,4 +122,4 @@ def _elements(node: Node) -> int:
 
 
 def _bytes(node: Node) -> int:
-    return _elements(node) * example(node).itemsize
+    return example_size(saved_bytes(node)) if _elements(node) else 0
