@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from ._compat.dynamo.ahead_of_time import is_ahead_of_time
 from ._compat.dynamo.frames import PendingFrame, Verdict
+from .aot.ahead_of_time import StorableCall
 from .aot.call import described_by
 from .context.counters import Stats
 from .context.options import Options
@@ -45,7 +47,10 @@ class Backend(OwnBackend):
         with self.session.recorder.phase("other"):
             with self.session.recorder.phase("import"):
                 from .driver import compile_call
-            return described_by(*compile_call(gm, example_inputs, parsed, self.session))
+            run, compiled = compile_call(gm, example_inputs, parsed, self.session)
+            return (
+                StorableCall(run, compiled) if is_ahead_of_time() else described_by(run, compiled)
+            )
 
     def reset(self) -> None:
         """Drop the compiled code held in memory. `torch.compiler.reset()` calls this."""

@@ -154,6 +154,7 @@ def slots(tree):
             yield from slots(tree[key])
 
 
+@pytest.mark.slow
 @seeded(200)
 @given(st.sampled_from(["model", "program.0"]), st.randoms(use_true_random=False), JSON)
 def test_a_malformed_part_with_a_good_checksum_raises_only_value_errors(scratch, name, random, new):
