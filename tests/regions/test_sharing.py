@@ -711,3 +711,23 @@ def test_a_layer_asks_whether_a_tensor_is_a_leaf():
 
     model = stack(body, loop)
     assert check(model, rows().requires_grad_()).count("tanh") == 2
+
+
+class Aliased:
+    """Its `width` is another name for its `size`."""
+
+    def __getattribute__(self, name):
+        return super().__getattribute__("size" if name == "width" else name)
+
+
+def test_an_attribute_that_a_class_computes_follows_each_change():
+    def widths(x, settings):
+        first = settings.width + settings.width
+        settings.size += 1
+        return x * first + settings.width
+
+    compiled = torch.compile(widths, backend="firesteel", fullgraph=True)
+    ours, eager = Aliased(), Aliased()
+    ours.size = eager.size = 2
+    for _ in range(2):
+        torch.testing.assert_close(compiled(rows(), ours), widths(rows(), eager))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from .._compat.dynamo.calls import Variable
 from .._compat.dynamo.reads import Reads, Real, Reals, node_of
+from .._compat.dynamo.variables import Variable
 from .._compat.tensors.attributes import PRIVATE_TENSOR_STATE
 from .._compat.tensors.examples import example_of
 from .anatomy import within

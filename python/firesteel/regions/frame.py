@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from torch import nn
 
-from .._compat.dynamo.calls import Variable
 from .._compat.dynamo.reads import Reals
 from .._compat.dynamo.trace import Trace, restart
+from .._compat.dynamo.variables import Variable
 from .groups import Groups
 
 log = logging.getLogger(__name__)

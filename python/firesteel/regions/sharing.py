@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import fx
 
-from .._compat.dynamo.calls import ModuleCall, Variable
+from .._compat.dynamo.calls import ModuleCall
 from .._compat.dynamo.frames import FrameBackend, PendingFrame, Verdict
 from .._compat.dynamo.guards import Checks
 from .._compat.dynamo.trace import GraphBreak, Trace
+from .._compat.dynamo.variables import Variable
 from .frame import Frame
 
 log = logging.getLogger(__name__)

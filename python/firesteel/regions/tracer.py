@@ -15,11 +15,12 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import nn
 
-from .._compat.dynamo.calls import ModuleCall, Variable
+from .._compat.dynamo.calls import ModuleCall
 from .._compat.dynamo.effects import Collections, Effects, pending_effects
 from .._compat.dynamo.guards import Checks
 from .._compat.dynamo.reads import Reals, node_of
 from .._compat.dynamo.trace import GraphBreak, Trace
+from .._compat.dynamo.variables import Variable
 from .._compat.modules.tables import has_global_hooks, hooks_of
 from .._compat.tensors.examples import storage_of
 from ..blocks.layers import LAYER_CALL, LayerCall, call_layer, memory_of

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo.calls import Variable
 from .._compat.dynamo.trace import Trace
+from .._compat.dynamo.variables import Variable
 from .._compat.tensors.examples import example_of
 from . import kv_cache
 

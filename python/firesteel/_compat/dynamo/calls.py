@@ -1,11 +1,11 @@
 """Taking over the calls of modules while Dynamo traces a frame."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -14,16 +14,9 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from ...context.collector import collection_postponed
 from ..patches import Patch
+from .attribute_memo import remembered
 from .guards import Interrupts
-
-# A Dynamo VariableTracker: what stands for a Python value during a trace.
-Variable = Any
-
-# An instruction translator: what traces one function.
-Translator = Any
-Args = Sequence[Variable]
-Kwargs = dict[str, Variable]
-Traces = Callable[..., Variable]
+from .variables import Args, Kwargs, Traces, Translator, Variable
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +101,8 @@ def handling_calls(handler: CallHandler, compiler: object) -> list[AbstractConte
             return handle(
                 tx, ModuleCall(args[0].unwrap(), list(args[1:]), kwargs, "forward", trace)
             )
+        if code.co_name == "__getattribute__" and not kwargs:
+            return remembered(tx, args, lambda: original(tx, fn, args, kwargs, **more))
         # `for layer in self.layers[:n]` needs no new ModuleList, which is slow to trace.
         if code is _GET_ITEM and _slices_a_module_list(tx, args):
             fn = variables.UserFunctionVariable(_modules_in)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
 
-from .calls import Variable
+from .variables import Variable
 
 # Variables that hold no other variable worth following.
 _LEAVES = (variables.TensorVariable, variables.SymNodeVariable, variables.ConstantVariable)

@@ -15,8 +15,9 @@ from torch._guards import ChainedSource, Source
 
 from ..patches import Patch
 from ..tensors.examples import example_of, inner_values
-from .calls import Variable
+from . import attribute_memo
 from .effects import variables_within
+from .variables import Variable
 
 # The fields in which a source names an attribute or an item.
 _KEYS = ("member", "index")
@@ -89,6 +90,7 @@ class Reads:
 
     @contextmanager
     def noting(self) -> Iterator[None]:
+        attribute_memo.forget(self._tx)
         handled, codes, loaded = self._handled, self._codes, self._loaded
         push = Patch.PUSH.current()
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch._dynamo import config, pgo
 
-from .calls import Translator
 from .frames import PendingFrame
+from .variables import Translator
 
 _NAMES_CLOSURES = "closure" in inspect.signature(pgo.CodeId.make).parameters
 

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from ..internals import internal
 from ..patches import Patch
-from .calls import Variable
+from .variables import Variable
 
 T = TypeVar("T")
 RESTARTS = (exc.RestartAnalysis, exc.SkipFrame)

@@ -13,11 +13,11 @@ from torch._guards import Source
 from torch.fx import GraphModule
 
 from ..patches import Patch
-from .calls import Args, Kwargs, Traces, Translator, Variable
 from .frames import PendingFrame
 from .seen_sizes import SeenSizes
 from .stored_guards import StoredGuards, stored_guards
 from .trace import kept_by_attempt
+from .variables import Args, Kwargs, Traces, Translator, Variable
 
 
 class FoldedCall(NamedTuple):
