@@ -44,9 +44,9 @@ class Sites(NamedTuple):
         """Leave out the classes and the functions, which only `explain` needs."""
         texts: dict[str | None, str | None] = {}  # Pickle writes one object once.
         traces = [texts.setdefault(trace, trace) for trace in self.traces]
-        paths = ([path for path, _ in (stack or {}).values()] for stack in self.modules)
-        stacks = [{path: (path, None) for path in stack} for stack in paths]
-        return Sites(traces, stacks, [None] * len(traces))
+        paths = [tuple([path for path, _ in (stack or {}).values()]) for stack in self.modules]
+        stacks = {stack: {path: (path, None) for path in stack} for stack in set(paths)}
+        return Sites(traces, [*map(stacks.__getitem__, paths)], [None] * len(traces))
 
 
 class Places:

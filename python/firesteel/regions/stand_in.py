@@ -114,7 +114,8 @@ class StandIn:
             self._copies[id(tensor)] = alias = _alias(tensor)
             for name in names:
                 inner = self._copy(getattr(tensor, name), (*path, operator.attrgetter(name)))
-                setattr(alias, name, inner)
+                if inner is not getattr(alias, name):
+                    setattr(alias, name, inner)
 
     def _copy_container(self, container: Any, path: _Steps) -> None:
         kind = type(container)
