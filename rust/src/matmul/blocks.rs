@@ -8,9 +8,9 @@ use super::arguments::Fused;
 use super::dots;
 use super::matrix::{LINE, Matrix, Product};
 use super::pack::{self, BAND, COMPUTED};
-use super::tile::{self, ROWS, Tile};
+use super::tile::{self, ROWS, Run, Tile};
 use super::vector::Vector;
-use super::window::{MOST_PACKED_TERMS, MOST_TERMS, Patches};
+use super::window::{MOST_PACKED_TERMS, MOST_TAPS, MOST_TERMS, Patches};
 
 /// The rows and columns of a region of the result, which stays in a cache until it is complete.
 const REGION: (usize, usize) = (768, 512);
@@ -21,6 +21,9 @@ const FILTERS: usize = 128;
 const DOTS: (usize, usize) = (1024, 48);
 
 pub const SCRATCH_ELEMENTS: usize = 256 * (256 + BAND) + COMPUTED;
+
+/// A convolution keeps its runs at the end of the scratch memory.
+const FIRST_RUN: usize = SCRATCH_ELEMENTS - MOST_TAPS * size_of::<Run>() / size_of::<f32>();
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -41,8 +44,8 @@ pub unsafe fn multiply<V: Vector>(fused: &Fused, product: &Product) {
     const {
         assert!(V::WIDE.0 * (V::WIDE.1 + BAND) + COMPUTED <= SCRATCH_ELEMENTS);
         assert!(V::NARROW.0 * V::NARROW.1 + COMPUTED <= SCRATCH_ELEMENTS);
-        assert!(MOST_TERMS * (FILTERS + ROWS + 1) <= SCRATCH_ELEMENTS);
-        assert!(MOST_PACKED_TERMS * (ROWS + 1) <= SCRATCH_ELEMENTS);
+        assert!(MOST_TERMS * (FILTERS + ROWS + 1) <= FIRST_RUN);
+        assert!(MOST_PACKED_TERMS * (ROWS + 1) <= FIRST_RUN);
     }
     let scratch = scratch();
     let mut blocks = blocks::<V>(fused, *product).peekable();
@@ -184,7 +187,8 @@ unsafe fn multiply_block<V: Vector>(
             true => (block.right.data, block.right.column as usize, scratch),
             false => (scratch, depth, scratch.add(depth * panels * V::COLUMNS)),
         };
-        let mut patches = window.map(|window| Patches::new(window, block, spare));
+        let mut patches =
+            window.map(|window| Patches::new(window, block, spare, scratch.add(FIRST_RUN).cast()));
         match (&fused.right, window) {
             _ if fused.is_packed => {}
             (Some(formula), _) => pack::computed::<V>(formula, block, scratch, spare),

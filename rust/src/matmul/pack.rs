@@ -63,10 +63,11 @@ pub unsafe fn terms<V: Vector>(
             deep = depth / 4 * 4;
             for column in (0..wide).step_by(V::LANES) {
                 let source = right.at(0, column);
+                let target = place(0, column).wrapping_sub(row_of(0) * V::COLUMNS);
                 for term in (0..deep).step_by(4) {
                     let rows = turned::<V>(source.add(term), right.column);
                     for (at, row) in rows.into_iter().enumerate() {
-                        row.store(place(term + at, column));
+                        row.store(target.add(row_of(term + at) * V::COLUMNS));
                     }
                 }
             }

@@ -3,7 +3,6 @@
 //! A block's terms are some channels under every tap of the window: tap after tap, with the
 //! channels of each side by side.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::matrix::{Matrix, Product};
@@ -165,14 +164,20 @@ pub struct Patches<'a> {
     pixel: Pixel,
     /// A run of zeros, and then room for the lines that reach over an edge.
     spare: *mut f32,
-    runs: [MaybeUninit<Run>; MOST_TAPS],
+    runs: *mut Run,
 }
 
 impl<'a> Patches<'a> {
     /// # Safety
-    /// A pixel's channels are adjacent, and `spare` has room for the terms of `ROWS + 1` pixels.
+    /// A pixel's channels are adjacent, `spare` has room for the terms of `ROWS + 1` pixels, and
+    /// `runs` for one for each tap.
     #[inline(always)]
-    pub unsafe fn new(window: &'a Window, block: &Product, spare: *mut f32) -> Self {
+    pub unsafe fn new(
+        window: &'a Window,
+        block: &Product,
+        spare: *mut f32,
+        runs: *mut Run,
+    ) -> Self {
         // SAFETY: the caller's promise.
         unsafe { spare.write_bytes(0, window.across.taps * block.depth) };
         Self {
@@ -182,7 +187,7 @@ impl<'a> Patches<'a> {
             by_lines: window.across.tap_step() == block.depth as isize,
             pixel: window.pixel(block.first_row),
             spare,
-            runs: [MaybeUninit::uninit(); MOST_TAPS],
+            runs,
         }
     }
 
@@ -198,7 +203,7 @@ impl<'a> Patches<'a> {
             across.taps * channels,
             if self.by_lines { 1 } else { across.taps },
         );
-        let runs = self.runs.as_mut_ptr().cast::<*const f32>();
+        let runs = self.runs.cast::<*const f32>();
         // SAFETY: the caller's promise. Only taps that are inside the image are pointed at.
         unsafe {
             let mut room = self.spare.add(line);
