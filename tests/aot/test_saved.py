@@ -82,7 +82,8 @@ def test_an_activations_result_is_not_saved(monkeypatch, dynamic):
     monkeypatch.setattr(cheap_maps, "FEWEST_ELEMENTS", 1)
     args = [torch.randn(s, requires_grad=True) for s in ((2, 3, 4), (4, 9), (4, 9), (9, 5))]
     assert_matches_eager(gated, *args, dynamic=dynamic, rtol=1e-4, atol=1e-4)
-    saved = compiled(gated, dynamic)(*args).grad_fn.saved_tensors
+    result = compiled(gated, dynamic)(*args)
+    saved = result.grad_fn.saved_tensors
     assert sum(x.numel() == 2 * 3 * 9 for x in saved) == 2
 
 
@@ -90,7 +91,8 @@ def test_a_mask_is_saved_as_booleans(monkeypatch):
     monkeypatch.setattr(cheap_maps, "FEWEST_ELEMENTS", 1)
     x, mask = torch.randn(1, 2, 7, 8, requires_grad=True), torch.ones(1, 1, 7, 7).tril().bool()
     assert_matches_eager(masked_attention, x, mask, rtol=1e-4, atol=1e-4)
-    saved = compiled(masked_attention)(x, mask).grad_fn.saved_tensors
+    result = compiled(masked_attention)(x, mask)
+    saved = result.grad_fn.saved_tensors
     assert [t.dtype for t in saved if t.shape[-2:] == (7, 7)] == [torch.bool]
 
 
@@ -102,5 +104,6 @@ def test_repeated_keys_are_saved_once(monkeypatch):
     monkeypatch.setattr(cheap_maps, "FEWEST_ELEMENTS", 1)
     args = [torch.randn(s, requires_grad=True) for s in ((1, 6, 7, 8), (1, 2, 5, 8))]
     assert_matches_eager(grouped_attention, *args, rtol=1e-4, atol=1e-4)
-    saved = compiled(grouped_attention)(*args).grad_fn.saved_tensors
+    result = compiled(grouped_attention)(*args)
+    saved = result.grad_fn.saved_tensors
     assert not [x for x in saved if x.numel() == 6 * 5 * 8]

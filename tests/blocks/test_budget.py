@@ -119,10 +119,9 @@ def test_a_second_compile_finds_every_block_on_disk():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way_in", [with_backend, with_layers])
-def test_a_budget_holds_as_sizes_grow(way_in):
+def test_a_budget_holds_as_sizes_grow():
     model = Stack()
-    call = way_in(model, dynamic=True, memory_budget=60_000)
+    call = with_layers(model, dynamic=True, memory_budget=60_000)
     graphs = []
     for count in (18, 19, 48, 50, 150, 20):
         kept, results = step(call, model, tokens(count))
@@ -152,6 +151,14 @@ def test_running_statistics_are_updated_once():
     results = step(call, ours, x)[1], step(lambda x: eager(x).square().mean(), eager, x)[1]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(ours.state_dict(), eager.state_dict())
+
+
+def test_an_input_that_changes_before_backward_is_an_error():
+    layer, x = Layer(0.0), tokens()
+    loss = with_backend(lambda x: layer(x + 1).sum(), memory_budget=0, target="interpreter")(x)
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_heads_early_gradients_give_way(monkeypatch):

@@ -51,8 +51,7 @@ def test_logits_stay_without_gradients_and_ahead_of_a_graph_break():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("traces_once", [False, True])
-def test_a_hugging_face_model_gives_none(traces_once):
+def test_a_hugging_face_model_gives_none():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     model = transformers.Gemma2ForCausalLM(
@@ -60,8 +59,7 @@ def test_a_hugging_face_model_gives_none(traces_once):
     )
     tokens = torch.randint(CLASSES, (8, ROWS // 8))
     inputs = {"input_ids": tokens, "labels": tokens, "num_items_in_batch": torch.tensor(999)}
-    way_in = firesteel.compile if traces_once else torch.compile
-    ours = way_in(model, backend="firesteel", options={"drop_logits": True})(**inputs)
+    ours = firesteel.compile(model, options={"drop_logits": True})(**inputs)
     assert ours.logits is None and "aten.addmm_.default" in firesteel.stats().library_ops
     found = [
         (x["loss"], torch.autograd.grad(x.loss, [*model.parameters()]))

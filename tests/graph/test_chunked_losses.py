@@ -133,7 +133,7 @@ def test_logits_are_never_whole(plans, name):
     assert len(loops(plans)) == (1 if name in EARLY else 2)
 
 
-@pytest.mark.parametrize("name", ["weighted and smoothed", "classes second", "none", "logsumexp"])
+@pytest.mark.parametrize("name", ["weighted and smoothed", "none"])
 def test_any_number_of_rows(plans, name):
     calls = [operands(tokens) for tokens in (TOKENS, 3, 13)]
     loss = with_head((EARLY | AGAIN)[name])

@@ -19,7 +19,7 @@ def llama():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"memory_budget": 0.4, "drop_logits": True}])
+@pytest.mark.parametrize("options", [{"drop_logits": True}, {"memory_budget": 0.4}])
 def test_the_peak_is_within_a_tenth_of_the_measured_one(monkeypatch, options):
     monkeypatch.setattr(chunks, "FEWEST_LOGITS", 1)
     model, inputs = llama()
@@ -33,7 +33,7 @@ def test_the_peak_is_within_a_tenth_of_the_measured_one(monkeypatch, options):
     step()
     report = firesteel.explain(compiled, **inputs)
     assert report.peak.bytes == pytest.approx(peak_bytes(step), rel=0.1)
-    assert any(x.flops for x in report.recomputed) == bool(options)
+    assert any(x.flops for x in report.recomputed) == ("memory_budget" in options)
 
 
 class Pair(torch.nn.Module):

@@ -51,8 +51,8 @@ def partition(
     received = receivers(forward, backward, num_fwd_outputs)
     overwritten = _overwritten(forward.graph)
     callers = _held_by_caller(forward.graph, num_fwd_outputs) - needed
-    # As under a checkpoint, what is computed again for a budget reads the weights themselves.
-    priced_copies = overwritten | (callers - _storages(lasting))
+    # As under a checkpoint, what is computed again for a budget reads the inputs themselves.
+    priced_copies = overwritten | (callers - _storages(forward.graph.find_nodes(op="placeholder")))
     is_priced = survey is not None and survey.price is not None
     changeable = overwritten | (
         (priced_copies if is_priced else callers) - _addressed(backward.graph)

@@ -21,6 +21,8 @@ from .. import bits
 _UNIT = 1 << 20
 # Later nodes cost up to this much more. Equal layers then change one by one, the first ones first.
 _TILT = 0.02
+# An input wins a tie, since the caller or another block may hold it in any case.
+_INPUT_SHARE = 0.99
 
 
 class CutFinder:
@@ -59,7 +61,8 @@ class CutFinder:
                 network.add_edge(computed, computed + 1)
             else:
                 # Between equals, a tensor is saved rather than a view of it.
-                capacity = int(size * price * _UNIT) + 1 + _is_view(node)
+                share = _INPUT_SHARE if node.op == "placeholder" else 1
+                capacity = int(size * share * price * _UNIT) + 1 + _is_view(node)
                 network.add_edge(computed, computed + 1, capacity=capacity)
             network.add_edges_from((computed + 1, places[x]) for x in node.users if x in places)
         try:
