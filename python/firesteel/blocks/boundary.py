@@ -28,14 +28,23 @@ class Boundary:
     is_complete: bool
     # The positions, among the sizes and then the values, of the weights that are frozen.
     frozen: frozenset[int]
+    # The values that come channels-last.
+    turned: frozenset[int]
 
 
 class Boundaries:
     """Describes the values of one graph."""
 
     def __init__(
-        self, flat: FlatGraph, limits: Limits, example_inputs: Sequence[Any], freeze: bool = False
+        self,
+        flat: FlatGraph,
+        limits: Limits,
+        example_inputs: Sequence[object],
+        freeze: bool = False,
+        turned: frozenset[int] = frozenset(),
     ) -> None:
+        """The `turned` values lie channels-last if they cross a cut."""
+        self.turned = turned
         inputs = flat.order.leaves[: flat.order.input_count] if freeze else []
         self.frozen = frozenset(at for at, node in enumerate(inputs) if is_weight(node))
         self._flat = flat
@@ -85,7 +94,9 @@ class Boundaries:
         is_complete = len(sizes) == len(describe.symbols)
         sizes |= compound
         frozen = frozenset(at for at, x in enumerate(values, len(sizes)) if x in self.frozen)
-        return Boundary(tuple(texts), sizes, values, is_complete, frozen)
+        return Boundary(
+            tuple(texts), sizes, values, is_complete, frozen, self.turned.intersection(values)
+        )
 
     def _text(self, value: int, describe: Describer) -> str:
         if value in self._static_texts:
@@ -93,7 +104,7 @@ class Boundaries:
         flat, example = self._flat, self._flat.examples[value]
         if value in flat.attributes and not isinstance(example, torch.Tensor):
             return flat.attribute_text(value)
-        text = describe.example(example)
+        text = describe.example(example) + " turned" * (value in self.turned)
         if value < flat.order.input_count:
             text += self._input_text(value)
         if "$" not in text:

@@ -25,7 +25,7 @@ LOCAL = "\0"
 
 _MAX_DEPTH = 16
 _MAX_CONSTANT_ELEMENTS = 1 << 16
-_PINNED_PACKAGES = frozenset({"torch", "operator", "_operator", "math", "builtins"})
+_PINNED_PACKAGES = frozenset({"torch", "firesteel", "operator", "_operator", "math", "builtins"})
 # A custom op's shape rule and derivative may change while its name stays, so those are hashed.
 _PINNED_NAMESPACES = frozenset(
     {

@@ -1,15 +1,17 @@
 """A piece as a graph of its own."""
 
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._compat.dynamo import nodes
+from .._compat.dynamo.fakes import channels_last_like
 from .._compat.tensors import symbols
 from .._compat.tensors.examples import example_of
+from . import images
 from .boundary import is_size
 from .flat import FlatGraph
 from .layers import Template, add_input
@@ -23,6 +25,8 @@ def piece_examples(flat: FlatGraph, piece: Piece, example_inputs: Sequence[objec
     return [*piece.boundary.sizes.values()] + [
         example_inputs[value]
         if value < order.input_count and nodes.is_dynamo_input(order.leaves[value])
+        else channels_last_like(flat.examples[value])
+        if value in piece.boundary.turned
         else flat.examples[value]
         for value in piece.boundary.values
     ]
@@ -41,7 +45,8 @@ def piece_module(flat: FlatGraph, piece: Piece) -> GraphModule:
         value: _placeholder(graph, f"input_{position}", flat.examples[value])
         for position, value in enumerate(piece.boundary.values)
     }
-    attributes: dict[str, Any] = {}
+    outside |= {x: images.take_turned(outside[x]) for x in outside if x in piece.boundary.turned}
+    attributes: dict[str, object] = {}
     for value in piece.inputs:
         if is_size(flat, value):
             outside[value] = _size_argument(flat.examples[value], piece, sizes)
@@ -61,8 +66,9 @@ def piece_module(flat: FlatGraph, piece: Piece) -> GraphModule:
         copies[order.rows[row]] = copy = graph.node_copy(order.rows[row], copy_of)
         copied.append(copy)
     switch.to(order.modes[0][1])
-    outputs = (_detached(copied[x]) if x in piece.detached else copied[x] for x in piece.outputs)
-    graph.output(tuple(outputs))
+    graph.output(
+        tuple(_leaving(copied[x], x in piece.detached, x in piece.turned) for x in piece.outputs)
+    )
     return nodes.module_without_code(attributes, graph)
 
 
@@ -89,23 +95,32 @@ def sizes_for(template: Template, flat: FlatGraph) -> list[torch.SymInt]:
     return [sources[symbol].example for symbol in used if symbol in sources and symbol not in given]
 
 
+class Surroundings(NamedTuple):
+    """What a call of a layer adds to its template. Positions are the template's."""
+
+    modes: Modes
+    detached: frozenset[int]
+    turned_inputs: frozenset[int]
+    turned_results: frozenset[int]
+
+
 def layer_module(
-    template: Template,
-    sizes: Sequence[torch.SymInt],
-    callers: Modes,
-    modes: Modes,
-    detached: Container[int],
+    template: Template, sizes: Sequence[torch.SymInt], callers: Modes, around: Surroundings
 ) -> GraphModule:
     """Make the graph of a piece that calls a layer. It takes `sizes` last."""
     graph = Graph()
     copies = {node: add_input(graph, node) for node in template.graph.find_nodes(op="placeholder")}
     for position, size in enumerate(sizes):
         _placeholder(graph, f"size_{position}", size)
+    for position, node in enumerate(list(copies)):
+        if position in around.turned_inputs:
+            copies[node] = images.take_turned(copies[node])
     switch = _ModeSwitch(graph, callers)
-    switch.to(modes)
+    switch.to(around.modes)
     results: Sequence[Node] = graph.graph_copy(template.graph, copies)  # type: ignore[assignment]
     switch.to(callers)
-    graph.output(tuple(_detached(x) if at in detached else x for at, x in enumerate(results)))
+    ways = [(at in around.detached, at in around.turned_results) for at in range(len(results))]
+    graph.output(tuple(_leaving(x, *way) for x, way in zip(results, ways)))
     return nodes.module_without_code(template.attributes, graph)
 
 
@@ -115,7 +130,10 @@ def _placeholder(graph: Graph, name: str, example: object) -> Node:
     return node
 
 
-def _detached(node: Node) -> Node:
+def _leaving(node: Node, is_detached: bool, is_turned: bool) -> Node:
+    node = images.turn(node) if is_turned else node
+    if not is_detached:
+        return node
     result = node.graph.call_method("detach", (node,))
     result.meta = {**node.meta, "example_value": example_of(node).detach()}
     return result

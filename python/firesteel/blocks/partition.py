@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from .._compat.dynamo import nodes
 from .._compat.runtime import is_unallocated_zeros
 from .._compat.tensors.examples import example_of
 from ..context.options import Options
 from ..runtime.linked import Given, Held, LinkedCall, Operand
-from . import dtensors, extract, foreach
+from . import dtensors, extract, foreach, images
 from .boundary import Boundaries
 from .flat import FlatGraph, flatten
 from .layers import call_layer, give_up, layer_call, layer_nodes, with_lone_layers_put_back
@@ -88,7 +89,9 @@ def _cut_graph(
 ) -> _CutGraph | None:
     flat = flatten(gm, arrange(gm))
     limits = find_limits(flat, examples)
-    boundaries = Boundaries(flat, limits, examples, options.freeze and not flat.order.records_grad)
+    freezes = options.freeze and not flat.order.records_grad
+    turned = images.turned_images(flat) if options.reuse_blocks and limits.may_cut else frozenset()
+    boundaries = Boundaries(flat, limits, examples, freezes, turned)
     pieces = cut(gm, flat, limits, boundaries, options.reuse_blocks, must_cut)
     tries_again = options.reuse_blocks and dtensors_cross and not pieces
     if tries_again and (crossing := dtensors.able_to_cross(flat)):
@@ -113,7 +116,7 @@ def _piece_block(
     if flat.order.rows[piece.start].target is call_layer:
         return None
     if piece.block not in texts:
-        ending = f"piece {piece.wiring.hex()} {piece.outputs} {piece.detached}"
+        ending = f"piece {piece.wiring.hex()} {piece.outputs} {piece.detached} {piece.turned}"
         parts = [flat.rows_text(piece.start, piece.end), *piece.boundary.texts, ending]
         texts[piece.block] = "\n".join(parts)
     return Block(
@@ -180,15 +183,24 @@ class _Builder:
         reached = {picked[row - 1] for row in piece.outputs if row not in piece.detached}
         needing = (getattr(x, "requires_grad", False) for x in example_of(rows[0]))
         detached = frozenset(at for at, needs in enumerate(needing) if needs and at not in reached)
-        if (key := (call.template, modes, detached)) not in self._templates:
+        given: Sequence[Node] = rows[0].args  # type: ignore[assignment]
+        turned = {flat.order.rows[x - len(flat.order.leaves)] for x in piece.boundary.turned}
+        positions = enumerate(given[1:], len(call.template.paths))
+        around = extract.Surroundings(
+            modes,
+            detached,
+            turned_inputs=frozenset(at for at, node in positions if node in turned),
+            turned_results=frozenset(picked[row - 1] for row in piece.turned),
+        )
+        if (key := (call.template, around)) not in self._templates:
             sizes = extract.sizes_for(call.template, flat)
-            gm = extract.layer_module(call.template, sizes, flat.order.modes[0][1], modes, detached)
-            examples = [example_of(node) for node in gm.graph.find_nodes(op="placeholder")]
+            gm = extract.layer_module(call.template, sizes, flat.order.modes[0][1], around)
+            inputs = gm.graph.find_nodes(op="placeholder")
+            examples = [nodes.real_object(example_of(node)) for node in inputs]
             graph = _cut_graph(gm, examples, self._options)
             assert graph is not None
             self._templates[key] = graph, [*map(self.wiring.size, sizes)]
         graph, size_operands = self._templates[key]
-        given: Sequence[Node] = rows[0].args  # type: ignore[assignment]
         layer, *operands = map(values.of_node, given)
         assert isinstance(layer, Given)
         own = [self.wiring.hold(Held(layer.position, path)) for path in call.template.paths]

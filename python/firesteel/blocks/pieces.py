@@ -26,13 +26,19 @@ class Piece:
     feeds: tuple[int, ...]
     # Those of them that no gradient comes back for. Only a call of a layer makes such a cut.
     detached: tuple[int, ...]
+    # The rows that it gives channels-last, if it returns them.
+    turnable: frozenset[int]
     # Compares equal for pieces of one graph that are the same function of like inputs.
     form: Hashable
     wiring: bytes
 
     @property
     def block(self) -> Hashable:
-        return self.form, self.outputs, self.detached
+        return self.form, self.outputs, self.detached, self.turned
+
+    @property
+    def turned(self) -> tuple[int, ...]:
+        return tuple(row for row in self.outputs if row in self.turnable)
 
 
 def cut(
@@ -49,8 +55,7 @@ def cut(
     spans = _layer_spans(flat, limits) if must_cut else []
     if finds_repeats:
         kinds, pinned = [call.kind for call in flat.calls], [*limits.pinned, *limits.gradientless]
-        repeats = flat.table.find_repeats(kinds, boundaries.tints(), pinned, limits.together)
-        spans += [rows for rows in repeats if not _convolves_on_a_gpu(flat, *rows)]
+        spans += flat.table.find_repeats(kinds, boundaries.tints(), pinned, limits.together)
     if not spans and not must_cut:
         return []
     cuts = sorted({0, len(flat.labels), *itertools.chain.from_iterable(spans)})
@@ -89,14 +94,6 @@ def whole(flat: FlatGraph, boundaries: Boundaries) -> Piece:
     return replace(piece, inputs=leaves, boundary=boundaries.of(leaves))
 
 
-def _convolves_on_a_gpu(flat: FlatGraph, start: int, end: int) -> bool:
-    """Images lie as traced at a cut, and cuDNN is much quicker if they stay channels-last."""
-    return any(
-        flat.calls[flat.labels[row]].name == "conv2d" and flat.order.row_examples[row].is_cuda
-        for row in range(start, end)
-    )
-
-
 def _returns_flat_tuple(gm: GraphModule) -> bool:
     (outputs,) = gm.graph.output_node().args
     return isinstance(outputs, (tuple, list)) and all(
@@ -113,7 +110,15 @@ def _piece(
     outputs = tuple(sorted({*feeds, *results}))
     first = len(flat.order.leaves) + start
     detached = tuple(row for row in feeds if first + row in gradientless)
-    return Piece(start, end, inputs, boundary, outputs, tuple(feeds), detached, form, wiring)
+    own = (
+        boundaries.turned.intersection(range(first, first + end - start))
+        if boundaries.turned
+        else ()
+    )
+    turnable = frozenset(value - first for value in own)
+    return Piece(
+        start, end, inputs, boundary, outputs, tuple(feeds), detached, turnable, form, wiring
+    )
 
 
 def _share_outputs(flat: FlatGraph, pieces: list[Piece]) -> list[Piece]:

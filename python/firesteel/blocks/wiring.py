@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from .._compat.distributed.sharded import is_dtensor
+from .._compat.dynamo.fakes import channels_last_like
 from .._compat.tensors import symbols
 from ..runtime.expressions import Expression, Variable
 from ..runtime.linked import Fixed, Given, Held, LinkedCall, Made, Operand, Sizes, SizeSource, Use
@@ -103,7 +104,9 @@ class GraphValues:
             self._known[len(order.leaves) + piece.start + row] = operand
             self._of_rows[order.rows[piece.start + row]] = operand
             if row in piece.feeds and isinstance(operand, Made):
-                self._wiring.expect(operand, order.row_examples[piece.start + row])
+                example = order.row_examples[piece.start + row]
+                is_turned = row in piece.turnable
+                self._wiring.expect(operand, channels_last_like(example) if is_turned else example)
 
     def results(self, outputs: Sequence[object]) -> list[Operand]:
         returned = iter(self._flat.results)

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
+from .._compat.distributed.sharded import is_group_or_mesh
 from .._compat.dynamo.calls import ModuleCall
 from .._compat.dynamo.effects import pending_effects
 from .._compat.dynamo.fakes import known_contents
@@ -240,6 +241,8 @@ def _check_graph(
         raise CannotShare("a size or a number in it depends on a tensor's contents")
     for node in sources:
         example = example_of(node)
+        if is_group_or_mesh(example):
+            continue
         if not isinstance(example, (torch.Tensor, torch.SymInt)) or trace.is_made_per_call(node):
             raise CannotShare(f"it reads {node.name}, which is no tensor or size")
         if free_unbacked_symbols(example):

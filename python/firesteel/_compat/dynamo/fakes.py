@@ -36,6 +36,13 @@ def make_fake(
     return result
 
 
+def channels_last_like(image: Any) -> torch.Tensor:
+    _, channels, height, width = sizes = tuple(image.shape)
+    strides = (height * width * channels, 1, width * channels, channels)
+    with torch.enable_grad():
+        return make_fake(image, sizes, strides, image.requires_grad)
+
+
 def fake_view(
     base: Any, sizes: tuple[Size, ...], strides: tuple[Size, ...], offset: Size
 ) -> torch.Tensor:

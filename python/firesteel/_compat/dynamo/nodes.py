@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses import FakeTensor
 from torch.autograd import grad_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import attention
 
 from ..internals import name_of
@@ -93,6 +95,19 @@ def is_parameter(example: Any) -> bool:
 
 def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides
+
+
+def is_plainly_contiguous(image: torch.Tensor) -> bool:
+    """Whether it is contiguous, and so not channels-last, whatever its symbols are. No guard."""
+    _, channels, height, width = image.shape
+    wanted = (channels * height * width, height * width, width, 1)
+    facts = [*(a == b for a, b in zip(image.stride(), wanted)), channels > 1, height * width > 1]
+    return all(map(statically_known_true, facts))
+
+
+def real_object(example: object) -> object:
+    """Give what the example of a mesh or a process group stands for, and any other as it is."""
+    return example.real_obj if isinstance(example, FakeScriptObject) else example
 
 
 def written_parameters(op: Any) -> Iterator[tuple[int, str]]:
