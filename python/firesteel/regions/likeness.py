@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.distributed.sharded import is_placement
 from .._compat.modules.tables import HOOK_STATE, TABLES, hook_roles, hooks_of
 from .._compat.tensors.examples import inner_names, plain_storage
 from ..runtime.linked import Hop
@@ -244,7 +245,7 @@ def equivalent(one: Any, other: Any) -> bool:
     kind = type(one)
     if kind is not type(other):
         return False
-    if kind in _ATOMS:
+    if kind in _ATOMS or is_placement(one):
         return bool(one == other)
     if kind in (float, complex):  # 0.0 is not -0.0, and NaN is NaN.
         return struct.pack("dd", one.real, one.imag) == struct.pack("dd", other.real, other.imag)
