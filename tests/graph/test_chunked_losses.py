@@ -103,7 +103,7 @@ EARLY = {
     "tokens first": lambda z, y, w: F.cross_entropy(z.permute(1, 2, 0), y.t()),
     "padded vocabulary": lambda z, y, w: entropy(z[..., :-8], y),
     "masked classes": lambda z, y, w: entropy(z.masked_fill(w < 0.1, -1e4), y),
-    "learned scale": lambda z, y, w: entropy(z * z.new_ones(()).exp(), y),
+    "penalty": lambda z, y, w: entropy(z, y) + z[:, 1:].square().mean(),
     "z-loss": lambda z, y, w: entropy(z, y) + 0.1 * z.logsumexp(-1).square().mean(),
     "logsumexp": lambda z, y, w: (z.logsumexp(-1) - picked(z, y)).mean(),
     "one-hot": lambda z, y, w: -(z.log_softmax(-1) * F.one_hot(y.abs() % 9, CLASSES)).sum() / 7,
@@ -133,7 +133,7 @@ def test_logits_are_never_whole(plans, name):
     assert len(loops(plans)) == (1 if name in EARLY else 2)
 
 
-@pytest.mark.parametrize("name", ["weighted and smoothed", "none"])
+@pytest.mark.parametrize("name", ["weighted and smoothed", "none", "penalty"])
 def test_any_number_of_rows(plans, name):
     calls = [operands(tokens) for tokens in (TOKENS, 3, 13)]
     loss = with_head((EARLY | AGAIN)[name])
@@ -196,6 +196,22 @@ def test_a_head_that_is_traced_as_a_batch(plans, head, dynamic):
     x, weight, _, y, _ = operands()
     settings = {"options": INTERPRETED, "dynamic": dynamic}
     assert_matches_eager(lambda x, w, y: entropy(head(x, w), y[:, :-1]), x, weight, y, **settings)
+    assert loops(plans) == [1] and not any(whole_tensors(plans))
+
+
+def distilled(x, weight, bias, y, w):
+    teacher = F.linear(x.detach().cos(), weight.detach()).softmax(-1)
+    return F.kl_div(F.linear(x, weight, bias).log_softmax(-1), teacher, reduction="batchmean")
+
+
+def low_rank(x, weight, bias, y, w):
+    update = F.linear(F.linear(x, weight[:2]), weight[:, :2])
+    return entropy(F.linear(x, weight.detach()) + 2 * update, y)
+
+
+@pytest.mark.parametrize("loss", [distilled, low_rank])
+def test_a_second_product_joins_the_loop(plans, loss):
+    assert_matches_eager(loss, *operands(), options=INTERPRETED, rtol=1e-4, atol=1e-4)
     assert loops(plans) == [1] and not any(whole_tensors(plans))
 
 

@@ -69,7 +69,9 @@ class BodyWriter:
     def write_inside(self) -> None:
         for node, rows in self._reach.inside.items():
             self.working_on(node)
-            self._values[node] = self._head() if node is self._reach.head else self._op(node, rows)
+            self._values[node] = (
+                self._product(node) if node is self._reach.head else self._op(node, rows)
+            )
 
     def value(self, node: Node) -> Node:
         return self._values[node]
@@ -185,8 +187,7 @@ class BodyWriter:
         is_full = same_sizes(example(value).shape, sizes)
         return value if is_full else self.call(aten.expand.default, value, sizes)
 
-    def _head(self) -> Node:
-        head = self._reach.head
+    def _product(self, head: Node) -> Node:
         *biases, left, right = arguments(head)
         pieces = [self.piece(bias, example(head).shape, RowMap(1)) for bias in biases]
         operands = *pieces, self.matrix(left), self.whole(right)
@@ -202,6 +203,10 @@ class BodyWriter:
             source = arguments(node)[0]
             before = rules.after_reshape(rows, value.shape, example(source).shape)
             return None if before is None else self._full_piece(source, before)
+        if node.target in (aten.mm.default, aten.addmm.default):
+            # A second head, such as a teacher's or a low-rank update.
+            is_ours = rows.class_dim == 1 and not rows.moves and self._reach.alone_reads(node)
+            return self._product(node) if is_ours else None
         if node.target is aten.index_put.default and rules.picks_from_each_row(node):
             return self._put(node, rows) if rows.class_dim == 1 else None
         works_by_row = node.target in rules.ALONG_CLASSES and rules.rows_of(

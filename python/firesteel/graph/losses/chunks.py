@@ -226,6 +226,11 @@ def _finished(insert: Inserter, part: Node, node: Node, reach: HeadReach) -> Nod
         part = from_matrix(insert, part, wanted.shape, reach.inside[node])
     elif ending is Ending.SUM_OVER_ROWS:
         part = reshaped(insert, part, wanted.shape)
+        if node.target is aten.mean.default:
+            count = insert.call(
+                aten.sym_numel.default, insert.zeros_like_example(arguments(node)[0])
+            )
+            part = insert.call(aten.div.Tensor, part, count)
     elif ending is Ending.PRODUCT_BY_ROW and node.args[0] not in reach.inside:
         part = insert.call(aten.t.default, part)
     return insert.laid_out_as(insert.cast(part, wanted.dtype), wanted)

@@ -13,7 +13,7 @@ from ..._compat.tensors.examples import storage_of
 from ..editing import argument, arguments, example
 from ..metadata import storages_of
 from .rows import RowMap, Size, is_one
-from .rules import LIKELIHOODS, Known, is_wide, rows_of
+from .rules import ALONG_CLASSES, LIKELIHOODS, RESHAPES, Known, is_map, is_wide, rows_of
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ METADATA_READERS = (
     *(aten.sym_size.int, aten.sym_numel.default),
     *(aten.new_zeros.default, aten.new_ones.default, aten.new_empty.default, aten.new_full.default),
 )
-_SUMS = (aten.sum.default, aten.sum.dim_IntList)
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default)
 
 
 class Ending(Enum):
@@ -66,6 +66,19 @@ class HeadReach:
     def exposed(self) -> list[Node]:
         """List the nodes inside whose elements are read outside."""
         return [node for node in self.inside if self.outside_users(node)]
+
+    def alone_reads(self, node: Node) -> bool:
+        """Tell whether a tensor from elsewhere leads nowhere but here, by steps within its rows."""
+        waiting, seen = [node], {node}
+        while waiting:
+            for user in waiting.pop().users:
+                if user in self.inside or user in seen or user.target in METADATA_READERS:
+                    continue
+                if not (is_map(user) or user.target in (*RESHAPES, *ALONG_CLASSES)):
+                    return False
+                seen.add(user)
+                waiting.append(user)
+        return True
 
     def is_loss(self) -> bool:
         targets = {node.target for node in self.inside}
