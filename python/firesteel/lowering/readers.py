@@ -11,6 +11,7 @@ from .._compat.ops.operators import is_operator
 _UNTAGGED_LOOPS = frozenset(
     {"_to_copy", "convert_element_type", "cat", "sum", "mean", "_softmax", "_log_softmax"}
 )
+_CONTRACTIONS = frozenset({"convolution", "mm", "addmm", "bmm", "baddbmm"})
 _BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
 # Like a view, each gives its result the storage layout of its first argument.
 _LAYOUT_AnyERS = frozenset({"slice_scatter", "select_scatter", "diagonal_scatter", "copy"})
@@ -24,6 +25,12 @@ def feeds_only_kernels(node: Node) -> bool:
         for reader in _readers(node)
         if not _is_view(reader) and not _name(reader).startswith("sym_")
     )
+
+
+def feeds_no_kernel(node: Node) -> bool:
+    """Whether it only goes to the caller and to contractions, and so is certain to be stored."""
+    readers = (reader for reader in _readers(node) if not _is_view(reader))
+    return all(reader.op == "output" or _name(reader) in _CONTRACTIONS for reader in readers)
 
 
 def is_read_by_address(node: Node) -> bool:

@@ -14,7 +14,7 @@ from ..draft import TensorOrScalar
 from ..loop import Loop, both
 from ..numbers import require_fit
 from ..op import Family, Op
-from ..readers import feeds_only_kernels
+from ..readers import feeds_no_kernel, feeds_only_kernels
 from ..scattering import Sent, scattered
 from ..shapes import require_ordered, require_sizes, typical
 
@@ -60,7 +60,7 @@ def _padded(
     if isinstance(before, int) and isinstance(after, int) and 0 < before + after <= _MOST_ENDS:
         is_long = typical(op, x.sizes[-1]) >= _SHORTEST_ROW and proves_le(2, x.sizes[-1])
         is_plain = min(before, after) >= 0 and x.strides[-1] == result.strides[-1] == 1
-        if is_long and is_plain and op.runs_on.pads_by_rows and not feeds_only_kernels(op.node):
+        if is_long and is_plain and op.runs_on.pads_by_rows and feeds_no_kernel(op.node):
             loop = op.loop((*result.sizes[:-1], x.sizes[-1]), inner=[-1])
             *row, column = loop.index
             ends = [*range(before), *[x.sizes[-1] + before + at for at in range(after)]]
