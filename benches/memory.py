@@ -21,10 +21,11 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from firesteel.cli.timing import format_seconds, interleave, seconds_per_call
+from firesteel.bench import probes
+from firesteel.bench.contenders import prepare
+from firesteel.bench.timing import format_seconds, interleave, seconds_per_call
 
-from .harness import models, probes
-from .harness.contenders import prepare
+from .harness import models
 from .harness.runner import start_worker
 
 _SMALL_QWEN = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4}

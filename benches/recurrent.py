@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from benches.harness.probes import compare
-from firesteel.cli.timing import format_seconds, interleave, seconds_per_call
+from firesteel.bench.probes import compare
+from firesteel.bench.timing import format_seconds, interleave, seconds_per_call
 
 # The batch and the width.
 SIZES = ((1, 64), (1, 256), (32, 256), (64, 512))

@@ -15,8 +15,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from firesteel.cli.timing import format_seconds, interleave
-from firesteel.cli.worker import WorkerError
+from firesteel.bench.timing import format_seconds, interleave
+from firesteel.bench.worker import WorkerError
 
 from .harness.runner import compile_bytecode, start_worker
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from benches.harness import command, page, probes, suites
-from benches.harness.contenders import _repeated_layers
+from benches.harness import command, page, suites
 from benches.harness.results import Results
+from firesteel.bench import probes
+from firesteel.bench.contenders import _repeated_layers
 
 ONES = torch.ones(100)
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch._dynamo  # The clock starts after this import. Later ones count.
 
-from firesteel.cli.timing import interleave
+from firesteel.bench import probes
+from firesteel.bench.contenders import prepare
+from firesteel.bench.timing import interleave
 
-from ..harness import probes
-from ..harness.contenders import prepare
 from ..harness.kernel_job import KernelJob
 from . import kernels, models
 

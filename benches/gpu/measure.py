@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from firesteel.cli.timing import format_seconds, interleave
-from firesteel.cli.worker import Worker, WorkerError
+from firesteel.bench.timing import format_seconds, interleave
+from firesteel.bench.worker import Worker, WorkerError
 
 from ..harness.runner import has_any
 from .targets import summarise

@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from firesteel.bench.contenders import TITLES, is_inductor
+
 from . import page, suites
-from .contenders import TITLES, is_inductor
 from .results import Results, this_machine
 from .runner import ROOT, Runner, compile_bytecode, has_any
 from .suites import CACHES, MODES, RUN, Need

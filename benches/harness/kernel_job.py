@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from firesteel.cli.timing import interleave, seconds_per_call
+from firesteel.bench import probes
+from firesteel.bench.contenders import prepare
+from firesteel.bench.timing import interleave, seconds_per_call
 
-from . import probes
-from .contenders import prepare
 from .fused import KERNELS, Fused
 
 LAUNCHES = 16

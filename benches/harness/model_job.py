@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch._dynamo  # The clock starts after this import. Later ones count.
 
-from firesteel.cli.timing import seconds_per_call
+from firesteel.bench import probes
+from firesteel.bench.contenders import prepare
+from firesteel.bench.timing import seconds_per_call
 
-from . import models, probes
-from .contenders import prepare
+from . import models
 
 
 class ModelJob:

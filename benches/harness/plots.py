@@ -2,8 +2,9 @@
 
 from matplotlib.figure import Figure
 
+from firesteel.bench.contenders import TITLES
+
 from . import suites
-from .contenders import TITLES
 from .figures import Case, cases, ratio, timed_models
 from .results import Results
 

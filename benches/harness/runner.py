@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from firesteel.cli.timing import format_seconds, interleave
-from firesteel.cli.worker import Worker, WorkerError
+from firesteel.bench.contenders import is_inductor
+from firesteel.bench.timing import format_seconds, interleave
+from firesteel.bench.worker import Worker, WorkerError
 
-from .contenders import is_inductor
 from .results import Record, Results
 from .suites import CACHES, RUN, Need
 

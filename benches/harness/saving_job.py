@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from firesteel.cli.timing import seconds_per_call
+from firesteel.bench.timing import seconds_per_call
 
 FILES = {"firesteel": "model.firesteel", "aotinductor": "model.pt2", "onnxruntime": "model.onnx"}
 

@@ -3,10 +3,10 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from firesteel.cli.timing import format_seconds
+from firesteel.bench.contenders import TITLES
+from firesteel.bench.timing import format_seconds
 
 from . import suites
-from .contenders import TITLES
 from .figures import Case, cases, median, ratio, spread, timed_models
 from .results import Record, Results
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 
 import firesteel
-from benches.harness.probes import peak_bytes
+from firesteel.bench.probes import peak_bytes
 from tests.support import compiled
 
 ROWS, CLASSES = 1024, 2048

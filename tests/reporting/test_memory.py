@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import firesteel
-from benches.harness.probes import peak_bytes
+from firesteel.bench.probes import peak_bytes
 from firesteel.graph.losses import chunks
 
 

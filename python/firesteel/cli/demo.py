@@ -14,8 +14,8 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from .timing import format_seconds, interleave
-from .worker import Worker, WorkerError
+from ..bench.timing import format_seconds, interleave
+from ..bench.worker import Worker, WorkerError
 
 _ROUNDS = 5
 _FINE_TUNING_STEPS = 4

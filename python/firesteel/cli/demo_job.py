@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from .._compat.runtime import import_dynamo
-from .timing import seconds_per_call
+from ..bench.timing import seconds_per_call
 
 # Charles Dickens, A Tale of Two Cities.
 TEXT = (

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from ..bench.worker import Worker, WorkerError
 from ..cache import open_store
-from .worker import Worker, WorkerError
 
 _VECTOR_FEATURES = ("sse2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "sve")
 _NEED_TORCH = ("CPU", "threads", "compile")
