@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import firesteel
 from examples.sharded_llama import Llama, parallelize
-from firesteel.bench.probes import backend_clock
+from firesteel._compat.dynamo.measuring import backend_clock
 
 SMALL = {"words": 1024, "width": 256, "head": 32, "kv_width": 128, "hidden": 688}
 GIANT = {"words": 128_256, "width": 8192, "head": 128, "kv_width": 1024, "hidden": 28_672}

@@ -8,6 +8,7 @@ from torch import nn
 
 from benches.harness import command, page, suites
 from benches.harness.results import Results
+from firesteel._compat.dynamo.measuring import backend_clock
 from firesteel.bench import probes
 from firesteel.bench.contenders import _repeated_layers
 
@@ -46,7 +47,7 @@ def test_peak_memory_is_the_most_held_at_once():
 
 def test_the_backend_clock_sees_a_backward_that_compiles_late():
     x = torch.ones(3, requires_grad=True)
-    with probes.backend_clock() as seconds:
+    with backend_clock() as seconds:
         torch.compile(lambda x: x.sin(), backend="aot_eager")(x).sum().backward()
     assert len(seconds) == 2
 

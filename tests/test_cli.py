@@ -7,10 +7,10 @@ import tokenizers
 import torch
 import transformers
 
+from firesteel.bench.demo_job import TEXT
 from firesteel.bench.timing import format_seconds, interleave
 from firesteel.bench.worker import Worker, WorkerError
 from firesteel.cli import doctor, main
-from firesteel.cli.demo_job import TEXT
 
 
 @pytest.mark.parametrize(

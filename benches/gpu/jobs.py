@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo  # The clock starts after this import. Later ones count.
 
+from firesteel._compat.dynamo.measuring import backend_clock
 from firesteel.bench import probes
 from firesteel.bench.contenders import prepare
 from firesteel.bench.timing import interleave
@@ -70,7 +71,7 @@ class GpuModelJob:
     def first_call(self, mode: str, dump_folder: str | None) -> dict[str, Any]:
         if dump_folder:
             os.environ["FIRESTEEL_DUMP_DIR"] = dump_folder
-        with probes.backend_clock() as in_backend:
+        with backend_clock() as in_backend:
             start = time.perf_counter()
             self._calls[mode] = prepare(self._contender, self._workload.model, mode=mode)
             self._step(mode)

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from firesteel.bench.workloads import Workload
+
 from ..harness import models as small
-from ..harness.models import Workload, decoding, language, vision
+from ..harness.models import decoding, language, vision
 
 _LLAMA_1B = {
     "vocab_size": 32000,

@@ -1,1 +1,1 @@
-"""Compile time, run time, memory and accuracy, beside eager and Inductor: `python -m benches`."""
+"""The suites of `python -m benches` and their tables. `firesteel.bench` does the measuring."""

@@ -67,13 +67,5 @@ def median(run: Record | None) -> float | None:
     return statistics.median(run["seconds"]) if run and run["right"] else None
 
 
-def spread(run: Record) -> float:
-    """Half the distance between the quartiles, as a share of the median."""
-    if len(run["seconds"]) < 2:
-        return 0.0
-    low, middle, high = statistics.quantiles(run["seconds"], method="inclusive")
-    return (high - low) / 2 / middle
-
-
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return None if numerator is None or not denominator else numerator / denominator

@@ -47,6 +47,10 @@ def rotary(x, cos, sin):
     return x * cos + torch.cat([-high, low], -1) * sin
 
 
+def complex_rotary(x, turns):
+    return torch.view_as_real(torch.view_as_complex(x) * torch.view_as_complex(turns))
+
+
 def causal_softmax(scores):
     at = torch.arange(scores.shape[-1])
     return (scores * 0.125).masked_fill(at > at[:, None], -torch.inf).softmax(-1)
@@ -82,6 +86,7 @@ KERNELS = {
     "tanh GELU": Fused(lambda x: F.gelu(x, approximate="tanh"), (MATRIX,)),
     "SwiGLU in bfloat16": Fused(swiglu, (MATRIX, MATRIX), dtype=torch.bfloat16),
     "rotary embedding": Fused(rotary, ((4, 16, 512, 64), (512, 64), (512, 64))),
+    "complex rotary embedding": Fused(complex_rotary, ((4, 16, 512, 32, 2), (512, 32, 2))),
     "causal softmax": Fused(causal_softmax, ((8, 512, 512),)),
     "cross entropy": Fused(cross_entropy, ((256, 8192),)),
     "batch norm and ReLU": Fused(batch_norm_relu, (IMAGES, *[CHANNELS] * 4)),

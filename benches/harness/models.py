@@ -1,43 +1,22 @@
 """The models. Dropout is off in all of them, so that results can be compared with eager's."""
 
-import pkgutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
-TOKENS = 128
-IMAGES = 4
+from firesteel.bench.workloads import IMAGES, TOKENS, Workload, load
+
 DECODED_TOKENS = 16
 
 
-@dataclass(frozen=True)
-class Workload:
-    model: nn.Module
-    # Calls the model, or its compiled form. In training the first result is the loss.
-    run: Callable[[Callable[..., Any]], list[torch.Tensor]]
-
-    def finished(
-        self, outputs: list[torch.Tensor], training: bool
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor | None]]:
-        """The outputs of a run and, after its backward if it is for training, the gradients."""
-        if not training:
-            return outputs, []
-        outputs[0].backward()
-        gradients = [parameter.grad for parameter in self.model.parameters()]
-        self.model.zero_grad()
-        return outputs, gradients
-
-
 def build(name: str, training: bool) -> Workload:
-    """`name` is a built-in model, a Llama with its depth as in `llama-8`, or `module:function`."""
+    """Build a built-in model, a Llama of a depth as in `llama-8`, or one of `firesteel bench`'s."""
     torch.manual_seed(0)
     stem, _, depth = name.rpartition("-")
     if ":" in name:
-        workload = _users_own(name, training)
+        workload = load(name, training, "cpu")
     elif depth.isdigit():
         workload = _OF_ANY_DEPTH[stem](training, int(depth))
     else:
@@ -142,21 +121,6 @@ def _timm(name: str, pretrained: bool = False, **settings: Any) -> Callable[[boo
         return vision(timm.create_model(name, pretrained=pretrained, **settings), training)
 
     return make
-
-
-def _users_own(name: str, training: bool) -> Workload:
-    model, inputs = pkgutil.resolve_name(name)()
-    if isinstance(inputs, torch.Tensor):
-        inputs = (inputs,)
-
-    def run(call: Callable[..., Any]) -> list[torch.Tensor]:
-        output = call(**inputs) if isinstance(inputs, Mapping) else call(*inputs)
-        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
-        if not training:
-            return tensors
-        return [sum(t.square().mean() for t in tensors if t.requires_grad), *tensors]
-
-    return Workload(model, run)
 
 
 _OF_ANY_DEPTH = {"llama": _llama, "decoding": _decoding}

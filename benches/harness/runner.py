@@ -2,7 +2,6 @@
 
 import compileall
 import importlib.util
-import os
 import shutil
 import statistics
 from collections.abc import Callable, Sequence
@@ -12,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
+from firesteel.bench import comparison
 from firesteel.bench.contenders import is_inductor
-from firesteel.bench.timing import format_seconds, interleave
+from firesteel.bench.timing import format_seconds
 from firesteel.bench.worker import Worker, WorkerError
 
 from .results import Record, Results
@@ -77,15 +77,10 @@ class Runner:
             shutil.rmtree(folder)
         if cache != "cold" and is_inductor(need.contender):
             self._prime(folder)
-        for attempts_left in (1, 0):
-            self.doing(need._replace(what=cache or "setting up").key)
-            worker = stack.enter_context(start_worker(folder))
-            worker.create(f"{__package__}.model_job:ModelJob", *need[:3])
-            record = worker.call("first_call")
-            # A run that missed has filled the cache for the next.
-            if cache != "warm" or not record["counts"]["cache_misses"] or not attempts_left:
-                break
-            worker.close()
+        self.doing(need._replace(what=cache or "setting up").key)
+        job = f"{__package__}.jobs:model_job", *need[:3]
+        worker, record = comparison.first_call(partial(start_worker, folder), job, cache == "warm")
+        stack.enter_context(worker)
         if cache:
             first, backend = map(format_seconds, (record["first_call"], record["backend"]))
             key = need._replace(what=cache).key
@@ -96,13 +91,8 @@ class Runner:
         case = "/".join(next(iter(workers))[:2])
         self.doing(f"{case}: timing")
         try:
-            runs = {need.contender: worker.call("settle") for need, worker in workers.items()}
-            timers = {
-                need.contender: partial(worker.call, "time", self.seconds_a_round)
-                for need, worker in workers.items()
-            }
-            for contender, seconds in interleave(timers, self.rounds).items():
-                runs[contender]["seconds"] = seconds
+            named = {need.contender: worker for need, worker in workers.items()}
+            runs = comparison.timed_runs(named, self.rounds, self.seconds_a_round)
         except WorkerError as error:
             self._failed(f"{case}/{RUN}", error)
         else:
@@ -133,7 +123,7 @@ class Runner:
         if not (primer / "ready").exists():
             self.doing("Inductor's header and CPU checks")
             with start_worker(primer) as worker:
-                worker.create(f"{__package__}.model_job:prime_inductor")
+                worker.create(f"{__package__}.jobs:prime_inductor")
             (primer / "ready").touch()
         shutil.copytree(primer / "inductor", folder / "inductor")
         (folder / "tmp").symlink_to(primer / "tmp")
@@ -173,6 +163,4 @@ def compile_bytecode() -> None:
 
 
 def start_worker(folder: Path, **environment: str) -> Worker:
-    # A user's `module:function` is looked for in the current folder too.
-    path = [str(ROOT), os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return Worker(folder, {"PYTHONPATH": os.pathsep.join(path), **environment})
+    return comparison.start(folder, ROOT, **environment)

@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from firesteel.bench.contenders import TITLES
+from firesteel.bench.records import spread
 from firesteel.bench.timing import format_seconds
 
 from . import suites
-from .figures import Case, cases, median, ratio, spread, timed_models
+from .figures import Case, cases, median, ratio, timed_models
 from .results import Record, Results
 
 _MISSING = "-"
@@ -204,7 +205,7 @@ def _lead_over_primed(case: Case) -> str:
 def _run_cell(run: Record | None) -> str:
     if run is None:
         return _MISSING
-    return f"{format_seconds(median(run))} ±{spread(run):.0%}" if run["right"] else _VOID
+    return f"{format_seconds(median(run))} ±{spread(run['seconds']):.0%}" if run["right"] else _VOID
 
 
 def _run_column(contender: str, title: str | None = None) -> Column:
@@ -230,7 +231,7 @@ def _memory(contender: str) -> Column:
 def _difference(contender: str) -> Column:
     def cell(case: Case) -> str:
         run = case.runs.get(contender)
-        return f"{run['difference']:.0e}" if run else _MISSING
+        return f"{run['difference']:.0e}" if run and run["difference"] is not None else _MISSING
 
     return f"{TITLES[contender]}'s difference", cell
 

@@ -1,7 +1,5 @@
 """What running code needs of torch: cheap ways to allocate, to view, to be called and profiled."""
 
-import importlib
-
 import torch
 from torch.autograd import profiler
 
@@ -41,8 +39,3 @@ def backward_keeps_graph() -> bool:
 def mark_boxed(function: object) -> None:
     """Tell AOTAutograd that the function takes one list of its arguments."""
     function._boxed_call = True  # type: ignore[attr-defined]
-
-
-def import_dynamo() -> None:
-    """Pay now for what the first `torch.compile` would import."""
-    importlib.import_module("torch._dynamo")

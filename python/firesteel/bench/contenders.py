@@ -1,7 +1,10 @@
 """The ways to run a model. This file imports no torch, since the parent process reads it too."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 TITLES = {
     "eager": "eager",
@@ -20,7 +23,7 @@ def is_inductor(contender: str) -> bool:
     return contender.startswith("inductor")
 
 
-def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., Any]:
+def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., object]:
     import torch
 
     match contender:
@@ -29,23 +32,22 @@ def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., Any]:
         case "inductor-layers":
             return _per_layer(model)
         case "inductor-frozen":
-            from torch._inductor import config
+            from .._compat.dynamo.measuring import freeze_in_inductor
 
-            # Dynamo reads this setting too, before it would see `options`.
-            config.freezing = True
+            freeze_in_inductor()
             return torch.compile(model)
         case "firesteel-frozen":
             return torch.compile(model, backend="firesteel", options={"freeze": True})
         case "firesteel-no-reuse":
             return torch.compile(model, backend="firesteel", options={"reuse_blocks": False})
         case "firesteel.compile":
-            import firesteel
+            from ..regions import compile
 
-            return firesteel.compile(model, **settings)
+            return compile(model, **settings)
     return torch.compile(model, backend=contender, **settings)
 
 
-def _per_layer(model: Any) -> Callable[..., Any]:
+def _per_layer(model: "Module") -> Callable[..., object]:
     layers = list(_repeated_layers(model))
     if not layers:
         raise ValueError("the model has no list of layers of one class")
@@ -54,8 +56,8 @@ def _per_layer(model: Any) -> Callable[..., Any]:
     return model
 
 
-def _repeated_layers(module: Any) -> Iterator[Any]:
-    """What a user would pick: the members of the innermost lists that hold one class."""
+def _repeated_layers(module: "Module") -> Iterator["Module"]:
+    """Pick as a user would: the members of the innermost lists that hold one class."""
     from torch import nn
 
     children = list(module.children())

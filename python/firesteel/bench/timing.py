@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 
 def seconds_per_call(step: Callable[[], object], at_least: float) -> float:
-    """The mean over as many calls as fill `at_least` seconds."""
+    """Take the mean over as many calls as fill `at_least` seconds."""
     calls, start = 0, time.perf_counter()
     while True:
         step()
@@ -15,7 +15,7 @@ def seconds_per_call(step: Callable[[], object], at_least: float) -> float:
 
 
 def interleave(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each timer's reading in each round. They take turns to go first, after one warm-up round."""
+    """Read each timer in each round. They take turns to go first, after one warm-up round."""
     names = list(timers)
     readings: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):

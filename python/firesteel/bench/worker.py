@@ -21,7 +21,7 @@ class WorkerError(Exception):
 
 
 def cache_settings(folder: Path) -> dict[str, str]:
-    """The environment that keeps every compiler's cache in `folder`."""
+    """Make the environment that keeps every compiler's cache in `folder`."""
     # Inductor keeps its precompiled header in the temporary folder, wherever its cache is.
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
     return {
@@ -33,7 +33,7 @@ def cache_settings(folder: Path) -> dict[str, str]:
 
 
 class Worker:
-    """Use it in a `with`. What the process prints goes to a log in its folder."""
+    """A process that holds one object, for use in a `with`. It prints to a log in its folder."""
 
     def __init__(self, folder: Path, environment: Mapping[str, str] | None = None) -> None:
         settings = {**os.environ, **cache_settings(folder), **(environment or {})}
@@ -49,11 +49,11 @@ class Worker:
                 stderr=log,
             )
 
-    def create(self, factory: str, *args: Any) -> None:
+    def create(self, factory: str, *args: object) -> None:
         """Make the object, with a `module:name` that only the worker imports."""
         self.call(factory, *args)
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: object) -> Any:
         try:
             self._connection.send((method, args))
             failure, result = self._connection.recv()

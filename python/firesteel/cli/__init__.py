@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from . import demo
 
             return demo.run(arguments.model, arguments.against, arguments.device)
+        if arguments.command == "bench":
+            from . import bench
+
+            return bench.run(arguments)
         if arguments.command == "cache":
             from . import cache
 
@@ -49,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a causal language model's Hugging Face name, or its folder (default: %(default)s)",
     )
 
+    summary = "measure a model of your own, compiled and eager"
+    _add_bench_arguments(commands.add_parser("bench", help=summary, description=summary))
+
     summary = "show or empty the disk cache"
     cache = commands.add_parser("cache", help=summary, description=summary)
     cache.add_argument("action", choices=["info", "clear"])
@@ -59,3 +68,30 @@ def _parser() -> argparse.ArgumentParser:
     summary = "check the installation and say what is wrong"
     commands.add_parser("doctor", help=summary, description=summary)
     return parser
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    def model(text: str) -> str:
+        if not re.fullmatch(r"(hf|timm):.+|\w+(\.\w+)*:\w+(\.\w+)*", text):
+            raise argparse.ArgumentTypeError("write module:function, hf:NAME or timm:NAME")
+        return text
+
+    def new_file(text: str) -> Path:
+        if Path(text).is_dir() or not Path(text).parent.is_dir():
+            raise argparse.ArgumentTypeError(f"{text} is not a file in a folder that exists")
+        return Path(text)
+
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError("must be at least 1")
+        return int(text)
+
+    add = bench.add_argument
+    kinds = "module:function, which returns a module and its inputs, or hf:NAME, or timm:NAME"
+    add("model", type=model, help=kinds)
+    add("--train", action="store_true", help="measure forward and backward")
+    add("--device", choices=["cpu", "cuda"], help="default: a GPU, if there is one")
+    add("--against", choices=["inductor"], help="add a column for this compiler")
+    add("--rounds", type=count, default=7, help="of timing, in turns (default: %(default)s)")
+    add("--json", type=new_file, metavar="FILE", help="save every measurement")
+    add("--html", type=new_file, metavar="FILE", help="save a page with plots")

@@ -4,20 +4,21 @@ import importlib.util
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from ..bench.timing import format_seconds, interleave
+from ..bench.comparison import timed_runs
+from ..bench.records import FirstCall
+from ..bench.timing import format_seconds
 from ..bench.worker import Worker, WorkerError
+from .progress import doing
 
-_ROUNDS = 5
+_ROUNDS, _SECONDS_A_ROUND = 5, 0.2
 _FINE_TUNING_STEPS = 4
 
 
@@ -26,7 +27,7 @@ class _LoadError(Exception):
 
 
 def run(model: str, against: str | None, device: str | None) -> int:
-    """Returns the exit status."""
+    """Run the demo, and return the exit status."""
     if importlib.util.find_spec("transformers") is None:
         return _fail(
             "The demo needs Hugging Face transformers, which the `demo` extra installs. "
@@ -61,26 +62,26 @@ def _compare(model: str, device: str | None, workers: dict[str, Worker]) -> Tabl
         table.add_row(label, *map(Text, cells))
 
     for name, worker in workers.items():
-        with _doing(f"Loading {model} for {name}"):
+        with doing(f"Loading {model} for {name}"):
             _load(worker, model, name, device)
-    table.title = Text(f"{model} on {workers['eager'].call('device_name')}")
+    table.title = Text(f"{model} on {workers['eager'].call('machine')['device']}")
 
     for task, compared in (("inference", "logits"), ("training", "gradients")):
-        first_calls = []
+        first_calls: list[FirstCall] = []
         for name, worker in workers.items():
-            with _doing(f"{'Running' if name == 'eager' else 'Compiling'} {task} with {name}"):
-                first_calls.append(worker.call("first_call", task))
-        with _doing(f"Timing {task}"):
-            timers: dict[str, Callable[[], float]] = {
-                name: partial(worker.call, "time", task) for name, worker in workers.items()
-            }
-            times = [statistics.median(each) for each in interleave(timers, _ROUNDS).values()]
+            with doing(f"{'Running' if name == 'eager' else 'Compiling'} {task} with {name}"):
+                worker.call("take_up", task)
+                first_calls.append(worker.call("first_call"))
+        with doing(f"Timing {task}"):
+            runs = timed_runs(workers, _ROUNDS, _SECONDS_A_ROUND).values()
+        times, compiled = [statistics.median(run["seconds"]) for run in runs], first_calls[1:]
         table.add_row(Text(task.capitalize(), style="bold"))
-        add_row("  compile time", ["", *(format_seconds(s) for s, _ in first_calls[1:])])
+        add_row("  compile time", ["", *(format_seconds(x["first_call"]) for x in compiled)])
         add_row("  run time", map(format_seconds, times))
         add_row("  speed beside eager", ["", *(f"{times[0] / s:.2f}x" for s in times[1:])])
         add_row(
-            f"  largest difference in {compared}", ["", *(f"{d:.1e}" for _, d in first_calls[1:])]
+            f"  largest difference in {compared}",
+            ["", *(f"{x['difference']:.1e}" for x in compiled)],
         )
         if task == "inference":
             add_row(
@@ -89,32 +90,22 @@ def _compare(model: str, device: str | None, workers: dict[str, Worker]) -> Tabl
             table.add_section()
 
     for step in range(1, _FINE_TUNING_STEPS + 1):
-        with _doing(f"Fine-tuning, step {step} of {_FINE_TUNING_STEPS}"):
+        with doing(f"Fine-tuning, step {step} of {_FINE_TUNING_STEPS}"):
             add_row(
                 f"  loss at step {step}", (f"{w.call('fine_tune'):.4f}" for w in workers.values())
             )
     return table
 
 
-def _load(worker: Worker, model: str, compiler: str, device: str | None) -> None:
+def _load(worker: Worker, model: str, column: str, device: str | None) -> None:
+    contender = "firesteel.compile" if column == "firesteel" else column
     try:
-        worker.create(f"{__package__}.demo_job:DemoJob", model, compiler, device)
+        worker.create("firesteel.bench.demo_job:DemoJob", model, contender, device)
     except WorkerError as error:
         # This is what transformers raises for whatever keeps it from a model's files.
         if str(error).startswith("OSError"):
             raise _LoadError(error) from None
         raise
-
-
-@contextmanager
-def _doing(what: str) -> Iterator[None]:
-    """A line with a spinner and a clock, which stays when the work is done."""
-    description = TextColumn("{task.description}", markup=False)
-    columns = SpinnerColumn(finished_text="✓"), TimeElapsedColumn(), description
-    with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task(what, total=1)
-        yield
-        progress.advance(task)
 
 
 def _fail(message: str) -> int:
