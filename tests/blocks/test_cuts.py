@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.runtime.linked_loading import with_strides
+from firesteel.runtime.tensors import with_strides
 from tests.blocks.layers import counts, inputs, layer, stack
 from tests.support import compiled
 

@@ -1,5 +1,8 @@
 """What running code needs of torch: cheap ways to allocate, to view, to be called and profiled."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.autograd import profiler
 
@@ -24,6 +27,10 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+# Takes a list of tensors. The public function puts a Python frame around it.
+increment_versions: Callable[[list[Any]], None] = torch._C._increment_version
 
 
 def bare_function(function: object) -> object:

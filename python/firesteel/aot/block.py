@@ -22,6 +22,7 @@ from ..cache.misses import log_miss
 from ..context.options import Options
 from ..context.session import Session
 from ..runtime import Program
+from ..runtime.direct import Direct
 from . import entries
 from .guards import Guards, GuardWatch, SameSymbols
 from .keeping.ways import Ways
@@ -42,7 +43,7 @@ class StoredBlock(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class CompiledBlock:
     call: Callable[..., Sequence[object]]
-    direct: Callable[[list[object]], Sequence[object]] | None
+    direct: Direct | None
     # The inference program, or the forward and the backward.
     programs: tuple[Program, ...]
     # None if the block is right only for the inputs that it was traced with.
@@ -224,7 +225,8 @@ def _assemble(
     # The wrappers turn autograd off for a user's op, and check its results on the first call.
     calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)
     is_bare = not (needs_wrappers or any_autocast_is_on() or calls_users)
-    direct = record.without_wrappers(record.graphs[0].run) if is_bare else None
+    chores = record.chores() if is_bare else None
+    direct = None if chores is None else Direct(record.graphs[0].run, *chores)
     return CompiledBlock(
         call,
         direct,

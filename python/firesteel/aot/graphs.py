@@ -8,7 +8,7 @@ import torch
 from .. import runtime
 from .._compat.aot.aot_autograd import CompiledGraph
 from .._compat.aot.missing_gradients import missing_gradients
-from ..runtime.prologue import with_prologue
+from ..runtime.prologue import WithPrologue
 from ..runtime.training import saved_tensors_are_needed_again
 from .keeping.ways import Ways
 from .reach import Reach
@@ -47,7 +47,7 @@ class ProgramGraph(CompiledGraph):
     def load(self) -> None:
         self.run = runtime.load_replayed(self.program)
         if self.program.prologue:
-            self.run = with_prologue(self.run, self.program.prologue)
+            self.run = WithPrologue(self.run, self.program.prologue)
         if self.lean:
             self._run_lean = runtime.load_replayed(self.lean.program)
         # Made now, since that cannot be done while a CUDA graph is captured.

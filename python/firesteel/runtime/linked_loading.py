@@ -1,17 +1,25 @@
 """The step from a linked call, which is data, to a callable."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
 from .._compat.distributed.sharded import local_of
-from .._compat.runtime import is_profiling
+from .._compat.runtime import increment_versions, is_profiling
+from .actions import Argument, Assign
+from .direct import Direct
 from .expressions import FUNCTIONS, Apply, Variable
-from .linked import Fixed, Given, Held, LinkedCall, Made, Operand, Sizes, Use
-from .replay import Boxed, Capture, Replayer
-from .tensors import with_strides
+from .gathering import gatherer
+from .linked import Fixed, Given, LinkedCall, Made, Operand, Sizes, SizeSource, Use
+from .linking import Linker, name_of
+from .loading import load_unwatched, runner_of
+from .native import Aside
+from .program import Program
+from .prologue import WithPrologue
+from .replay import Boxed, Replayer
 from .training import TrainingReplayer
 from .watching import FindWatcher, call_watched
 
@@ -25,7 +33,10 @@ class Runnable(Protocol):
     def call(self) -> Run: ...
 
     @property
-    def direct(self) -> Boxed | None: ...
+    def direct(self) -> Direct | None: ...
+
+    @property
+    def programs(self) -> Sequence[Program]: ...
 
 
 def load_call(
@@ -35,12 +46,10 @@ def load_call(
     always_watch: bool = False,
 ) -> Run:
     """Make the function that takes the call's arguments. There is a watcher for each use."""
-    if _only_passes_on(call):
+    if _only_passes_on(call) and call.capture is None:
         run = _run_one(blocks[0], watchers[0], always_watch)
     else:
-        run = _Writer(call, fetches=call.capture is None).function(blocks, watchers, always_watch)
-    if call.capture is not None:
-        run = _replayed(run, call, call.capture)
+        run = _run_linked(call, blocks, watchers, always_watch)
     return _allocating(run, call.unallocated) if call.unallocated else run
 
 
@@ -59,21 +68,41 @@ def _run_one(block: Runnable, watcher: FindWatcher, always_watch: bool) -> Run:
 
     if direct is None or always_watch:
         return run_block
+    bare = direct if direct.written or direct.marks else direct.run
 
     def run_directly(*args: object) -> Sequence[object]:
-        return run_block(*args) if is_profiling() else direct([*args])
+        return run_block(*args) if is_profiling() else bare([*args])
 
     return run_directly
 
 
-def _replayed(run: Run, call: LinkedCall, capture: Capture) -> Run:
-    replayer = (TrainingReplayer if call.trains else Replayer)(lambda args: run(*args), capture)
-    gather, written = _Writer(call, fetches=True).gatherer(), sorted(capture.written)
+def _run_linked(
+    call: LinkedCall,
+    blocks: Sequence[Runnable],
+    watchers: Sequence[FindWatcher],
+    always_watch: bool,
+) -> Run:
+    @functools.cache
+    def watched() -> Boxed:
+        return load_unwatched(_LiveLinker(call, blocks, watchers).program())
+
+    plain = watched() if always_watch else load_unwatched(_LiveLinker(call, blocks).program())
+    gather, capture = gatherer(call), call.capture
+
+    def run_blocks(*args: object) -> Sequence[object]:
+        return (watched() if is_profiling() else plain)(gather(args))
+
+    if capture is None:
+        return run_blocks
+    replayer = (TrainingReplayer if call.trains else Replayer)(
+        lambda inputs: (watched() if is_profiling() else plain)([*inputs]), capture
+    )
+    written = sorted(capture.written)
 
     def replay_blocks(*args: object) -> Sequence[object]:
-        inputs = gather(*args) if call.held else [*args]
+        inputs = gather(args)
         if written:
-            torch.autograd.graph.increment_version([inputs[at] for at in written])  # type: ignore[misc]
+            increment_versions([inputs[at] for at in written])
         return tuple(replayer(inputs))
 
     return replay_blocks
@@ -83,122 +112,109 @@ def _allocating(run: Run, places: frozenset[int]) -> Run:
     return lambda *args: run(*[x.clone() if at in places else x for at, x in enumerate(args)])
 
 
-class _Writer:
-    """Writes straight-line Python that holds only names made here. All else is in its globals."""
+class _LiveLinker(Linker):
+    """Links blocks that this process has loaded. The program takes what `gatherer` gives."""
 
-    def __init__(self, call: LinkedCall, fetches: bool) -> None:
-        """Unless it `fetches` the held tensors from their layers, it takes them as arguments."""
-        self._call = call
-        self._fetches = fetches
-        self._names: dict[str, object] = {"with_strides": with_strides}
-        self._symbols = {name: f"size_{at}" for at, name in enumerate(call.symbols)}
+    def __init__(
+        self, call: LinkedCall, blocks: Sequence[Runnable], watchers: Sequence[FindWatcher] = ()
+    ) -> None:
+        super().__init__(call)
+        self._blocks, self._watchers = blocks, watchers
+        self._inputs = [f"input{at}" for at in range(call.argument_count + len(call.held))]
+        self._returned = {x for x in call.results if type(x) is Made}
+        self._computed: dict[Apply | Sizes, Variable] = {}
+        self._has_written = False
 
-    def gatherer(self) -> Callable[..., list[object]]:
-        """Make the function from the arguments to a list with the held tensors and no layer."""
-        call = self._call
-        layers = {held.layer for held in call.held}
-        count = call.argument_count + len(call.held)
-        items = ["None" if at in layers else self._operand(Given(at)) for at in range(count)]
-        return eval(f"lambda *args: [{', '.join(items)}]", self._names)
+    def program(self) -> Program:
+        self._write_uses()
+        outputs = tuple(map(self._operand, self._call.results))
+        return Program(tuple(self._inputs), tuple(self._actions), outputs, self._constants)
 
-    def function(
-        self, blocks: Sequence[Runnable], watchers: Sequence[FindWatcher], always_watch: bool
-    ) -> Run:
-        """Define the same code twice, the second time with its blocks watched."""
-        call, watched = self._call, {}
-        lines = ["if must_watch(): return run_watched(*args)"]
-        for name, (position, query, dim) in call.symbols.items():
-            asked = f".{query}({'' if dim is None else dim})" if query else ""
-            lines.append(f"{self._symbols[name]} = args[{position}]{asked}")
-        for use, watcher, (read, unread) in zip(call.uses, watchers, last_needs(call)):
-            block = blocks[use.block]
-            callee = block.direct or block.call
-            name = self._constant(callee)
-            watched[name] = functools.partial(call_watched, watcher, callee)
-            targets = f"{self._listed(use.outputs)} = " if use.outputs else ""
-            # Each value is dropped as it is handed to its last reader.
-            lines += [f"box = [{self._listed(use.inputs)}]", *self._dropping(read)]
-            lines.append(f"{targets}{name}({'box' if block.direct else '*box'})")
-            lines += [*self._dropping(unread), *self._stride_checks(use)]
-        lines.append(f"return ({self._listed(call.results)})")
-        body = "".join(f"    {line}\n" for line in lines)
-        code = compile(f"def run_blocks(*args):\n{body}", "<firesteel blocks>", "exec")
+    def _measure(self, name: str, source: SizeSource) -> None:
+        given = Variable(self._inputs[source.position])
+        if source.query is None:
+            self._actions.append(Assign(name, given))
+        else:
+            dims = () if source.dim is None else (source.dim,)
+            self._aside(operator.methodcaller(source.query, *dims), name, given)
 
-        def define(names: dict[str, object]) -> Run:
-            exec(code, namespace := self._names | names)
-            return namespace.pop("run_blocks")  # type: ignore[return-value]
+    def _outside(self, operand: Given | Fixed) -> Argument:
+        if isinstance(operand, Given):
+            return Variable(self._inputs[operand.position])
+        return self._constant(operand.value)
 
-        run_watched = define({**watched, "must_watch": lambda: False})
-        if always_watch:
-            return run_watched
-        return define({"must_watch": is_profiling, "run_watched": run_watched})
+    def _operand(self, operand: Operand) -> Argument:
+        """Python computes each size, once, since those of a nested tensor are no integers."""
+        if type(operand) is Given:
+            return self._outside(operand)
+        if isinstance(operand, Apply):
+            return self._compute(operand, FUNCTIONS[operand.function], operand.operands)
+        if isinstance(operand, Sizes) and operand.kind is not tuple:
+            return self._compute(operand, operand.kind, (Sizes(operand.items),))
+        return super()._operand(operand)
 
-    def _dropping(self, values: Sequence[Made]) -> list[str]:
-        return [f"del {self._listed(values)}"] if values else []
+    def _compute(
+        self, size: Apply | Sizes, function: Callable[..., object], operands: Sequence[Operand]
+    ) -> Variable:
+        if size not in self._computed:
+            args = [*map(self._operand, operands)]
+            self._computed[size] = Variable(name := f"computed{len(self._computed)}")
+            self._aside(function, name, *args)
+        return self._computed[size]
 
-    def _stride_checks(self, use: Use) -> list[str]:
-        """Readers were compiled for eager's strides, which a view of a result may lack."""
-        lines = []
-        for value, sizes in use.strides:
-            name = self._operand(value)
-            if sizes is None:
-                lines.append(f"{name} = {self._constant(_with_contiguous_shard)}({name})")
-            else:
-                wanted = self._operand(sizes)
-                lines.append(
-                    f"if {name}.stride() != {wanted}: {name} = with_strides({name}, {wanted})"
-                )
-        return lines
+    def _use(self, number: int, use: Use, dead: tuple[str, ...]) -> None:
+        block, args = self._blocks[use.block], [*map(self._operand, use.inputs)]
+        results = tuple(map(name_of, use.outputs)) or None
+        direct, callee = block.direct, block.direct or block.call
+        if self._watchers:
+            callee = functools.partial(call_watched, self._watchers[number], callee)
+        elif direct is not None and self._enter_directly(direct, use, args, dead):
+            self._has_written |= bool(block.programs[0].written)
+            return
+        if direct is None:
+            self._invoke(self._constant(callee), results, *args)
+            self._drop(dead)
+        else:
+            # It empties its list, and so frees each value after its last use.
+            self._aside(list, "box", tuple(args))
+            self._drop(dead)
+            self._invoke(self._constant(callee), results, Variable("box"))
 
-    def _listed(self, operands: Sequence[Operand]) -> str:
-        return "".join([f"{self._operand(operand)}, " for operand in operands])
+    def _enter_directly(
+        self, direct: Direct, use: Use, args: list[Argument], dead: tuple[str, ...]
+    ) -> bool:
+        """Have the runner go on into the block's program, unless Python has to run that."""
+        run = direct.run
+        run, memos = (run.run, run.memos) if isinstance(run, WithPrologue) else (run, [])
+        if (runner := runner_of(run)) is None:
+            return False
+        for memo, recipe in memos:
+            names = tuple([f"frozen{len(args) + at}" for at in range(len(recipe.results))])
+            is_made = any(type(use.inputs[at]) is Made for at in recipe.weights)
+            # It reads the weights, which a kernel that is yet to run might write.
+            function = memo.results if self._has_written or is_made else Aside(memo.results)
+            self._invoke(self._constant(function), names, [args[at] for at in recipe.weights])
+            args += map(Variable, names)
+            dead += names
+        if direct.written:
+            self._aside(increment_versions, None, [args[at] for at in direct.written])
+        self._enter(self._constant(runner), args, tuple(map(name_of, use.outputs)) or None, dead)
+        for at, mark in direct.marks:
+            if use.outputs[at] in self._returned:
+                self._aside(mark, None, self._operand(use.outputs[at]))
+        return True
 
-    def _operand(self, operand: Operand) -> str:
-        match operand:
-            case Given(position) if self._fetches and position >= self._call.argument_count:
-                return self._fetch(self._call.held[position - self._call.argument_count])
-            case Given(position):
-                return f"args[{position}]"
-            case Made(number):
-                return f"value_{number}"
-            case Sizes(items, kind):
-                listed = f"({self._listed(items)})"
-                return listed if kind is tuple else f"{self._constant(kind)}({listed})"
-            case Variable(name):
-                return self._symbols[name]
-            case Apply(function, operands):
-                return f"{self._constant(FUNCTIONS[function])}({self._listed(operands)})"
-            case Fixed(value):
-                return self._constant(value)
-        return repr(operand) if type(operand) is int else self._constant(operand)
+    def _restride(self, name: str, strides: Sizes | None) -> None:
+        if strides is None:
+            self._invoke(self._constant(_with_contiguous_shard), name, Variable(name))
+        else:
+            super()._restride(name, strides)
 
-    def _fetch(self, held: Held) -> str:
-        text = f"args[{held.layer}]"
-        for kind, key in held.path:
-            if kind == "item":
-                text += f"[{ascii(key) if type(key) is str else self._constant(key)}]"
-            elif kind == "attribute":
-                text += f".{key}"
-            else:
-                text = f"{self._constant(key.__get__)}({text})"
-        return text
+    def _aside(self, function: Callable[..., object], result: str | None, *args: Argument) -> None:
+        self._invoke(self._constant(Aside(function)), result, *args)
 
-    def _constant(self, value: object) -> str:
-        name = f"constant_{len(self._names)}"
-        self._names[name] = value
-        return name
-
-
-def last_needs(call: LinkedCall) -> list[tuple[list[Made], list[Made]]]:
-    """For each use: the values that it is the last to read, and its results that nothing reads."""
-    needed = {x for x in call.results if type(x) is Made}
-    found = []
-    for use in reversed(call.uses):
-        unread = [x for x in use.outputs if x not in needed]
-        read = [*dict.fromkeys(x for x in use.inputs if type(x) is Made and x not in needed)]
-        needed.update(read)
-        found.append((read, unread))
-    return found[::-1]
+    def _constant(self, value: object) -> Variable:
+        return self._named(f"constant{len(self._constants)}", value)
 
 
 def _with_contiguous_shard(x: torch.Tensor) -> torch.Tensor:

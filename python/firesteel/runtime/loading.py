@@ -11,10 +11,22 @@ from .program import Loadable, Program
 from .replay import Boxed, Replayer
 from .watching import Around, Stepper, current_watcher
 
+_RUNNER = "firesteel_runner"
+
 
 def load(program: Program) -> Boxed:
     """Makes a function that takes one list of inputs, and empties it so that they die early."""
     return _Loaded(program).function()
+
+
+def load_unwatched(program: Program) -> Boxed:
+    """Loads a program that only calls others, and so has no step of its own to watch."""
+    return _Loaded(program).plain
+
+
+def runner_of(run: Boxed) -> Runner | None:
+    """Gives what does all that a loaded program does, as long as no profiler is on."""
+    return getattr(run, _RUNNER, None)
 
 
 def load_replayed(program: Program) -> Boxed:
@@ -29,10 +41,10 @@ class _Loaded:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._constants = {name: _loaded(value) for name, value in program.constants.items()}
-        self._plain = self._runner(lambda nested: nested._plain)
+        self.plain = self._runner(lambda nested: nested.plain)
 
     def function(self) -> Boxed:
-        program, plain = self._program, self._plain
+        program, plain = self._program, self.plain
 
         def watched(args: list[object]) -> Sequence[object]:
             return (current_watcher() or _without_a_place)(program, self._step_by_step, args)
@@ -40,6 +52,7 @@ class _Loaded:
         def unwatched(args: list[object]) -> Sequence[object]:
             return watched(args) if is_profiling() else plain(args)
 
+        setattr(unwatched, _RUNNER, plain)
         call = watched if program.is_always_watched else unwatched
         mark_boxed(call)
         return call

@@ -1,10 +1,13 @@
 """Hands a program to the runner in Rust, as the tuples that `rust/src/launch/reader.rs` reads.
 
-The runner itself computes with integers, places buffers and launches CPU kernels. All else is
-described to it as calls of Python functions.
+The runner itself computes with integers, places buffers and launches CPU kernels and enters blocks.
+All else is described to it as calls of Python functions.
 """
 
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 
@@ -22,12 +25,13 @@ from .actions import (
     Invoke,
     NewTensor,
     RequireMemory,
+    Results,
     RunKernel,
     Strided,
 )
 from .expressions import FUNCTIONS, Apply, Expression, Variable, apply
 from .program import Program
-from .tensors import HUGE_PAGE, conform, empty_bytes, empty_huge, require_memory
+from .tensors import HUGE_PAGE, conform, empty_bytes, empty_huge, require_memory, with_strides
 
 # In bytes: the largest buffer in an arena, and the most that is allocated ahead of its kernel.
 # It bounds what running kernels together adds to the peak, which matters most in training.
@@ -43,29 +47,48 @@ _BINDINGS = {
     for name in ("mm", "addmm", "bmm", "baddbmm")
 }
 
+_STRIDES = operator.methodcaller("stride")
+
 Described = tuple[object, ...]
+
+
+class Aside(NamedTuple):
+    """Marks a function that looks at nothing that a kernel writes, and so waits for none."""
+
+    function: Callable[..., object]
 
 
 def runner_for(program: Program, constants: dict[str, object]) -> Runner:
     """Builds the runner of a program whose constants are loaded."""
     marks = {step.action: number for number, step in enumerate(program.steps)}
-    steps = [_step(action, constants, marks.get(at)) for at, action in enumerate(program.actions)]
+    pairs = enumerate(zip_longest(program.actions, program.actions[1:]))
+    steps = [
+        _step(action, following, constants, marks.get(at)) for at, (action, following) in pairs
+    ]
     slack = SLACK if program.role == "inference" else TRAINING_SLACK
     outputs, direct = _argument(program.outputs), direct_data_pointers()
     return Runner(program.inputs, steps, outputs, constants, slack, empty_bytes, direct)
 
 
-def _step(action: Action, constants: Mapping[str, object], mark: int | None) -> Described:
+def _step(
+    action: Action, following: Action | None, constants: Mapping[str, object], mark: int | None
+) -> Described:
     match action:
         case RunKernel(kernel, tensors, numbers):
             if isinstance(launch := constants[kernel], Launch):
                 return "launch", launch, tensors, [*map(_integer, numbers)], mark
             return "call", None, _result(launch, *map(Variable, tensors), *numbers), mark
         case Invoke(function, args, kwargs, results):
+            known = constants.get(function.name)
+            if isinstance(known, Runner) and len(args) == 1 and isinstance(args[0], list):
+                dead = following.names if isinstance(following, Drop) else ()
+                return "enter", results, known, _arguments(args[0]), dead
+            if isinstance(known, Aside):
+                return "check", results, _result(known.function, *args), mark
+            if known is with_strides and len(args) == 2 and results == str(args[0]):
+                return _mending_strides(results, *args)
             keywords = _argument(kwargs) if kwargs else None
-            callee = _argument(function)
-            if function.name in constants:
-                callee = "constant", _quickest(constants[function.name])
+            callee = _argument(function) if known is None else ("constant", _quickest(known))
             return "call", results, ("result", callee, _argument(args), keywords), mark
         case NewTensor():
             size = _integer(_bytes_of(action)) if action.device.type == "cpu" else None
@@ -85,6 +108,12 @@ def _step(action: Action, constants: Mapping[str, object], mark: int | None) -> 
             if isinstance(require_memory, MemoryCheck):
                 return "check", None, ("memory", require_memory, names), None
             return "check", None, _result(require_memory, *map(Variable, names)), None
+
+
+def _mending_strides(name: Results, tensor: Argument, strides: Argument) -> Described:
+    compared = "tuple", [_result(_STRIDES, tensor), _argument(strides)]
+    has_them = "result", ("constant", operator.eq), compared, None
+    return "mend", name, _result(with_strides, tensor, strides), has_them
 
 
 def _quickest(function: object) -> object:
@@ -119,9 +148,9 @@ def _result(function: object, *args: Argument) -> Described:
 
 
 def _argument(value: Argument) -> Described:
+    if type(value) is Variable:
+        return "variable", value.name
     match value:
-        case Variable(name):
-            return "variable", name
         case Apply(function, operands):
             if _is_integral(value):
                 return "integer", _integer(value)

@@ -104,17 +104,18 @@ class _Memo:
 _memos: "weakref.WeakValueDictionary[str, _Memo]" = weakref.WeakValueDictionary()
 
 
-def with_prologue(run: Boxed, recipes: Sequence[Recipe]) -> Boxed:
-    """Makes a function that gives `run` the results of the recipes, after its own inputs."""
-    memos = [
-        (_memos.setdefault(repr((r.layouts, r.instructions, r.results)), _Memo(r)), r.weights)
-        for r in recipes
-    ]
+class WithPrologue:
+    """Gives `run` the results of the recipes, after its own inputs."""
 
-    def run_frozen(args: list[Any]) -> Sequence[object]:
-        for memo, positions in memos:
-            args += memo.results([args[position] for position in positions])
-        return run(args)
+    def __init__(self, run: Boxed, recipes: Sequence[Recipe]) -> None:
+        self.run = run
+        self.memos = [
+            (_memos.setdefault(repr((r.layouts, r.instructions, r.results)), _Memo(r)), r)
+            for r in recipes
+        ]
+        mark_boxed(self)
 
-    mark_boxed(run_frozen)
-    return run_frozen
+    def __call__(self, args: list[Any]) -> Sequence[object]:
+        for memo, recipe in self.memos:
+            args += memo.results([args[position] for position in recipe.weights])
+        return self.run(args)

@@ -13,12 +13,12 @@ from ..errors import CompileError
 from ..ir.expressions import from_sympy
 from ..pytree import tree_leaves, tree_structure
 from ..runtime import Program
-from ..runtime.actions import Action, Argument, Assign, Drop, Invoke
+from ..runtime.actions import Argument, Assign
 from ..runtime.expressions import Apply, Variable, apply, variables_of
 from ..runtime.gpu import CudaKernel
-from ..runtime.linked import Fixed, Given, Made, Operand, Sizes, Use, follow
-from ..runtime.linked_loading import last_needs
-from ..runtime.program import OperatorName, RoutineName
+from ..runtime.linked import Fixed, Given, Operand, SizeSource, Use, follow
+from ..runtime.linking import Linker, name_of
+from ..runtime.program import OperatorName
 from .contents import Interface, Varying, describe_tensor
 from .gpu import GpuKernel
 from .loader import format_condition
@@ -77,12 +77,11 @@ class TracedCall:
                 yield from (self.value_of(use.inputs[at]) for at in recipe.weights)
 
 
-class Linker:
+class FileLinker(Linker):
     def __init__(self, call: TracedCall, weights: WeightTable, state: Collection[object]) -> None:
         """`state` has the storages that some call updates."""
-        self._call, self._weights, self._state = call, weights, state
-        self._actions: list[Action] = []
-        self._constants: dict[str, object] = {}
+        super().__init__(call.call)
+        self._traced, self._weights, self._state = call, weights, state
         self._sizes: dict[str, Variable] = {}
         self._input_storages = set(map(storage_of, call.traced.instance.tensors))
         self.capabilities: set[int] = set()
@@ -97,80 +96,60 @@ class Linker:
         }
 
     def program(self, interface: Interface) -> Program:
-        linked, traced = self._call.call, self._call.traced
+        traced = self._traced.traced
         self._sizes = {x.name: Variable(f"size{at}") for at, x in enumerate(interface.ranges)}
-        for name, (position, query, dim) in linked.symbols.items():
-            source: Any = self._operand(Given(position))
-            dims = () if dim is None else (dim,)
-            measured = apply(query, source, *dims) if query else source
-            self._actions.append(Assign(name, measured))
-        for at, block in enumerate(self._call.programs):
+        for at, block in enumerate(self._traced.programs):
             self._constants[f"block{at}"] = self._portable(block)
-        for use, (read, unread) in zip(linked.uses, last_needs(linked)):
-            self._use(use)
-            if dead := [*read, *unread]:
-                self._actions.append(Drop(tuple(map(_name, dead))))
+        self._write_uses()
         result = self._result(plain_result(traced.result, "result"))
         self._assign_buffers()
         tensors = [f"input{at}" for at in range(len(traced.instance.tensors))]
         inputs = (*tensors, *map(str, self._sizes.values()))
         return Program(inputs, tuple(self._actions), (result,), self._constants)
 
-    def _use(self, use: Use) -> None:
-        program, value_of = self._call.programs[use.block], self._call.value_of
+    def _measure(self, name: str, source: SizeSource) -> None:
+        given: Any = self._outside(Given(source.position))
+        dims = () if source.dim is None else (source.dim,)
+        measured = apply(source.query, given, *dims) if source.query else given
+        self._actions.append(Assign(name, measured))
+
+    def _use(self, number: int, use: Use, dead: tuple[str, ...]) -> None:
+        program, value_of = self._traced.programs[use.block], self._traced.value_of
         args = [
             None if at in program.unused else self._operand(x) for at, x in enumerate(use.inputs)
         ]
         for recipe in program.prologue:
             weights: Any = [value_of(use.inputs[at]) for at in recipe.weights]
             args += map(self._weight, self._weights.frozen(recipe, weights))
-        results = [*map(_name, use.outputs), *[None] * (len(program.outputs) - len(use.outputs))]
-        self._actions.append(Invoke(Variable(f"block{use.block}"), (args,), {}, tuple(results)))
-        for made, strides in use.strides:
-            operands = self._operand(made), self._operand(strides or Sizes(()))
-            self._invoke(RoutineName("with_strides"), _name(made), *operands)
+        results = [*map(name_of, use.outputs), *[None] * (len(program.outputs) - len(use.outputs))]
+        self._enter(Variable(f"block{use.block}"), args, tuple(results), dead)
 
-    def _invoke(
-        self, function: RoutineName | OperatorName, result: str, *args: Argument
-    ) -> Variable:
-        name = function.name if isinstance(function, RoutineName) else "_".join(function.path)
-        self._constants[name] = function
-        self._actions.append(Invoke(Variable(name), args, {}, result))
+    def _aten(self, op: str, *args: Argument) -> Variable:
+        function = self._named(f"aten_{op}_default", OperatorName(("aten", op, "default")))
+        self._invoke(function, result := f"result{len(self._actions)}", *args)
         return Variable(result)
 
-    def _copy(self, tensor: Argument) -> Variable:
-        clone = OperatorName(("aten", "clone", "default"))
-        return self._invoke(clone, f"copy{len(self._actions)}", tensor)
-
-    def _operand(self, operand: Operand) -> Argument:
-        match operand:
-            case Made():
-                return Variable(_name(operand))
-            case Sizes(items):
-                return tuple(map(self._operand, items))
-            case Given() | Fixed():
-                return self._value(self._call.value_of(operand))
-        return operand
+    def _outside(self, operand: Given | Fixed) -> Argument:
+        return self._value(self._traced.value_of(operand))
 
     def _value(self, value: object) -> Argument:
         """Spells something that was there before the graph ran."""
         if isinstance(value, Tensor):
-            if (number := self._call.input_numbers.get(id(value))) is not None:
+            if (number := self._traced.input_numbers.get(id(value))) is not None:
                 return Variable(f"input{number}")
             if storage_of(value) in self._input_storages:
                 raise CompileError("firesteel.save cannot follow how the model views an argument.")
             return self._weight(self._weights.own(value, storage_of(value) in self._state))
         if isinstance(value, Variable | Apply):
             return substituted(value, self._sizes)
-        if rules := self._call.traced.instance.rules.get(id(value)):
+        if rules := self._traced.traced.instance.rules.get(id(value)):
             return self._value(expression_for(rules[0]))
         if not is_constant(value):
             raise CompileError(f"firesteel.save cannot save the model's {type(value).__name__}.")
         return value
 
     def _weight(self, weight: Any) -> Variable:
-        self._constants[name := f"weight{weight.number}"] = weight
-        return Variable(name)
+        return self._named(f"weight{weight.number}", weight)
 
     def _output(self, value: object) -> tuple[int, Any] | None:
         is_number = isinstance(value, int)
@@ -178,10 +157,9 @@ class Linker:
 
     def _leaf(self, value: object) -> Argument:
         if isinstance(value, float) and value in self._floats:
-            item = OperatorName(("aten", "_local_scalar_dense", "default"))
-            return self._invoke(item, f"item{len(self._actions)}", self._leaf(self._floats[value]))
+            return self._aten("_local_scalar_dense", self._leaf(self._floats[value]))
         output = self._output(value)
-        return self._operand(self._call.call.results[output[0]]) if output else self._value(value)
+        return self._operand(self._call.results[output[0]]) if output else self._value(value)
 
     def _result(self, value: object) -> Argument:
         if isinstance(value, dict):
@@ -189,12 +167,12 @@ class Linker:
         if isinstance(value, tuple | list):
             return type(value)(map(self._result, value))
         # It may be a view of a buffer's old value, which is about to be overwritten.
-        is_at_risk = isinstance(value, Tensor) and self._call.traced.rebound
-        return self._copy(self._leaf(value)) if is_at_risk else self._leaf(value)
+        is_at_risk = isinstance(value, Tensor) and self._traced.traced.rebound
+        return self._aten("clone", self._leaf(value)) if is_at_risk else self._leaf(value)
 
     def _assign_buffers(self) -> None:
         copies = []
-        for name, old, new in self._call.traced.rebound:
+        for name, old, new in self._traced.traced.rebound:
             like = output[1] if (output := self._output(new)) else new
             kinds = [self._describe(x) if isinstance(x, Tensor) else None for x in (old, like)]
             if kinds[0] is None or kinds[0] != kinds[1] or id(new) in self._sized_inputs():
@@ -202,12 +180,12 @@ class Linker:
                     f"firesteel.save needs the buffer {name} to keep its type and sizes, but the "
                     f"model changes it from {kinds[0]} to {kinds[1]}."
                 )
-            copies.append((self._value(old), self._copy(self._leaf(new))))
+            copies.append((self._value(old), self._aten("clone", self._leaf(new))))
         for target, source in copies:
-            self._invoke(OperatorName(("aten", "copy_", "default")), "_", target, source)
+            self._aten("copy_", target, source)
 
     def _sized_inputs(self) -> set[int]:
-        rules = self._call.traced.instance.rules
+        rules = self._traced.traced.instance.rules
         return {key for key, sizes in rules.items() if any(isinstance(x, Varying) for x in sizes)}
 
     def _portable(self, constant: object) -> object:
@@ -217,7 +195,7 @@ class Linker:
                 if op.startswith("higher_order."):
                     raise CompileError(
                         f"firesteel.save cannot save {op}, which runs in Python in the code for "
-                        f"{self._call.instruction_set}. Other instruction_sets may have a kernel."
+                        f"{self._traced.instruction_set}. Other instruction_sets may have a kernel."
                     )
             portable = {name: self._portable(x) for name, x in constant.constants.items()}
             return replace(constant, constants=portable)
@@ -229,13 +207,13 @@ class Linker:
     def result_types(self) -> dict[str, str]:
         """Describes each result, for people."""
         found = {}
-        for place, value in places(plain_result(self._call.traced.result, "result"), "result"):
+        for place, value in places(plain_result(self._traced.traced.result, "result"), "result"):
             like = output[1] if (output := self._output(value)) else value
             found[place] = self._describe(like)
         return found
 
     def _describe(self, value: object) -> str:
-        traced = self._call.traced
+        traced = self._traced.traced
         rules = traced.instance.rules.get(id(value))
         if isinstance(value, Tensor):
             sizes = tuple(map(str, rules) if rules else map(self._describe, value.shape))
@@ -253,10 +231,6 @@ def _innermost(values: list[object]) -> Iterator[object]:
     for value in values:
         parts = inner_values(value)
         yield from [value] if parts is None else _innermost(parts)
-
-
-def _name(value: Made) -> str:
-    return f"value{value.number}"
 
 
 def plain_result(value: Any, place: str) -> object:

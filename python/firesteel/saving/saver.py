@@ -24,7 +24,7 @@ from .coverage import trace_ranges
 from .encoding import Unsavable, encode
 from .examples import Examples
 from .exported import unpack
-from .linking import Linker, TracedCall
+from .linking import FileLinker, TracedCall
 from .structure import places
 from .tracing import Traced, trace
 from .weights import WeightTable
@@ -139,7 +139,7 @@ def _blobs(
         cases, capabilities = [], set[int]()
         for traced in traces:
             call = TracedCall(traced, instruction_set)
-            linker = Linker(call, weights, state)
+            linker = FileLinker(call, weights, state)
             programs[name := f"program.{len(programs)}"] = _text(linker.program(examples.interface))
             written = {call.input_numbers.get(id(tensor), -1) for tensor in call.written()} - {-1}
             cases.append(Case(tuple(traced.conditions), name, tuple(sorted(written))))

@@ -1,6 +1,6 @@
 //! What the runner asks of whoever embeds it, and the values that the two share.
 
-use crate::{Kernel, Query};
+use crate::{Kernel, Program, Query};
 
 /// The number of a variable.
 pub type Register = usize;
@@ -17,6 +17,16 @@ pub enum Value<Object> {
 /// The variables of one call.
 pub type Frame<H> = [Value<<H as Host>::Object>];
 
+pub type HostProgram<H> = Program<<H as Host>::Kernel, <H as Host>::Call, <H as Host>::Block>;
+
+/// A block that is about to run.
+pub struct Entered<'a, H: Host> {
+    pub host: H,
+    pub program: &'a HostProgram<H>,
+    /// With its constants and its inputs.
+    pub frame: Vec<Value<H::Object>>,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Fault {
     DivisionByZero,
@@ -31,9 +41,23 @@ pub trait Host: Sized {
     type Kernel: AsRef<Kernel>;
     /// A function with its arguments, and the variables that take its results.
     type Call;
+    /// The same for another program.
+    type Block;
     type Error;
 
     fn call(&self, call: &Self::Call, frame: &mut Frame<Self>) -> Result<(), Self::Error>;
+    fn holds(&self, test: &Self::Call, frame: &Frame<Self>) -> Result<bool, Self::Error>;
+    fn enter<'a>(
+        &self,
+        block: &'a Self::Block,
+        frame: &Frame<Self>,
+    ) -> Result<Entered<'a, Self>, Self::Error>;
+    /// Gives the caller's variables the block's results, whose kernels may be yet to run.
+    fn leave(
+        block: &Self::Block,
+        entered: &Entered<'_, Self>,
+        frame: &mut Frame<Self>,
+    ) -> Result<(), Self::Error>;
     fn integer(&self, number: &Self::Object) -> Result<i64, Self::Error>;
     fn float(&self, number: &Self::Object) -> Result<f64, Self::Error>;
     fn address(&self, tensor: &Self::Object) -> Result<i64, Self::Error>;

@@ -11,7 +11,7 @@ mod run;
 mod team;
 
 pub use expression::{Expression, Operator, Query};
-pub use host::{Fault, Frame, Host, Register, Value};
+pub use host::{Entered, Fault, Frame, Host, HostProgram, Register, Value};
 pub use kernel::{Arity, Kernel};
 pub use program::{Numbers, Program, Step};
 pub use team::{Pool, Queue, note_fork};

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 use crate::arena::Arena;
 use crate::{Expression, Register};
 
-/// `K` is the host's kernel and `C` its call. A mark is the number that a watcher knows a step by.
-pub enum Step<K, C> {
+/// `K` is the host's kernel, `C` its call and `B` its block. A watcher knows a step by its mark.
+pub enum Step<K, C, B> {
     /// A plain variable is copied, whatever it holds.
     Let(Register, Expression),
     Allocate {
@@ -37,7 +37,15 @@ pub enum Step<K, C> {
         variables: Vec<Register>,
         /// False if it looks at nothing that an earlier kernel writes.
         waits: bool,
+        /// It is left out, and waits for nothing, if this holds.
+        unless: Option<C>,
         mark: Option<usize>,
+    },
+    /// Runs another program, with the same queue and the same arena.
+    Enter {
+        block: B,
+        /// Forgotten once it has its inputs, so that it can free them.
+        dead: Vec<Register>,
     },
     Release(Vec<Register>),
 }
@@ -68,23 +76,24 @@ pub(crate) struct Private {
 }
 
 /// Steps of which only the first may wait for kernels. Its sizes are known before the rest runs.
-pub(crate) struct Stretch<K, C> {
-    pub opening: Option<Step<K, C>>,
+pub(crate) struct Stretch<K, C, B> {
+    pub opening: Option<Step<K, C, B>>,
     pub lets: Vec<(Register, Expression)>,
-    pub steps: Vec<Step<K, C>>,
+    pub steps: Vec<Step<K, C, B>>,
+    pub allocates: bool,
     pub private: Vec<Private>,
     /// `Some` if no private buffer's size changes from call to call.
     pub fixed_arena: Option<OnceLock<Arena>>,
 }
 
-pub struct Program<K, C> {
-    pub(crate) stretches: Vec<Stretch<K, C>>,
+pub struct Program<K, C, B> {
+    pub(crate) stretches: Vec<Stretch<K, C, B>>,
     /// In bytes: the largest buffer in an arena, and the most that is allocated ahead of time.
     pub(crate) slack: i64,
 }
 
-impl<K, C> Program<K, C> {
-    pub fn new(steps: Vec<Step<K, C>>, slack: i64) -> Self {
+impl<K, C, B> Program<K, C, B> {
+    pub fn new(steps: Vec<Step<K, C, B>>, slack: i64) -> Self {
         let mut stretches = Vec::new();
         let mut open = Stretch::new();
         // What the open stretch may have changed, and so no size can be read from ahead of it.
@@ -92,6 +101,7 @@ impl<K, C> Program<K, C> {
         for step in steps {
             let opens = match &step {
                 Step::Call { waits, .. } => *waits,
+                Step::Enter { .. } => true,
                 Step::Let(_, value) => value.reads(&|register| made.contains(&register)),
                 _ => false,
             };
@@ -117,12 +127,13 @@ impl<K, C> Program<K, C> {
     }
 }
 
-impl<K, C> Stretch<K, C> {
+impl<K, C, B> Stretch<K, C, B> {
     fn new() -> Self {
         Self {
             opening: None,
             lets: Vec::new(),
             steps: Vec::new(),
+            allocates: false,
             private: Vec::new(),
             fixed_arena: None,
         }
@@ -135,6 +146,7 @@ impl<K, C> Stretch<K, C> {
         for (at, step) in self.steps.iter().enumerate() {
             match step {
                 Step::Allocate { buffer, bytes, .. } if bytes.is_some() => {
+                    self.allocates = true;
                     births.insert(*buffer, at);
                 }
                 Step::Reuse { buffer, old, .. } => {

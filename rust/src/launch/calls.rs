@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::host::PythonHost;
 use super::memory::MemoryCheck;
+use super::runner::Runner;
 
 pub enum Argument {
     Constant(Py<PyAny>),
@@ -31,6 +32,13 @@ pub enum Pattern {
 
 pub struct Call {
     pub value: Argument,
+    pub results: Pattern,
+}
+
+/// A call of another program that stays in the runner.
+pub struct Block {
+    pub runner: Py<Runner>,
+    pub inputs: Vec<Argument>,
     pub results: Pattern,
 }
 

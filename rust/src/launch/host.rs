@@ -1,13 +1,14 @@
 //! Python as the runner's host.
 
-use firesteel_runner::{Fault, Frame, Host, Kernel, Query};
+use firesteel_runner::{Entered, Fault, Frame, Host, Kernel, Query};
 use pyo3::exceptions::{PyNameError, PyOverflowError, PyZeroDivisionError};
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use super::calls::Call;
+use super::calls::{Block, Call};
 use super::python::Launch;
-use super::tensors::{Direct, data_pointer};
+use super::runner::Runner;
+use super::tensors::data_pointer;
 
 pub struct Native(pub Py<Launch>);
 
@@ -19,11 +20,7 @@ impl AsRef<Kernel> for Native {
 
 pub struct PythonHost<'a, 'py> {
     pub py: Python<'py>,
-    /// Of each register.
-    pub names: &'a [String],
-    pub direct: Option<&'a Direct>,
-    /// From a number of bytes to a tensor.
-    pub scratch: &'a Py<PyAny>,
+    pub runner: Bound<'py, Runner>,
     /// From a step's mark to the context that it runs in.
     pub around: Option<&'a Bound<'py, PyAny>>,
 }
@@ -32,10 +29,35 @@ impl<'py> Host for PythonHost<'_, 'py> {
     type Object = Bound<'py, PyAny>;
     type Kernel = Native;
     type Call = Call;
+    type Block = Block;
     type Error = PyErr;
 
     fn call(&self, call: &Call, frame: &mut Frame<Self>) -> PyResult<()> {
         call.results.bind(call.value.build(self, frame)?, frame)
+    }
+
+    fn holds(&self, test: &Call, frame: &Frame<Self>) -> PyResult<bool> {
+        test.value.build(self, frame)?.is_truthy()
+    }
+
+    fn enter<'a>(&self, block: &'a Block, frame: &Frame<Self>) -> PyResult<Entered<'a, Self>> {
+        let (py, runner) = (self.py, block.runner.get());
+        let inputs = block.inputs.iter().map(|input| input.build(self, frame));
+        Ok(Entered {
+            frame: runner.frame(py, inputs)?,
+            program: &runner.program,
+            host: PythonHost {
+                py,
+                runner: block.runner.bind(py).clone(),
+                around: None,
+            },
+        })
+    }
+
+    fn leave(block: &Block, entered: &Entered<'_, Self>, frame: &mut Frame<Self>) -> PyResult<()> {
+        let outputs = &block.runner.get().outputs;
+        let results = outputs.build(&entered.host, &entered.frame)?;
+        block.results.bind(results, frame)
     }
 
     fn integer(&self, number: &Self::Object) -> PyResult<i64> {
@@ -47,7 +69,7 @@ impl<'py> Host for PythonHost<'_, 'py> {
     }
 
     fn address(&self, tensor: &Self::Object) -> PyResult<i64> {
-        data_pointer(tensor, self.direct)
+        data_pointer(tensor, self.runner.get().direct.as_ref())
     }
 
     fn measure(&self, tensor: &Self::Object, query: Query) -> PyResult<i64> {
@@ -60,7 +82,7 @@ impl<'py> Host for PythonHost<'_, 'py> {
     }
 
     fn scratch(&self, bytes: i64) -> PyResult<Self::Object> {
-        self.scratch.bind(self.py).call1((bytes,))
+        self.runner.get().scratch.bind(self.py).call1((bytes,))
     }
 
     fn wait_for<R: Send>(&self, work: impl FnOnce() -> R + Send) -> PyResult<R> {
@@ -98,7 +120,7 @@ impl<'py> Host for PythonHost<'_, 'py> {
             }
             Fault::Overflow => PyOverflowError::new_err("A size does not fit in 64 bits."),
             Fault::Unset(register) => {
-                let name = &self.names[register];
+                let name = &self.runner.get().names[register];
                 PyNameError::new_err(format!("A program uses {name}, which has no value."))
             }
         }

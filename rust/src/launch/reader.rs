@@ -1,4 +1,4 @@
-//! Reads the tuples that `runtime/loading.py` describes a program with. Each starts with its kind.
+//! Reads the tuples that `runtime/native.py` describes a program with. Each starts with its kind.
 
 use firesteel_runner::{Expression, Numbers, Operator, Query, Register, Step};
 use pyo3::exceptions::PyValueError;
@@ -6,10 +6,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 use rustc_hash::FxHashMap;
 
-use super::calls::{Argument, Call, Pattern};
+use super::calls::{Argument, Block, Call, Pattern};
 use super::host::Native;
 use super::memory::MemoryCheck;
 use super::python::Launch;
+use super::runner::Runner;
 
 const DEEPEST: usize = 200;
 
@@ -84,7 +85,7 @@ impl Reader {
             .transpose()
     }
 
-    pub fn step(&mut self, step: &Object<'_>) -> PyResult<Step<Native, Call>> {
+    pub fn step(&mut self, step: &Object<'_>) -> PyResult<Step<Native, Call, Block>> {
         self.seen.clear();
         let (kind, parts) = parts(step)?;
         Ok(match (kind.as_str(), parts.as_slice()) {
@@ -120,7 +121,26 @@ impl Reader {
                 call: self.call(results, value)?,
                 variables: self.seen.clone(),
                 waits: kind == "call",
+                unless: None,
                 mark: mark.extract()?,
+            },
+            ("mend", [results, value, is_sound]) => Step::Call {
+                call: self.call(results, value)?,
+                unless: Some(Call {
+                    value: self.argument(is_sound)?,
+                    results: Pattern::Ignore,
+                }),
+                variables: self.seen.clone(),
+                waits: true,
+                mark: None,
+            },
+            ("enter", [results, runner, inputs, dead]) => Step::Enter {
+                block: Block {
+                    runner: runner.cast::<Runner>()?.clone().unbind(),
+                    inputs: self.each(inputs, Self::argument)?,
+                    results: self.pattern(results)?,
+                },
+                dead: self.each(dead, Self::register)?,
             },
             ("release", [names]) => Step::Release(self.each(names, Self::register)?),
             _ => return refuse("a step of an unknown kind"),

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
-use super::calls::{Argument, Call};
+use super::calls::{Argument, Block, Call};
 use super::host::{Native, PythonHost};
 use super::reader::Reader;
 use super::tensors::Direct;
@@ -13,13 +13,15 @@ use super::tensors::Direct;
 /// Runs a program on a list of its inputs, which it empties so that they die early.
 #[pyclass(frozen, module = "firesteel._core.launch")]
 pub struct Runner {
-    program: Program<Native, Call>,
-    names: Vec<String>,
+    pub(super) program: Program<Native, Call, Block>,
+    /// Of each register.
+    pub(super) names: Vec<String>,
     inputs: Vec<Register>,
     constants: Vec<(Register, Py<PyAny>)>,
-    outputs: Argument,
-    scratch: Py<PyAny>,
-    direct: Option<Direct>,
+    pub(super) outputs: Argument,
+    /// From a number of bytes to a tensor.
+    pub(super) scratch: Py<PyAny>,
+    pub(super) direct: Option<Direct>,
 }
 
 #[pymethods]
@@ -56,13 +58,33 @@ impl Runner {
     /// With `around`, each marked step runs alone, inside the context that it makes of the mark.
     #[pyo3(signature = (args, around = None, /))]
     fn __call__<'py>(
-        &self,
+        this: &Bound<'py, Self>,
         args: &Bound<'py, PyList>,
         around: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = args.py();
-        if args.len() != self.inputs.len() {
-            let (wanted, given) = (self.inputs.len(), args.len());
+        let (py, runner) = (args.py(), this.get());
+        let mut frame = runner.frame(py, args.iter().map(Ok))?;
+        args.del_slice(0, runner.inputs.len())?;
+        let host = PythonHost {
+            py,
+            runner: this.clone(),
+            around,
+        };
+        // SAFETY: the reader numbered the registers, and the compiler wrote the steps.
+        unsafe { runner.program.run(&host, &mut frame)? };
+        runner.outputs.build(&host, &frame)
+    }
+}
+
+impl Runner {
+    /// The variables that a call starts with.
+    pub(super) fn frame<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: impl ExactSizeIterator<Item = PyResult<Bound<'py, PyAny>>>,
+    ) -> PyResult<Vec<Value<Bound<'py, PyAny>>>> {
+        if inputs.len() != self.inputs.len() {
+            let (wanted, given) = (self.inputs.len(), inputs.len());
             let message = format!("The program takes {wanted} inputs, not {given}.");
             return Err(PyValueError::new_err(message));
         }
@@ -71,19 +93,9 @@ impl Runner {
         for (register, constant) in &self.constants {
             frame[*register] = Value::Object(constant.bind(py).clone());
         }
-        for (register, arg) in self.inputs.iter().zip(args) {
-            frame[*register] = Value::Object(arg);
+        for (register, input) in self.inputs.iter().zip(inputs) {
+            frame[*register] = Value::Object(input?);
         }
-        args.del_slice(0, self.inputs.len())?;
-        let host = PythonHost {
-            py,
-            names: &self.names,
-            direct: self.direct.as_ref(),
-            scratch: &self.scratch,
-            around,
-        };
-        // SAFETY: the reader numbered the registers, and the compiler wrote the steps.
-        unsafe { self.program.run(&host, &mut frame)? };
-        self.outputs.build(&host, &frame)
+        Ok(frame)
     }
 }

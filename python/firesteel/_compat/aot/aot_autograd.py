@@ -49,11 +49,15 @@ _IN_NEW_MEMORY = (
     OutputType.alias_of_intermediate_base_is_user_output,
 )
 _OUR_KEY = "firesteel"
-_Boxed = Callable[[list[Any]], Sequence[Any]]
+_Mark = Callable[[object], None]
 # Tells Dynamo to take these dims as dynamic in the next graph that gets the tensor.
 _mark_dynamic = internal(
     runtime_wrappers.__name__, "mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper"
 )
+
+
+def _marker(dims: object) -> _Mark:
+    return lambda result: _mark_dynamic(result, dims)
 
 
 class CompiledGraph(OutputCode):
@@ -94,30 +98,18 @@ class Record:
         own = [tensor for _, tensor in (*parameters, *module.named_buffers(remove_duplicate=False))]
         return lambda *args: boxed([*own, *args])
 
-    def without_wrappers(self, run: _Boxed) -> _Boxed | None:
-        """What `wrap` does around the graph `run` if autograd and autocast are off, but quicker.
+    def chores(self) -> tuple[tuple[int, ...], tuple[tuple[int, _Mark], ...]] | None:
+        """What `wrap` does around the graph if autograd and autocast are off.
 
-        None if that is more than raising version counters and marking dynamic dims.
+        These are the inputs whose version counters rise, and the results whose dynamic dims are
+        marked. None if it does more.
         """
         facts = self._result.runtime_metadata
         if len(self.graphs) > 1 or not self.only_launches() or facts.num_outputs_aliased:
             return None
-        written = tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
         outputs = enumerate(facts.output_info if facts.dynamic_outputs else ())
-        dynamic = [(at, x.dynamic_dims) for at, x in outputs if x.dynamic_dims is not None]
-        if not written and not dynamic:
-            return run
-        increment_version = torch._C._increment_version
-
-        def call(args: list[Any]) -> Sequence[Any]:
-            if written:
-                increment_version([args[at] for at in written])
-            results = run(args)
-            for at, dims in dynamic:
-                _mark_dynamic(results[at], dims)
-            return results
-
-        return call
+        marks = [(at, _marker(x.dynamic_dims)) for at, x in outputs if x.dynamic_dims is not None]
+        return tuple(facts.mutated_graph_handled_indices_seen_by_autograd), tuple(marks)
 
     def only_launches(self) -> bool:
         """Whether a CUDA graph of a call misses nothing but the raising of version counters."""
