@@ -128,8 +128,11 @@ class _Writer:
     def _value(self, value: Any, expression: str) -> None:
         """The common cases of `equivalent` are spelled out, to save the call."""
         expected, kind = self._constant(value), self._constant(type(value))
-        if type(value) in _ATOMS or (type(value) is float and 0 != value == value):
+        if _is_told_by_equality(value):
             differs = f"(type(v) is not {kind} or v != {expected})"
+        elif type(value) is tuple and all(map(_is_told_by_equality, value)):
+            kinds = f"[*map(type, v)] != {self._constant([*map(type, value)])}"
+            differs = f"(type(v) is not {kind} or {kinds} or v != {expected})"
         else:
             differs = f"not equivalent(v, {expected})"
         self._refuse_if(f"(v := {expression}) is not {expected} and {differs}")
@@ -238,6 +241,11 @@ def _differs(words: frozenset[str], tensor: torch.Tensor, expected: tuple[object
         return True
 
 
+def _is_told_by_equality(value: object) -> bool:
+    """Whether all that has its type and equals it is `equivalent` to it."""
+    return type(value) in _ATOMS or (type(value) is float and 0 != value == value)
+
+
 def equivalent(one: Any, other: Any) -> bool:
     """Whether two values are one object, or constants that no trace can tell apart."""
     if one is other:
@@ -245,10 +253,12 @@ def equivalent(one: Any, other: Any) -> bool:
     kind = type(one)
     if kind is not type(other):
         return False
-    if kind in _ATOMS or is_placement(one):
+    if kind in _ATOMS:
         return bool(one == other)
     if kind in (float, complex):  # 0.0 is not -0.0, and NaN is NaN.
         return struct.pack("dd", one.real, one.imag) == struct.pack("dd", other.real, other.imag)
     if kind in (range, slice):
         return equivalent((one.start, one.stop, one.step), (other.start, other.stop, other.step))
-    return kind is tuple and len(one) == len(other) and all(map(equivalent, one, other))
+    if kind is tuple:
+        return len(one) == len(other) and all(map(equivalent, one, other))
+    return is_placement(one) and bool(one == other)
