@@ -154,12 +154,12 @@ def budget(args):
         ("firesteel", "firesteel", {}),
         *(
             (f"firesteel, budget {x}", "firesteel", {"options": {"memory_budget": x}})
-            for x in (0.5, 0.07)
+            for x in (0.5, 0.08)
         ),
         ("eager, checkpoints", "eager", {"checkpoints": True}),
         ("Inductor", "inductor", {}),
         ("Inductor, checkpoints", "inductor", {"checkpoints": True}),
-        ("Inductor, budget 0.5", "inductor", {"activation_memory_budget": 0.5}),
+        ("Inductor, budget 0.33", "inductor", {"activation_memory_budget": 0.33}),
     ]
     compare("llama", [x for x in contenders if args.only in x[0]], args)
 

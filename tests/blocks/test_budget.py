@@ -82,10 +82,12 @@ def least_named_by(call, *inputs):
         (with_backend, {}),
         (with_layers, {}),
         pytest.param(with_backend, {"reuse_blocks": False}, marks=pytest.mark.slow),
+        pytest.param(with_layers, {"target": "triton"}, marks=pytest.mark.slow),
         pytest.param(with_layers, {"eager_random": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_budget_is_met_with_the_same_random_numbers(monkeypatch, way_in, settings):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(bits, "FEWEST_ELEMENTS", 1)
     model, x = Stack(dropout=0.3), tokens()
     usual, expected = step(way_in(model, **settings), model, x)
