@@ -204,6 +204,9 @@ class Quantised(torch.Tensor):
     def __init__(self, codes, scale):
         self.codes, self.scale = codes, scale
 
+    def __repr__(self):  # torch 2.11 prints it while tracing, when it has no elements.
+        return "Quantised()"
+
     def __tensor_flatten__(self):
         return ["scale", "codes"], None
 
