@@ -69,7 +69,7 @@ class Server:
         self._x, self._expected = torch.load(folder / "example")
 
     def start(self) -> dict[str, float]:
-        """Times the imports, the load and the first call, and finds what memory they keep."""
+        """Times the imports, the load and the first call, and finds what memory steady calls keep."""
         before, start = _private_bytes(), time.perf_counter()
         self._call = self._load()
         result = self._call(self._x)
@@ -77,11 +77,11 @@ class Server:
         if not (result - self._expected).abs().max() < 1e-3 * self._expected.abs().max():
             raise RuntimeError("the result is not eager's")
         del result
+        steady = statistics.median(self.time(0) for _ in range(5))
         private = _private_bytes() - before
         # What is freed, such as activations, but that the allocator has yet to give back.
         ctypes.CDLL(None).malloc_trim(0)
         held = _private_bytes() - before
-        steady = statistics.median(self.time(0) for _ in range(5))
         return {"start": seconds - steady, "private": private, "held": held}
 
     def time(self, at_least: float) -> float:
