@@ -225,9 +225,7 @@ def test_a_failure_while_running_spoils_only_what_depends_on_it():
         bad.tolist()
 
 
-@torch.compiler.config.patch(force_disable_caches=True)
 def test_a_long_trace_is_run_in_parts(monkeypatch):
-    """On Python 3.12 a miss on disk keeps its callers' tensors until the next collection."""
     monkeypatch.setattr(run, "MAX_NODES", 9)
     x = to_lazy(torch.zeros(1))
     for _ in range(2000):

@@ -86,6 +86,25 @@ def test_hooks_come_and_go(place):
     torch.testing.assert_close(*seen)
 
 
+@pytest.mark.parametrize("options", [{}, {"reuse_blocks": False}])
+@pytest.mark.parametrize(
+    ("register", "hook"),
+    [
+        (nn.modules.module.register_module_forward_hook, lambda module, args, y: y * 2),
+        (nn.modules.module.register_module_forward_pre_hook, lambda module, args: args[0] * 2),
+    ],
+)
+@torch.no_grad()
+def test_a_hook_for_all_modules_comes_and_goes(register, hook, options):
+    model = stack(depth=2)
+    compiled = torch.compile(lambda x: model(x), backend="firesteel", options=options)
+    before = compiled(rows())
+    with register(hook):
+        torch.testing.assert_close(compiled(rows()), model(rows()))
+        assert not torch.allclose(before, model(rows()))
+    torch.testing.assert_close(compiled(rows()), before)
+
+
 def test_gradient_hooks_run():
     model = stack()
     seen = []

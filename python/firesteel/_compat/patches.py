@@ -171,7 +171,7 @@ class Patch(Row, enum.Enum):
         "torch._functorch.partitioners",
         "choose_saved_values_set",
         Scope.BLOCK,
-        "a budget of nothing would draw random numbers again",
+        "the choice of what to save has no hook, and a budget is spent across blocks",
     )
     FAKE_ERRORS = (
         "torch._subclasses.fake_tensor:log",

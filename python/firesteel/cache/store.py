@@ -9,7 +9,7 @@ import secrets
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -191,14 +191,12 @@ class Store:
             if total > self.max_bytes or count > self.max_entries:
                 _remove(blocks, name)
 
-    @contextmanager
-    def _missing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Untrusted as error:
-            self._warn(error)
-        except OSError:
-            pass
+    def _missing_on_error(self) -> "_Swallowing":
+        """Make a context that swallows an `OSError`.
+
+        A generator that did so would leave a cycle, which keeps its callers' tensors alive.
+        """
+        return _Swallowing(self._warn)
 
     def _warn(self, error: OSError) -> None:
         # A log record, because `-W error` would turn a Python warning into a failed run.
@@ -250,3 +248,16 @@ def _header(key: bytes, *body: bytes) -> bytes:
     for part in body:
         checksum.update(part)
     return _MAGIC + checksum.digest()
+
+
+class _Swallowing(AbstractContextManager[None]):
+    def __init__(self, warn: Callable[[OSError], None]) -> None:
+        self._warn = warn
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Untrusted):
+            self._warn(error)
+        return isinstance(error, OSError)

@@ -7,7 +7,16 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .._compat.dynamo.frames import PendingFrame
-from .._compat.dynamo.loading import Source, Sources, builtins_of, global_named, links_of, stays_put
+from .._compat.dynamo.loading import (
+    Source,
+    Sources,
+    aliases_in,
+    builtins_of,
+    global_named,
+    is_alias,
+    links_of,
+    stays_put,
+)
 from .._compat.dynamo.tracing_notes import TracingNotes
 from .._compat.ops.operators import operator_path
 from ..aot.call import CompiledCall, compiled_call_of
@@ -31,8 +40,7 @@ def entry_for(frame: PendingFrame, notes: TracingNotes, witness: Witness) -> byt
             raise Undescribable(f"{code.co_qualname} calls hash")
     call = _call_in(notes)
     stored_call = None if call is None else call.stored()
-    # An earlier attempt's globals are gone.
-    read = {x: is_constant for x, is_constant in notes.sources.items() if _is_left(x, frame)}
+    read = {x: is_constant for x, is_constant in notes.sources.items() if _is_left(x, frame, notes)}
     probes = [*probes_of(output.guards, read), *(Probe("result", x) for x in notes.folded)]
     if call is not None:
         paths = (operator_path(x) for place in call.places for x in place.sites.targets)
@@ -55,6 +63,7 @@ def entry_for(frame: PendingFrame, notes: TracingNotes, witness: Witness) -> byt
         for name in output.installed
     }
     imports = {alias: name for alias, name in output.imports.items() if alias not in added}
+    imports |= aliases_in(read, frame)
     if any(frame.globals.get(alias) is not sys.modules.get(x) for alias, x in imports.items()):
         raise Undescribable("it calls into a module that is not imported under its name")
     checks = {name: witness.member(known.likeness.text) for name, known in layers.items()}
@@ -86,9 +95,14 @@ def _call_in(notes: TracingNotes) -> CompiledCall | None:
     return call
 
 
-def _is_left(source: Source, frame: PendingFrame) -> bool:
+def _is_left(source: Source, frame: PendingFrame, notes: TracingNotes) -> bool:
+    """Whether another process can follow it, which it cannot from an earlier attempt's global."""
     name = global_named(links[0]) if (links := links_of(source)) else None
-    return name is None or name in frame.globals or not name.startswith("_")
+    if name is None or name in notes.first_globals or is_alias(name):
+        return True
+    if name in frame.globals:
+        return notes.output is not None and name in notes.output.installed
+    return not name.startswith("_")  # A user's global that was looked for and is not there.
 
 
 class _Finder:

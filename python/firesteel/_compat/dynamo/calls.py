@@ -10,9 +10,12 @@ from typing import Literal
 import torch
 from torch import nn
 from torch._dynamo import config, symbolic_convert, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from ...context.collector import collection_postponed
+from ..modules.tables import GLOBAL_HOOK_TABLES
 from ..patches import Patch
 from .attribute_memo import remembered
 from .guards import Interrupts
@@ -62,6 +65,18 @@ def guarding_strictly(recompiles: int | None) -> Iterator[None]:
             changes[limit] = max(getattr(config, limit), recompiles)
     with collection_postponed(), config.patch(changes):
         yield
+
+
+def guarding_global_hooks() -> AbstractContextManager[object]:
+    """Have guards see a hook that is added to all modules. Dynamo counts them without a guard."""
+
+    def module_call(original: Traces, self: Variable, tx: Translator, *args: object) -> Variable:
+        home = tx.nn_modules_globals_vt.source
+        for name in GLOBAL_HOOK_TABLES:
+            install_guard(AttrSource(home, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        return original(self, tx, *args)
+
+    return Patch.MODULE_CALL.around(module_call)
 
 
 def handling_calls(handler: CallHandler, compiler: object) -> list[AbstractContextManager[object]]:

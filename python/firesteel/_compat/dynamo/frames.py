@@ -19,7 +19,7 @@ from torch.fx import GraphModule
 from ..internals import signature_with
 from ..patches import Patch
 from ..tensors import fake_results
-from .calls import CallHandler, guarding_strictly, handling_calls
+from .calls import CallHandler, guarding_global_hooks, guarding_strictly, handling_calls
 from .recurrent import recurrent_layers_traced
 
 _PARAMETERS = ("code", "globals", "locals", "builtins", "compiler_fn", "one_graph", "hooks")
@@ -57,6 +57,7 @@ class PendingFrame:
                     compiler = self.arguments["compiler_fn"] = _unless_cut(compiler, handler)
                 for context in handling_calls(handler, compiler):
                     stack.enter_context(context)
+            stack.enter_context(guarding_global_hooks())
             return self._compile_frame(*self._call.args, **self._call.kwargs)
 
 

@@ -108,6 +108,18 @@ def global_named(source: object) -> str | None:
     return source.global_name if type(source) is GlobalSource else None
 
 
+def is_alias(name: str) -> bool:
+    """Whether this is a global under which Dynamo has imported a module."""
+    return name.startswith("__import_")
+
+
+def aliases_in(sources: Iterable[Source], frame: PendingFrame) -> dict[str, str]:
+    """Name the module behind each alias of Dynamo's that one of the sources starts from."""
+    names = {global_named(source) or "" for source in sources}
+    aliases = sorted(filter(is_alias, names))
+    return {x: frame.globals[x].__name__ for x in aliases}  # type: ignore[attr-defined]
+
+
 def global_source(name: str) -> Source:
     return GlobalSource(name)
 

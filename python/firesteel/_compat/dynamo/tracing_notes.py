@@ -59,6 +59,8 @@ class Output(NamedTuple):
 class TracingNotes:
     """Holds what all attempts read, since a graph break is a result too. The rest is the last's."""
 
+    # The names of the frame's globals before any attempt added to them.
+    first_globals: frozenset[str]
     # Whether Dynamo took the value at each source for a constant.
     sources: dict[Source, bool] = field(default_factory=dict)
     folded: list[FoldedCall] = field(default_factory=list)
@@ -75,7 +77,7 @@ class TracingNotes:
 
 @contextmanager
 def noting(frame: PendingFrame) -> Iterator[TracingNotes]:
-    notes = TracingNotes()
+    notes = TracingNotes(frozenset(frame.globals))
     sources, make_variable = notes.sources, Patch.NEW_VARIABLE.current()
     lookups: list[CodeType] = []
 

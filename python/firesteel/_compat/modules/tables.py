@@ -12,6 +12,7 @@ _HOOK_FLAGS = (
     "_forward_hooks_always_called",
     "_forward_pre_hooks_with_kwargs",
 )
+GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
 HOOK_STATE = (*HOOK_TABLES, *_HOOK_FLAGS)
 TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
 
@@ -42,4 +43,4 @@ def hook_roles(module: nn.Module) -> list[tuple[object, ...]]:
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(torch.nn.modules.module, "_global" + name) for name in HOOK_TABLES)
+    return any(getattr(torch.nn.modules.module, name) for name in GLOBAL_HOOK_TABLES)
