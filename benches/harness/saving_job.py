@@ -69,7 +69,7 @@ class Server:
         self._x, self._expected = torch.load(folder / "example")
 
     def start(self) -> dict[str, float]:
-        """Times the imports, the load and the first call, and finds what memory steady calls keep."""
+        """Times the imports, the load and the first call, and finds the memory that calls keep."""
         before, start = _private_bytes(), time.perf_counter()
         self._call = self._load()
         result = self._call(self._x)
