@@ -92,9 +92,9 @@ def test_a_run_takes_only_what_is_missing(results, capsys):
 
 
 def test_a_wrong_result_voids_its_row(results):
-    assert "25.0x" in page.section("pretrained", results)
+    assert "25.0x" in page.section("compile", results)
     results.records["llama/inference/firesteel/cold"]["right"] = False
-    for suite in ("pretrained", "speed"):
+    for suite in ("compile", "speed"):
         text = page.section(suite, results)
         assert "| llama, inference | void" in text
         assert "0x" not in text

@@ -44,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # In a file or a pipe, nothing limits a table's width.
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     failures = _measure(cases, chosen, options, results, console) if chosen else 0
-    for suite in dict.fromkeys("speed" if suite == "quick" else suite for suite in chosen):
-        console.print(Markdown(page.section(suite, results, options.models)))
+    for name in dict.fromkeys(x for suite in chosen for x in page.SHOWN.get(suite, [suite])):
+        console.print(Markdown(page.section(name, results, options.models)))
     if options.write_docs:
         page.rewrite(ROOT / "docs" / "benchmarks.md", results)
     return 1 if failures else 0
@@ -138,8 +138,8 @@ def _measure(
 
 
 def _suite(name: str) -> str:
-    if name not in (*page.SECTIONS, "quick"):
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(page.SECTIONS)} and quick")
+    if name not in page.SUITES:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(page.SUITES)}")
     return name
 
 
@@ -159,7 +159,7 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
     add = parser.add_argument
-    listed = f"{', '.join(page.SECTIONS)} or quick (default: {' '.join(_DEFAULT_SUITES)})"
+    listed = f"{', '.join(page.SUITES)} (default: {' '.join(_DEFAULT_SUITES)})"
     add("suites", nargs="*", type=_suite, help=listed)
     add("--models", nargs="+", type=_model, help="run on these instead of the suite's own")
     add("--modes", nargs="+", choices=MODES, default=MODES)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .results import Record, Results
-from .suites import MODES, RUN
+from .suites import COMPILE, DEPTHS, GENERATION, MODES, RUN
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,13 @@ def cases(results: Results, models: Iterable[str]) -> Iterator[Case]:
 
 def timed_models(results: Results) -> list[str]:
     timed = (key.split("/")[0] for key in results.records if key.endswith(f"/{RUN}"))
-    return list(dict.fromkeys(timed))
+    return [model for model in dict.fromkeys(timed) if model != GENERATION]
+
+
+def compared_models(results: Results) -> list[str]:
+    """List the models that Inductor has compiled, but for those that only show depth."""
+    compiled = (key.split("/")[0] for key in results.records if "/inductor/" in key)
+    return [x for x in dict.fromkeys(compiled) if x in COMPILE or x not in DEPTHS.values()]
 
 
 def median(run: Record | None) -> float | None:

@@ -86,6 +86,15 @@ def decoding(model: Any) -> Workload:
     return Workload(model, run)
 
 
+def _generation(training: bool) -> Workload:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
+    prompt = torch.randint(model.config.vocab_size, (1, DECODED_TOKENS))
+    length = {"min_new_tokens": DECODED_TOKENS, "max_new_tokens": DECODED_TOKENS}
+    return Workload(model, lambda call: [call.generate(prompt, do_sample=False, **length)])
+
+
 def _gpt2(training: bool, pretrained: str | None = None) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -126,6 +135,7 @@ def _timm(name: str, pretrained: bool = False, **settings: Any) -> Callable[[boo
 _OF_ANY_DEPTH = {"llama": _llama, "decoding": _decoding}
 _BUILT_IN: dict[str, Callable[[bool], Workload]] = {
     **_OF_ANY_DEPTH,
+    "generation": _generation,
     "gpt2": _gpt2,
     "distilgpt2": lambda training: _gpt2(training, "distilbert/distilgpt2"),
     "bert": _bert,

@@ -12,16 +12,19 @@ END = "<!-- End of the written figures. -->"
 SECTIONS = {
     "compile": ("Compile time", tables.compile_time),
     "depth": ("Compile time against depth", tables.depth),
-    "pretrained": ("Pretrained models and a Llama", tables.pretrained),
+    "generate": ("Generating text", tables.generation),
     "speed": ("Run time and memory", tables.speed),
     "kernels": ("Fused kernels", tables.kernels),
     "overhead": ("The cost of a call", tables.overhead),
 }
+# The sections that show what a suite has measured, where that is more than its own.
+SHOWN = dict.fromkeys(("compile", "speed", "pretrained", "quick"), ("compile", "speed"))
+SUITES = tuple({**SECTIONS, **SHOWN})
 
 
 def section(suite: str, results: Results, models: Sequence[str] | None = None) -> str:
     title, write = SECTIONS[suite]
-    has_a_row_per_model = suite in ("compile", "pretrained", "speed")
+    has_a_row_per_model = suite in ("compile", "speed")
     text = write(results, models) if models and has_a_row_per_model else write(results)
     return f"### {title}\n\n{text}" if text else ""
 

@@ -17,21 +17,21 @@ def depth(results: Results) -> Figure | None:
     for axes, mode in zip(figure.subplots(1, 2, sharey=True), suites.MODES):
         llamas = {n: Case(model, mode, results) for n, model in suites.DEPTHS.items()}
         for contender, colour in _COLOURS.items():
-            for what, style in (("first_call", "o-"), ("backend", ".:")):
-                times = {n: c.compile_seconds(contender, "cold", what) for n, c in llamas.items()}
-                points = {n: seconds for n, seconds in times.items() if seconds}
-                if points and (contender, what) != ("firesteel.compile", "backend"):
-                    label = f"{_name(contender)}, {what.replace('_', ' ')}"
-                    if any(llamas[n].emptiest(contender) == "primed" for n in points):
-                        label += " (primed)"
-                    axes.plot([*points], [*points.values()], style, color=colour, label=label)
-                    drawn |= len(points) > 1
+            times = {
+                n: c.compile_seconds(contender, "cold", "first_call") for n, c in llamas.items()
+            }
+            if points := {n: seconds for n, seconds in times.items() if seconds}:
+                label = _name(contender)
+                if any(llamas[n].emptiest(contender) == "primed" for n in points):
+                    label += " (primed)"
+                axes.plot([*points], [*points.values()], "o-", color=colour, label=label)
+                drawn |= len(points) > 1
         axes.set(title=f"Llama, {mode}", xlabel="layers", xscale="log", yscale="log")
         axes.set_xticks([*llamas], [*map(str, llamas)])
         axes.set_xticks([], minor=True)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
-    figure.axes[0].set_ylabel("seconds, with an empty cache")
+    figure.axes[0].set_ylabel("first call with an empty cache, in seconds")
     _legend(figure)
     return figure if drawn else None
 

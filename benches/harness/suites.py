@@ -8,13 +8,16 @@ CACHES = ("cold", "primed", "warm")
 RUN = "run"
 
 PRETRAINED = ("distilgpt2", "bert", "resnet18", "llama")
-COMPILE = ("llama", "gpt2", "bert")
+COMPILE = ("llama", "gpt2", "bert", "t5", "vit", "resnet50")
+GENERATION = "generation"
 DEPTHS = {8: "llama-8", 16: "llama-16", 32: "llama", 64: "llama-64"}
 SPEED = ("llama", "decoding", "gpt2", "bert", "t5", "vit", "resnet50", "convnext")
 QUICK = ("llama-4", "resnet18")
 MODELS = tuple(dict.fromkeys(PRETRAINED + SPEED))
 
 MAIN = ("inductor", "firesteel")
+OURS = ("firesteel", "firesteel.compile")
+REMEDIES = ("inductor-layers", "inductor-nested")
 EVERY = ("aot_eager", "inductor", "inductor-layers", "firesteel", "firesteel.compile")
 FROZEN = ("inductor-frozen", "firesteel-frozen")
 
@@ -36,12 +39,17 @@ def needs(suite: str, models: Sequence[str] | None) -> Iterator[Need]:
         case "pretrained":
             yield from _cross(models or PRETRAINED, MAIN, ["cold", RUN])
         case "compile":
-            yield from _cross(models or COMPILE, MAIN, ["cold", "warm"])
-            yield from _cross(models or COMPILE, ["inductor"], ["primed"])
-            yield from _cross(models or COMPILE, ["firesteel.compile"], ["cold"])
             llamas = [model for model in models or COMPILE if model.startswith("llama")]
-            yield from _cross(llamas, ["inductor-layers"], ["cold"])
-            yield from _cross(llamas, ["firesteel", "firesteel-no-reuse"], [RUN])
+            others = [model for model in models or COMPILE if model not in llamas]
+            yield from _cross(others, ["inductor"], ["primed"])
+            yield from _cross(llamas, ["inductor", "inductor-precompile"], ["cold", "warm"])
+            yield from _cross(llamas, REMEDIES, ["cold"])
+            yield from _cross(others, ["firesteel"], ["cold", "warm"])
+            yield from _cross(llamas, OURS, ["cold", "warm"])
+            yield from _cross(llamas, [*OURS, "firesteel-no-reuse"], [RUN])
+        case "generate":
+            whats = ["cold", "warm", RUN]
+            yield from _cross([GENERATION], ["firesteel.compile"], whats, modes=["inference"])
         case "depth":
             yield from _cross(models or DEPTHS.values(), [*MAIN, "firesteel.compile"], ["cold"])
         case "speed":

@@ -8,7 +8,7 @@ from firesteel.bench.records import spread
 from firesteel.bench.timing import format_seconds
 
 from . import suites
-from .figures import Case, cases, median, ratio, timed_models
+from .figures import Case, cases, compared_models, median, ratio, timed_models
 from .results import Record, Results
 
 _MISSING = "-"
@@ -18,68 +18,73 @@ _BACKEND, _FIRST_CALL = "backend", "first_call"
 Column = tuple[str, Callable[[Case], str]]
 
 
-def pretrained(results: Results, models: Sequence[str] = suites.PRETRAINED) -> str:
-    return _by_case(
-        "Time in the backend with an empty cache, then run time.",
-        cases(results, models),
-        *_compile_columns("cold", _BACKEND, "inductor", "firesteel"),
-        _lead("firesteel's lead", "cold", _BACKEND, "inductor", "firesteel"),
-        _run_column("eager", "eager's run"),
-        _run_column("firesteel", "firesteel's run"),
-        _speed("speed beside eager", "eager", "firesteel"),
-        _difference("firesteel"),
-    )
-
-
-def compile_time(results: Results, models: Sequence[str] = suites.COMPILE) -> str:
-    rows = list(cases(results, models))
+def compile_time(results: Results, models: Sequence[str] = ()) -> str:
+    rows = list(cases(results, models or compared_models(results)))
+    primed = [case for case in rows if case.emptiest("inductor") == "primed"]
+    theirs = ("aot_eager", "inductor", *suites.REMEDIES)
     return _join(
+        _by_case(
+            "The whole first call with an empty cache, and the leads over Inductor.",
+            rows,
+            *_compile_columns("cold", _FIRST_CALL, *theirs, *suites.OURS),
+            *_leads("cold", _FIRST_CALL, *suites.OURS),
+        ),
+        *(
+            _mean(
+                f"The lead over a primed Inductor in {mode}",
+                (_lead(x, "cold", _FIRST_CALL, "firesteel") for x in primed if x.mode == mode),
+            )
+            for mode in suites.MODES
+        ),
+        _by_case(
+            "The whole first call with a warm cache, in a new process.",
+            rows,
+            *_compile_columns("warm", _FIRST_CALL, "inductor", "inductor-precompile", *suites.OURS),
+            *_leads("warm", _FIRST_CALL, *suites.OURS),
+            ("frames traced", _frames_traced),
+        ),
         _by_case(
             "Time in the backend with an empty cache.",
             rows,
-            *_compile_columns("cold", _BACKEND, "inductor"),
-            ("Inductor, primed", lambda case: _compile_cell(case, "inductor", "primed", _BACKEND)),
-            *_compile_columns("cold", _BACKEND, "firesteel"),
-            _lead("lead over Inductor", "cold", _BACKEND, "inductor", "firesteel"),
-            ("lead over primed", _lead_over_primed),
-        ),
-        _by_case(
-            "Time in the backend with a warm cache, in a new process.",
-            rows,
-            *_compile_columns("warm", _BACKEND, "inductor", "firesteel"),
-            _lead("firesteel's lead", "warm", _BACKEND, "inductor", "firesteel"),
-        ),
-        _by_case(
-            "The whole first call with an empty cache. The leads are those of `firesteel.compile`.",
-            rows,
-            *_compile_columns("cold", _FIRST_CALL, *suites.EVERY[1:]),
-            _lead("lead over Inductor", "cold", _FIRST_CALL, "inductor", "firesteel.compile"),
-            _lead("over per layer", "cold", _FIRST_CALL, "inductor-layers", "firesteel.compile"),
-        ),
-        _by_case(
-            "Run time with block reuse and without.",
-            [case for case in rows if "firesteel-no-reuse" in case.runs],
-            _run_column("firesteel"),
-            _run_column("firesteel-no-reuse"),
-            _speed("speed with reuse", "firesteel-no-reuse", "firesteel"),
+            *_compile_columns("cold", _BACKEND, *suites.MAIN),
+            *_leads("cold", _BACKEND, "firesteel"),
         ),
     )
 
 
 def depth(results: Results) -> str:
+    """The Llama of the other tables is left to the plot."""
+    models = {n: model for n, model in suites.DEPTHS.items() if model not in suites.COMPILE}
     rows = []
     for mode in suites.MODES:
-        llamas = [Case(model, mode, results) for model in suites.DEPTHS.values()]
-        for figure, title in ((_BACKEND, "backend"), (_FIRST_CALL, "first call")):
-            for contender in (*suites.MAIN, "firesteel.compile"):
-                times = [case.compile_seconds(contender, "cold", figure) for case in llamas]
-                if any(times):
-                    cells = [_compile_cell(case, contender, "cold", figure) for case in llamas]
-                    growth = _times(ratio(times[-1], times[0]))
-                    rows.append([f"{mode}, {title}, {TITLES[contender]}", *cells, growth])
-    shallowest, *_, deepest = suites.DEPTHS
-    header = ["", *(f"{n} layers" for n in suites.DEPTHS), f"{deepest} against {shallowest}"]
-    return _table("The Llama, with an empty cache.", header, rows)
+        llamas = [Case(model, mode, results) for model in models.values()]
+        for contender in ("inductor", *suites.OURS):
+            times = [case.compile_seconds(contender, "cold", _FIRST_CALL) for case in llamas]
+            if any(times):
+                cells = [_compile_cell(case, contender, "cold", _FIRST_CALL) for case in llamas]
+                growth = _times(ratio(times[-1], times[0]))
+                rows.append([f"{mode}, {TITLES[contender]}", *cells, growth])
+    shallowest, *_, deepest = models
+    header = ["", *(f"{n} layers" for n in models), f"{deepest} against {shallowest}"]
+    return _table("The Llama's whole first call, with an empty cache.", header, rows)
+
+
+def generation(results: Results) -> str:
+    way = "firesteel.compile"
+
+    def excess(case: Case) -> str:
+        warm, steady = case.compile_seconds(way, "warm", _FIRST_CALL), case.run_seconds(way)
+        return format_seconds(warm - steady) if warm and steady else _MISSING
+
+    return _by_case(
+        "`generate` on SmolLM2-135M, through `firesteel.compile`.",
+        cases(results, [suites.GENERATION]),
+        ("first call, empty cache", lambda case: _compile_cell(case, way, "cold", _FIRST_CALL)),
+        ("warm cache, over a steady call", excess),
+        ("frames traced", _frames_traced),
+        _run_column(way, "steady call"),
+        _run_column("eager"),
+    )
 
 
 def speed(results: Results, models: Sequence[str] = ()) -> str:
@@ -102,6 +107,12 @@ def speed(results: Results, models: Sequence[str] = ()) -> str:
         ),
         *means,
         _by_case(
+            "Without block reuse.",
+            [case for case in rows if "firesteel-no-reuse" in case.runs],
+            _run_column("firesteel-no-reuse", "run time"),
+            _speed("speed with reuse", "firesteel-no-reuse", "firesteel"),
+        ),
+        _by_case(
             "With frozen weights.",
             rows,
             *map(_run_column, suites.FROZEN),
@@ -112,15 +123,6 @@ def speed(results: Results, models: Sequence[str] = ()) -> str:
             ),
         ),
         _mean("Speed beside Inductor, frozen", (_speed_of(case, *suites.FROZEN) for case in rows)),
-        _by_case(
-            "The whole first call.",
-            rows,
-            *_compile_columns("cold", _FIRST_CALL, *suites.EVERY),
-            *(
-                (f"{title}, warm", cell)
-                for title, cell in _compile_columns("warm", _FIRST_CALL, *suites.MAIN)
-            ),
-        ),
         _by_case(
             "Peak memory of a call, and the largest difference from eager.",
             rows,
@@ -190,16 +192,20 @@ def _compile_columns(cache: str, figure: str, *contenders: str) -> list[Column]:
     ]
 
 
-def _lead(title: str, cache: str, figure: str, theirs: str, ours: str) -> Column:
-    def cell(case: Case) -> str:
-        return _times(ratio(*(case.compile_seconds(c, cache, figure) for c in (theirs, ours))))
-
-    return title, cell
+def _lead(case: Case, cache: str, figure: str, ours: str) -> float | None:
+    return ratio(*(case.compile_seconds(name, cache, figure) for name in ("inductor", ours)))
 
 
-def _lead_over_primed(case: Case) -> str:
-    primed = case.compile_seconds("inductor", "primed", _BACKEND)
-    return _times(ratio(primed, case.compile_seconds("firesteel", "cold", _BACKEND)))
+def _leads(cache: str, figure: str, *ours: str) -> list[Column]:
+    return [
+        (f"lead of {TITLES[x]}", lambda case, x=x: _times(_lead(case, cache, figure, x)))
+        for x in ours
+    ]
+
+
+def _frames_traced(case: Case) -> str:
+    warm = [record for name in suites.OURS if (record := case.first(name, "warm"))]
+    return str(sum(record["counts"]["frames_traced"] for record in warm)) if warm else _MISSING
 
 
 def _run_cell(run: Record | None) -> str:

@@ -1,6 +1,8 @@
 """The ways to run a model. This file imports no torch, since the parent process reads it too."""
 
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +13,8 @@ TITLES = {
     "aot_eager": "`aot_eager`",
     "inductor": "Inductor",
     "inductor-layers": "Inductor per layer",
+    "inductor-nested": "`nested_compile_region`",
+    "inductor-precompile": "`precompile`",
     "inductor-frozen": "Inductor, frozen",
     "firesteel": "firesteel",
     "firesteel-frozen": "firesteel, frozen",
@@ -31,6 +35,10 @@ def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., object
             return model
         case "inductor-layers":
             return _per_layer(model)
+        case "inductor-nested":
+            return _with_nested_regions(model)
+        case "inductor-precompile":
+            return _precompiled(model)
         case "inductor-frozen":
             from .._compat.dynamo.measuring import freeze_in_inductor
 
@@ -48,12 +56,44 @@ def prepare(contender: str, model: Any, **settings: Any) -> Callable[..., object
 
 
 def _per_layer(model: "Module") -> Callable[..., object]:
-    layers = list(_repeated_layers(model))
-    if not layers:
-        raise ValueError("the model has no list of layers of one class")
-    for layer in layers:
+    for layer in _layers_of(model):
         layer.compile()
     return model
+
+
+def _with_nested_regions(model: "Module") -> Callable[..., object]:
+    import torch
+
+    for kind in {type(layer) for layer in _layers_of(model)}:
+        kind.forward = torch.compiler.nested_compile_region(kind.forward)  # type: ignore[assignment]
+    return torch.compile(model)
+
+
+def _precompiled(model: "Module") -> Callable[..., object]:
+    """Load what an earlier process has captured beside Inductor's cache, or else capture it."""
+    from torch.compiler import precompile
+
+    folder = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    source, kernels = folder / "precompiled.py", folder / "precompiled.cache"
+    if source.exists():
+        loaded = precompile.load(source, kernels)
+        return lambda *args, **kwargs: loaded(model, args, kwargs)
+
+    def capture(*args: object, **kwargs: object) -> object:
+        with precompile.capture(_call, artifact_path=source, cache_path=kernels) as captured:
+            return captured(model, args, kwargs)
+
+    return capture
+
+
+def _call(model: "Module", args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    return model(*args, **kwargs)
+
+
+def _layers_of(model: "Module") -> list["Module"]:
+    if not (layers := list(_repeated_layers(model))):
+        raise ValueError("the model has no list of layers of one class")
+    return layers
 
 
 def _repeated_layers(module: "Module") -> Iterator["Module"]:

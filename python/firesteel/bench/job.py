@@ -43,7 +43,7 @@ class ModelJob:
             results = self._step(self._compiled)
             seconds = time.perf_counter() - start
         counts = probes.compiler_counts()
-        if self._contender != "eager" and not counts["graphs"]:
+        if self._contender not in ("eager", "inductor-precompile") and not counts["graphs"]:
             raise RuntimeError("nothing was compiled")
         verdict = self._judge(results)
         return {"first_call": seconds, "backend": sum(in_backend), "counts": counts, **verdict}

@@ -25,6 +25,7 @@ def compiler_counts() -> Counts:
         counts["graphs"] = max(counts["graphs"], stats.graphs)
         counts["cache_misses"], counts["seconds"] = stats.cache_misses, stats.seconds
         counts["blocks"], counts["unique_blocks"] = stats.blocks, stats.unique_blocks
+        counts["frames_traced"] = stats.frames_traced
         counts["fallback_ops"] = stats.fallback_ops
     return counts
 

@@ -19,6 +19,7 @@ class Counts(TypedDict):
     cache_misses: int
     blocks: NotRequired[int]
     unique_blocks: NotRequired[int]
+    frames_traced: NotRequired[int]
     fallback_ops: NotRequired[dict[str, int]]
     seconds: NotRequired[dict[str, float]]
 
