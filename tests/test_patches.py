@@ -10,7 +10,7 @@ from torch import nn
 import firesteel
 from firesteel._compat.dynamo import calls
 from firesteel._compat.internals import TorchChanged, internal, signature_with
-from firesteel._compat.patches import Patch, Scope
+from firesteel._compat.patches import Duration, Patch
 from firesteel.errors import CompileError
 
 PACKAGE = Path(firesteel.__file__).parent
@@ -21,7 +21,7 @@ def model():
 
 
 def attributes():
-    return {patch: patch.current() for patch in Patch if patch.scope is not Scope.PROCESS}
+    return {patch: patch.current() for patch in Patch if patch.duration is not Duration.PROCESS}
 
 
 def test_every_patch_is_undone(monkeypatch):

@@ -9,7 +9,7 @@ from unittest import mock
 from .internals import internal
 
 
-class Scope(enum.Enum):
+class Duration(enum.Enum):
     """How long a patch lasts. Dynamo's lock keeps other threads from compiling meanwhile."""
 
     PROCESS = "from its first use on; for all but firesteel it only passes the call on"
@@ -22,7 +22,7 @@ class Scope(enum.Enum):
 class Row(NamedTuple):
     owner: str  # As `pkgutil.resolve_name` takes it.
     attribute: str
-    scope: Scope
+    duration: Duration
     reason: str
 
 
@@ -39,161 +39,171 @@ class Patch(Row, enum.Enum):
     COMPILE_FRAME = (
         f"{_DYNAMO}.convert_frame",
         "_compile",
-        Scope.PROCESS,
+        Duration.PROCESS,
         "no hook tells a backend that one of its frames is about to be traced",
     )
     REDISTRIBUTION = (
         "torch.distributed.tensor._utils:ExplicitRedistributionContext",
         "observe_redistribution",
-        Scope.PROCESS,
+        Duration.PROCESS,
         "`explicit_redistribution` has to hear of each one, on any thread",
     )
     FAKE_DISPATCH = (
         "torch._subclasses.fake_tensor:FakeTensorMode",
         "dispatch",
-        Scope.FRAME,
+        Duration.FRAME,
         "some fake results have another shape, type or layout than eager's",
     )
     WRAP_MODULE = (
         f"{_VARIABLES}.builder:VariableBuilder",
         "wrap_module",
-        Scope.FRAME,
+        Duration.FRAME,
         "its switch for recurrent modules admits all of them or none",
     )
     MODULE_CALL = (
         f"{_VARIABLES}.nn_module:UnspecializedNNModuleVariable",
         "call_function",
-        Scope.FRAME,
+        Duration.FRAME,
         "a call of a repeated layer becomes one node",
     )
     CHECKPOINT_CALL = (
         f"{_VARIABLES}.higher_order_ops:CheckpointHigherOrderVariable",
         "call_function",
-        Scope.FRAME,
+        Duration.FRAME,
         "so does a call of one through `checkpoint`",
     )
     GRADIENT_HOOK = (
         f"{_VARIABLES}:TensorVariable",
         "_method_register_hook",
-        Scope.FRAME,
+        Duration.FRAME,
         "a hook on a computed tensor only works in a graph that stays whole",
     )
     INLINE = (
         _TRANSLATOR,
         "inline_user_function_return",
-        Scope.FRAME,
+        Duration.FRAME,
         "slicing a `ModuleList` is slow to trace",
     )
     FUNCTION_NAME = (
         f"{_DYNAMO}.symbolic_convert",
         "get_funcname",
-        Scope.FRAME,
+        Duration.FRAME,
         "it tokenizes each source file for the sake of a log that is off",
     )
     NEW_VARIABLE = (
         f"{_VARIABLES}:VariableTracker",
         "__init__",
-        Scope.FRAME,
+        Duration.FRAME,
         "a stored frame depends on all that was read, guarded or not",
     )
     TORCH_CALL = (
         f"{_VARIABLES}:TorchInGraphFunctionVariable",
         "call_function",
-        Scope.FRAME,
+        Duration.FRAME,
         "Dynamo replaces some calls by their results, such as a rank, with no guard",
     )
     RESUME = (
         f"{_DYNAMO}.resume_execution:ContinueExecutionCache",
         "lookup",
-        Scope.FRAME,
+        Duration.FRAME,
         "the code after a graph break is made again from these arguments",
     )
     AUTOMATIC_DYNAMIC = (
         f"{_DYNAMO}.pgo",
         "update_automatic_dynamic",
-        Scope.FRAME,
+        Duration.FRAME,
         "a stored frame has to tell Dynamo which sizes it saw",
     )
     CALL_BACKEND = (
         f"{_DYNAMO}.output_graph:OutputGraph",
         "call_user_compiler",
-        Scope.FRAME,
+        Duration.FRAME,
         "it shows which compiled graph belongs to the frame",
     )
     BUILD_GUARDS = (
         f"{_DYNAMO}.convert_frame:DynamoOutput",
         "build_guards",
-        Scope.FRAME,
+        Duration.FRAME,
         "here the new bytecode and its guards are complete",
     )
-    PUSH = (_TRANSLATOR, "push", Scope.LAYER, "guards do not show all that a trace has read")
-    CALL = (_TRANSLATOR, "call_function", Scope.LAYER, "a layer's index must reach no builtin")
+    PUSH = (_TRANSLATOR, "push", Duration.LAYER, "guards do not show all that a trace has read")
+    CALL = (_TRANSLATOR, "call_function", Duration.LAYER, "a layer's index must reach no builtin")
     BUILTIN_CALL = (
         f"{_VARIABLES}:BuiltinVariable",
         "call_function",
-        Scope.FRAME,
+        Duration.FRAME,
         "`id` and `hash` tell layers, and processes, apart",
     )
     CONSTANT_RESULT = (
         f"{_VARIABLES}.functions",
         "invoke_and_store_as_constant",
-        Scope.LAYER,
+        Duration.LAYER,
         "the result of an `assume_constant_result` function may differ between layers",
     )
-    AOT_LOAD = (_AOT_CACHE, "try_load", Scope.BLOCK, _CATCHES_THE_RECORD)
-    AOT_SAVE = (_AOT_CACHE, "save", Scope.BLOCK, _CATCHES_THE_RECORD)
-    AOT_GUARDS = (_AOT_CACHE, "generate_guards_expression", Scope.BLOCK, _CATCHES_THE_RECORD)
+    AOT_LOAD = (_AOT_CACHE, "try_load", Duration.BLOCK, _CATCHES_THE_RECORD)
+    AOT_SAVE = (_AOT_CACHE, "save", Duration.BLOCK, _CATCHES_THE_RECORD)
+    AOT_GUARDS = (_AOT_CACHE, "generate_guards_expression", Duration.BLOCK, _CATCHES_THE_RECORD)
     AOT_LOCAL_CACHE = (
         "torch._functorch.aot_autograd",
         "should_use_local_autograd_cache",
-        Scope.BLOCK,
+        Duration.BLOCK,
         _CATCHES_THE_RECORD,
     )
     AOT_REMOTE_CACHE = (
         "torch._functorch.aot_autograd",
         "should_use_remote_autograd_cache",
-        Scope.BLOCK,
+        Duration.BLOCK,
         _CATCHES_THE_RECORD,
     )
     SERIALIZE_BACKWARD = (
         f"{_AOT}.graph_compile",
         "serialize_graph_module",
-        Scope.BLOCK,
+        Duration.BLOCK,
         "not every graph can be serialised, and few need to be",
     )
     BACKWARD_ORIGINS = (
         f"{_AOT}.graph_capture",
         "copy_fwd_metadata_to_bw_nodes",
-        Scope.BLOCK,
+        Duration.BLOCK,
         "backward nodes are matched to forward ones in Rust",
     )
     SAVED_VALUES = (
         "torch._functorch.partitioners",
         "choose_saved_values_set",
-        Scope.BLOCK,
+        Duration.BLOCK,
         "the choice of what to save has no hook, and a budget is spent across blocks",
     )
     FAKE_ERRORS = (
         "torch._subclasses.fake_tensor:log",
         "disabled",
-        Scope.OP,
+        Duration.OP,
         "fake tensors log each error that they raise",
     )
-    TRITON_OPTIONS = (f"{_INTERPRETER}:interpreter_builder", "options", Scope.OP, _AS_ON_A_GPU)
-    TRITON_ASSERT = (f"{_INTERPRETER}:interpreter_builder", "create_assert", Scope.OP, _AS_ON_A_GPU)
-    TRITON_DOT = (f"{_INTERPRETER}:interpreter_builder", "create_dot", Scope.OP, _AS_ON_A_GPU)
-    TRITON_FMA = (f"{_INTERPRETER}:interpreter_builder", "create_fma", Scope.OP, _AS_ON_A_GPU)
-    TRITON_SPLAT = (f"{_INTERPRETER}:interpreter_builder", "create_splat", Scope.OP, _AS_ON_A_GPU)
-    TRITON_CAST = (f"{_INTERPRETER}:interpreter_builder", "cast_impl", Scope.OP, _AS_ON_A_GPU)
+    TRITON_OPTIONS = (f"{_INTERPRETER}:interpreter_builder", "options", Duration.OP, _AS_ON_A_GPU)
+    TRITON_ASSERT = (
+        f"{_INTERPRETER}:interpreter_builder",
+        "create_assert",
+        Duration.OP,
+        _AS_ON_A_GPU,
+    )
+    TRITON_DOT = (f"{_INTERPRETER}:interpreter_builder", "create_dot", Duration.OP, _AS_ON_A_GPU)
+    TRITON_FMA = (f"{_INTERPRETER}:interpreter_builder", "create_fma", Duration.OP, _AS_ON_A_GPU)
+    TRITON_SPLAT = (
+        f"{_INTERPRETER}:interpreter_builder",
+        "create_splat",
+        Duration.OP,
+        _AS_ON_A_GPU,
+    )
+    TRITON_CAST = (f"{_INTERPRETER}:interpreter_builder", "cast_impl", Duration.OP, _AS_ON_A_GPU)
     TRITON_ONES = (
         f"{_INTERPRETER}:interpreter_builder",
         "get_all_ones_value",
-        Scope.OP,
+        Duration.OP,
         _AS_ON_A_GPU,
     )
-    TRITON_ASSEMBLY = ("triton.language", "inline_asm_elementwise", Scope.OP, _AS_ON_A_GPU)
-    TRITON_REDUCE = (f"{_INTERPRETER}:ReduceOps", "generic_reduce", Scope.OP, _AS_ON_A_GPU)
-    TRITON_SCAN = (f"{_INTERPRETER}:ScanOps", "generic_scan", Scope.OP, _AS_ON_A_GPU)
+    TRITON_ASSEMBLY = ("triton.language", "inline_asm_elementwise", Duration.OP, _AS_ON_A_GPU)
+    TRITON_REDUCE = (f"{_INTERPRETER}:ReduceOps", "generic_reduce", Duration.OP, _AS_ON_A_GPU)
+    TRITON_SCAN = (f"{_INTERPRETER}:ScanOps", "generic_scan", Duration.OP, _AS_ON_A_GPU)
 
     def place(self) -> tuple[object, str]:
         """Give the owner and the attribute's name, having checked that it is there."""
@@ -206,7 +216,7 @@ class Patch(Row, enum.Enum):
 
     def to(self, value: object) -> AbstractContextManager[object]:
         """Replace the attribute for the length of a `with`."""
-        assert self.scope is not Scope.PROCESS
+        assert self.duration is not Duration.PROCESS
         return mock.patch.object(*self.place(), value)
 
     def around(self, wrapper: Callable[..., object]) -> AbstractContextManager[object]:
@@ -215,7 +225,7 @@ class Patch(Row, enum.Enum):
         return self.to(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
     def for_good(self, value: object) -> None:
-        assert self.scope is Scope.PROCESS
+        assert self.duration is Duration.PROCESS
         setattr(*self.place(), value)
 
 

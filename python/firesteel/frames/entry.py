@@ -46,7 +46,7 @@ class Conditions(NamedTuple):
     answers: list[str]
 
 
-class Contents(NamedTuple):
+class FrameCode(NamedTuple):
     """What runs the frame. It refers to live objects, so it is read once the conditions hold."""
 
     bytecode: types.CodeType
@@ -70,7 +70,7 @@ def entry_bytes(
     preamble: Preamble,
     conditions: Conditions,
     resumptions: list[tuple[object, ...]],
-    contents: Contents,
+    contents: FrameCode,
     live: Live,
 ) -> bytes:
     stream = io.BytesIO()

@@ -11,7 +11,7 @@ from .._compat.dynamo.guards import Interrupts
 from .._compat.dynamo.stored_guards import built_guards
 from ..context.session import Session
 from ..user_code.witness import Witness
-from .entry import AddedGlobal, Conditions, Contents, EntryReader, Preamble
+from .entry import AddedGlobal, Conditions, EntryReader, FrameCode, Preamble
 from .probes import Examiner
 
 
@@ -47,7 +47,7 @@ class Candidate:
         found = {name: self._globals[name] for name, x in recipes.items() if x.kind in _FOUND}
         resumed = [loading.resumed_code(frame, arguments) for arguments in reader.next_part()]
         reader.objects.update({("code", at): code for at, code in enumerate(resumed)})
-        contents: Contents = reader.next_part()
+        contents: FrameCode = reader.next_part()
         guards = contents.guards._replace(on_sizes=[*map(self._renamed, contents.guards.on_sizes)])
         for checks in guards.checks():
             checks.adopt(interrupts, self._renamed)
@@ -124,7 +124,7 @@ def _module(name: str) -> types.ModuleType:
     return sys.modules.get(name) or importlib.import_module(name)
 
 
-def _graph(contents: Contents, session: Session) -> Callable[..., object]:
+def _graph(contents: FrameCode, session: Session) -> Callable[..., object]:
     if contents.call is None:  # Dynamo calls no backend for a graph that does nothing.
         return lambda *args: ()
     run = contents.call.load(session).load()

@@ -22,7 +22,7 @@ from .._compat.ops.operators import operator_path
 from ..aot.call import CompiledCall, compiled_call_of
 from ..runtime.program import OperatorName
 from ..user_code.witness import Undescribable, Witness, is_pinned
-from .entry import AddedGlobal, Conditions, Contents, Live, Preamble, entry_bytes
+from .entry import AddedGlobal, Conditions, FrameCode, Live, Preamble, entry_bytes
 from .probes import Examiner, Probe, probes_of
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def entry_for(frame: PendingFrame, notes: TracingNotes, witness: Witness) -> byt
         Preamble(notes.sizes, imports, added, checks),
         Conditions(probes, answers),
         [resumption.arguments for resumption in notes.resumptions],
-        Contents(output.bytecode, output.guards, stored_call, output.disables_subclasses, staying),
+        FrameCode(output.bytecode, output.guards, stored_call, output.disables_subclasses, staying),
         Live(live, finder.sources_at(notes.addresses)),
     )
     if any(spelling in payload for x in notes.addresses for spelling in _spellings(x)):

@@ -24,9 +24,9 @@ from .plan import (
     Ref,
     Release,
     Results,
+    Sliding,
     Step,
     View,
-    Window,
 )
 from .printer import TYPE_NAMES, Opaque
 
@@ -393,11 +393,11 @@ class _PlanReader:
         return _index(node, self.symbols)
 
 
-def _window(node: ast.expr) -> Window:
+def _window(node: ast.expr) -> Sliding:
     match node:
         case ast.Tuple([*settings, ast.Constant(int(groups))]) if len(settings) == 3:
             stride, padding, dilation = (tuple(map(_number, _items(each))) for each in settings)
-            return Window(stride, padding, dilation, groups)
+            return Sliding(stride, padding, dilation, groups)
     raise _expected("(stride, padding, dilation, groups)", node)
 
 

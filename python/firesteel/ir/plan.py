@@ -118,7 +118,7 @@ class Call:
     code: str = field(default="", repr=False)  # Of a kernel that a target wrote, for people.
 
 
-class Window(NamedTuple):
+class Sliding(NamedTuple):
     """What makes a contraction a convolution. Each tuple has an entry for each spatial dim."""
 
     stride: tuple[int, ...]
@@ -139,7 +139,7 @@ class Contraction:
     left: View
     right: View
     bias: View | None = None  # Broadcast to a matmul's result; of a convolution, one per filter.
-    window: Window | None = None
+    window: Sliding | None = None
     # Each stores one element of an operand at each point. That operand's buffer is never allocated.
     formulas: tuple[Kernel, ...] = ()
     # It loads one element of the result at each point, and writes to no operand.

@@ -3,7 +3,7 @@
 import torch
 
 from ..ir.layout import contiguous_strides
-from ..ir.plan import Contraction, View, Window
+from ..ir.plan import Contraction, Sliding, View
 from .draft import Decline
 from .op import Op
 from .shapes import typical
@@ -14,7 +14,7 @@ _MOST_PARTIAL_SUMS = 1 << 26
 
 
 def contract(
-    op: Op, result: View, left: View, right: View, bias: View | None, window: Window | None = None
+    op: Op, result: View, left: View, right: View, bias: View | None, window: Sliding | None = None
 ) -> View:
     """Emits the contraction that fills `result`."""
     op.emit(Contraction(result, left, right, bias, window, origins=(op.node.name,)))

@@ -18,7 +18,7 @@ from ..ir.plan import Argument, Buffer, BufferSource, Plan, Ref, Step, View
 from ..ir.target import Targets
 from ..runtime import Program
 from ..runtime.expressions import Expression, Variable, apply
-from .sizes import Sizes
+from .sizes import SizeLets
 
 
 class Decline(Exception):
@@ -71,7 +71,7 @@ class Draft:
         self.steps: list[Step] = []
         self.buffers: dict[str, Buffer] = {}
         self.constants: dict[str, object] = {}
-        self.sizes = Sizes(self.steps.append)
+        self.sizes = SizeLets(self.steps.append)
         # What each node stands for: a view, an index, a ref or a constant, or tuples of them.
         self.values: dict[Node, Argument] = {}
         # Integers as the launcher computes them. An index is simplified by what run-time checks

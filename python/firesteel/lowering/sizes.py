@@ -31,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Index]] = {
 }
 
 
-class Sizes:
+class SizeLets:
     def __init__(self, emit: Callable[[Let], None]) -> None:
         self.hints: dict[str, int] = {}
         self._emit = emit

@@ -35,7 +35,7 @@ class ByArgument(NamedTuple):
     kwargs: Mapping[str, object]
 
 
-class Instance(NamedTuple):
+class FreshArguments(NamedTuple):
     """Fresh arguments to trace with."""
 
     args: tuple[object, ...]
@@ -132,7 +132,7 @@ class Examples:
             )
         return rule
 
-    def instance(self, sizes: Mapping[str, int]) -> Instance:
+    def instance(self, sizes: Mapping[str, int]) -> FreshArguments:
         """Makes arguments with these named sizes. Tracing looks at no tensor's elements."""
         tensors: list[Tensor] = []
         rules: dict[int, Sequence[int | Varying]] = {}
@@ -167,7 +167,7 @@ class Examples:
 
         given = [(name, made(x, self.interface.arguments[name])) for name, x in self._given.items()]
         args = tuple(value for _, value in given[: self._count])
-        return Instance(args, dict(given[self._count :]), tensors, rules)
+        return FreshArguments(args, dict(given[self._count :]), tensors, rules)
 
 
 def _with_fields(original: object, fields: dict[Any, object]) -> object:

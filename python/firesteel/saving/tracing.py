@@ -31,7 +31,7 @@ from ..regions.model import compile_model
 from ..regions.sharing import OwnBackend
 from ..runtime.expressions import Apply, Expression, Variable, apply, variables_of
 from .contents import Varying
-from .examples import Instance
+from .examples import FreshArguments
 
 # Stands for the first number among a graph's results. No size or constant is as odd.
 _FIRST_NUMBER = 0x7E57_AB1E_0000_0000
@@ -55,7 +55,7 @@ class Rebound(NamedTuple):
 class Traced:
     """All that one trace found."""
 
-    instance: Instance
+    instance: FreshArguments
     calls: dict[str, CompiledCall] = field(default_factory=dict)  # By instruction set.
     # The graph's inputs: an expression for a size, and otherwise the real value.
     inputs: list[object] = field(default_factory=list)
@@ -88,7 +88,7 @@ class _Entry(nn.Module):
 
 def trace(
     function: Callable[..., object],
-    instance: Instance,
+    instance: FreshArguments,
     options: Options,
     sessions: Mapping[str, Session],
 ) -> Traced:

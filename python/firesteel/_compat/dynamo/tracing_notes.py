@@ -35,7 +35,7 @@ class Resumption(NamedTuple):
     arguments: tuple[object, ...]
 
 
-class CompiledGraph(NamedTuple):
+class NotedGraph(NamedTuple):
     run: Callable[..., object]
     # Where the frame finds each of the graph's inputs.
     sources: list[Source | None]
@@ -68,7 +68,7 @@ class TracingNotes:
     hashing: list[CodeType] = field(default_factory=list)
     addresses: set[int] = field(default_factory=set)
     resumptions: list[Resumption] = field(default_factory=list)
-    graphs: list[CompiledGraph] = field(default_factory=list)
+    graphs: list[NotedGraph] = field(default_factory=list)
     sizes: SeenSizes = field(default_factory=SeenSizes)
     output: Output | None = None
     # Why the result cannot be stored.
@@ -121,7 +121,7 @@ def noting(frame: PendingFrame) -> Iterator[TracingNotes]:
         found = [getattr(argument, "source", None) for argument in inputs]
         run = original(output, gm, *args)
         if output.root_tx.f_code is frame.code:
-            notes.graphs.append(CompiledGraph(run, found))
+            notes.graphs.append(NotedGraph(run, found))
             if not all(isinstance(x, GraphModule) for x in output.nn_modules.values()):
                 notes.obstacle = "its graph holds a tensor or a module"
         return run

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from .terms import Pair, Term
+from .terms import Pair, RealTerm
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ def reciprocal(x: Pair) -> Pair:
     return divide(Pair(x.real.constant(1), x.real.constant(0)), x)
 
 
-def magnitude(x: Pair) -> Term:
+def magnitude(x: Pair) -> RealTerm:
     return x.real.call(aten.hypot.default, x.imag)
 
 
@@ -74,15 +74,15 @@ def polar(length: Pair, angle: Pair) -> Pair:
     return Pair(*(length.real * angle.real.call(turn) for turn in turns))
 
 
-def equal(x: Pair, y: Pair) -> Term:
+def equal(x: Pair, y: Pair) -> RealTerm:
     return x.real.equals(y.real) & x.imag.equals(y.imag)
 
 
-def choose(condition: Term, x: Pair, y: Pair) -> Pair:
+def choose(condition: RealTerm, x: Pair, y: Pair) -> Pair:
     return Pair(condition.pick(x.real, y.real), condition.pick(x.imag, y.imag))
 
 
-Formula = Callable[..., Pair | Term]
+Formula = Callable[..., Pair | RealTerm]
 
 # Each is given all of its op's arguments, as pairs of one type.
 FORMULAS: dict[object, Formula] = {

@@ -10,7 +10,7 @@ from ..._compat.ops.operators import OpOverload, common_dtype, is_operator, sche
 from ...pytree import tree_leaves
 from ..editing import Inserter, arguments, example
 from . import formulas
-from .terms import Pair, Term, constant
+from .terms import Pair, RealTerm, constant
 
 aten = torch.ops.aten
 
@@ -70,7 +70,7 @@ class Splitter:
         self._insert = Inserter(node)
         self._device = next(x.device for x in tree_leaves(example(node)) if torch.is_tensor(x))
 
-    def result(self) -> Pair | Term | None:
+    def result(self) -> Pair | RealTerm | None:
         """Compute both parts, or the result itself if that is real. None if there is no rule."""
         node, op = self._node, self._node.target
         if op is aten.view_as_complex.default:
@@ -125,7 +125,7 @@ class Splitter:
         # ATen divides by the count as by a complex number, which spreads a NaN to both parts.
         return formulas.multiply(parts, self._pair(1, dtype)) if is_mean else parts
 
-    def _pointwise(self, op: OpOverload) -> Pair | Term:
+    def _pointwise(self, op: OpOverload) -> Pair | RealTerm:
         node, parameters = self._node, schema_of(op).arguments
         rest = [node.kwargs.get(p.name, p.default_value) for p in parameters[len(node.args) :]]
         dtype = example(node).dtype
@@ -133,7 +133,7 @@ class Splitter:
             dtype = common_dtype(*map_arg(node.args, example))
         return formulas.FORMULAS[op](*(self._pair(x, dtype.to_real()) for x in (*node.args, *rest)))
 
-    def _converted(self) -> Pair | Term | None:
+    def _converted(self) -> Pair | RealTerm | None:
         if not self._stays_on_device():
             return None
         source, dtype = arguments(self._node)[0], example(self._node).dtype
@@ -163,7 +163,7 @@ class Splitter:
         if is_operator(op) and any(p.name == "dtype" for p in schema_of(op).arguments):
             options["dtype"] = dtype
 
-        def call(part: str) -> Term:
+        def call(part: str) -> RealTerm:
             args = [
                 *map_arg(node.args, lambda x: getattr(pairs[x], part).node() if x in pairs else x)
             ]
@@ -185,7 +185,7 @@ class Splitter:
             real = self._term(value).to(dtype)
         return Pair(real, real.constant(0))
 
-    def _number(self, value: object, dtype: torch.dtype) -> Term:
+    def _number(self, value: object, dtype: torch.dtype) -> RealTerm:
         if isinstance(value, int | float):
             return constant(value, self._insert, self._device).to(dtype)
         options = {"dtype": torch.float64, "device": self._device}
@@ -208,5 +208,5 @@ class Splitter:
     def _columns(self, pairs: Node) -> Pair:
         return Pair(*(self._term(pairs).call(aten.select.int, -1, at) for at in range(2)))
 
-    def _term(self, node: Node) -> Term:
-        return Term(node, self._insert, self._device)
+    def _term(self, node: Node) -> RealTerm:
+        return RealTerm(node, self._insert, self._device)

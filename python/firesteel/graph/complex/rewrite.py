@@ -12,7 +12,7 @@ from ..metadata import same_sizes
 from ..strides import dense_order, same_strides
 from .formulas import FORMULAS
 from .parts import COMPLEX, RESHAPES, Parts, Splitter, is_complex, is_view
-from .terms import Pair, Term
+from .terms import Pair, RealTerm
 
 aten = torch.ops.aten
 
@@ -42,7 +42,7 @@ def split_complex(graph: Graph) -> None:
                 case Pair(real, imag):
                     known[node] = _whole(real, imag, node), _whole(imag, real, node)
                     replaced.add(node)
-                case Term(insert=insert) as term:
+                case RealTerm(insert=insert) as term:
                     copy = insert.call_giving(example(node), aten.clone.default, term.node())
                     node.replace_all_uses_with(copy)
                     replaced.add(node)
@@ -81,7 +81,7 @@ def _tensors(nodes: list[Node]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _whole(part: Term, other: Term, node: Node) -> Node:
+def _whole(part: RealTerm, other: RealTerm, node: Node) -> Node:
     """Broadcast a part to the node's shape, which the two parts have between them."""
     found = part.node()
     if not is_complex(node) or same_sizes(example(found).shape, example(node).shape):

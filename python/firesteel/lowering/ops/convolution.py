@@ -15,7 +15,7 @@ from torch.fx import Node
 from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.ops import onednn
 from ..._compat.tensors.examples import example_size
-from ...ir.plan import Argument, Ref, View, Window, leaves, product
+from ...ir.plan import Argument, Ref, Sliding, View, leaves, product
 from ...ir.target import Packing, Targets
 from .. import depthwise, patches
 from ..contractions import contract
@@ -247,7 +247,7 @@ def _convolve(op: Op, x: View, weight: View, bias: View | None, *settings: Any) 
     if op.node in op.draft.layouts.channels_last and is_image(op.example):
         result = _expect(op, result, CHANNELS_LAST)
     stride, padding, dilation = zip(*per_axis(x.rank - 2, *steps))
-    return contract(op, result, x, weight, bias, Window(stride, padding, dilation, groups))
+    return contract(op, result, x, weight, bias, Sliding(stride, padding, dilation, groups))
 
 
 def _expect(op: Op, result: View, order: Order) -> View:

@@ -18,7 +18,7 @@ from ...ir.plan import Call, Plan, View
 from ...ir.target import KernelRequest, KernelTable, Serves
 from ...ir.value import Value, lift
 from ...runtime.cpu import CpuKernel
-from .extension import Work, compile_callee, extension_kernel
+from .extension import ExtensionJob, compile_callee, extension_kernel
 
 _TALLEST_TILE = 128
 _SCORES = "scores"
@@ -61,12 +61,12 @@ def _launch(plan: Plan, call: Call, attention: Attention, compiled: KernelTable)
     )
     tensors += [given.get(name, given["out"]) for name in buffers]
 
-    if (generated := compiled.get(key := (Work.ATTENTION, modify))) is None:
+    if (generated := compiled.get(key := (ExtensionJob.ATTENTION, modify))) is None:
         first = compile_callee(KernelRequest("scores", modify, {**plan.hints, **_HINTS}), compiled)
         second = compile_callee(KernelRequest("softmax", _softmax(modify.device), _HINTS), compiled)
         assert isinstance(first.kernel, CpuKernel)
         failures = (*first.kernel.failures, _OUT_OF_MEMORY)
-        description = Work.ATTENTION, first, second, len(buffers), len(sizes), len(failures)
+        description = ExtensionJob.ATTENTION, first, second, len(buffers), len(sizes), len(failures)
         arity = len(tensors), len(numbers), 0
         generated = compiled[key] = extension_kernel("attention", description, arity, failures)
     args = (*[plan.buffers[x.buffer].view() for x in tensors], *numbers)

@@ -19,7 +19,7 @@ _POINT_AT_DESCRIPTION = bytes.fromhex("488d0d1900000090")
 _DESCRIPTION, _FIRST_CALLEE, _ALIGNMENT = 32, 128, 64
 
 
-class Work(IntEnum):
+class ExtensionJob(IntEnum):
     """What the extension is to do, as `Kind` in rust/src/matmul."""
 
     MATMUL = 0

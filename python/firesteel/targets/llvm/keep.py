@@ -15,16 +15,16 @@ _LONGEST_ARRAY = 1 << 16  # Longer ones leave the cache, and computing again is 
 _MOST_KEPT = 4
 
 
-class Kept(NamedTuple):
+class HeldValue(NamedTuple):
     sweep: int  # The one that computes it.
     output: Access | None  # Where in an output it waits; None for an array of its own.
     is_stored: bool = False  # The kernel's own store puts it there.
 
 
-def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:
+def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, HeldValue]:
     """Chooses what waits for later sweeps of a row. A column's are few, or too long to keep."""
     kernel, body = strategy.kernel, strategy.kernel.body
-    kept: dict[int, Kept] = {}
+    kept: dict[int, HeldValue] = {}
     if strategy.vector not in kernel.inner:
         return kept
     uses = Counter(instr.attr.buffer for instr in kernel.accesses())
@@ -52,19 +52,21 @@ def kept_values(strategy: Strategy, sweeps: Sequence[Sweep]) -> dict[int, Kept]:
             last = [s for s in spare if spare[s] == len(sweeps) - 1]
             last = [s for s in last if body[s].dtype.itemsize == instr.dtype.itemsize]
             if same:
-                kept[at] = Kept(spare[same[0]], body[same[0]].attr, is_stored=True)
+                kept[at] = HeldValue(spare[same[0]], body[same[0]].attr, is_stored=True)
             elif cost < _WORTH_KEEPING:
                 continue
             elif last:
-                kept[at] = Kept(first[at], body[last[0]].attr)
+                kept[at] = HeldValue(first[at], body[last[0]].attr)
                 del spare[last[0]]
             elif length <= _LONGEST_ARRAY:
-                kept[at] = Kept(first[at], None)
+                kept[at] = HeldValue(first[at], None)
         first |= {at: number for at in fresh if body[at].op not in EFFECTS | {"reduce"}}
     return kept
 
 
-def _cost_again(kernel: Kernel, root: int, varying: dict[int, int], kept: dict[int, Kept]) -> int:
+def _cost_again(
+    kernel: Kernel, root: int, varying: dict[int, int], kept: dict[int, HeldValue]
+) -> int:
     """Counts what it costs to compute a value again, only as far as that matters."""
     seen, pending, cost = {root}, [root], 0
     while pending and cost < _WORTH_KEEPING:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.machine import instruction_set
 from ...ir.kernel import Index
-from ...ir.plan import Contraction, Plan, View, Window, product
-from .extension import Work, has_extension_kernel
+from ...ir.plan import Contraction, Plan, Sliding, View, product
+from .extension import ExtensionJob, has_extension_kernel
 
 # As in rust/src/matmul.
 _MOST_TAPS, _MOST_TERMS = 288, 576
@@ -22,7 +22,7 @@ _SMALL = 1 << 12  # With so few multiplications, the cost of the call is all tha
 class Matrices(NamedTuple):
     """The operands, each with a batch, rows and columns. The result's rows have no gaps."""
 
-    kind: Work
+    kind: ExtensionJob
     result: View
     left: View
     right: View
@@ -40,7 +40,7 @@ def as_matrices(plan: Plan, step: Contraction) -> Matrices | None:
     rows, columns, depth = map(plan.hint, (*result.sizes[1:], left.sizes[2]))
     if result.strides[2] != 1 or (columns < _FEWEST_COLUMNS and rows * depth > _SMALL):
         return None
-    return Matrices(Work.MATMUL, result, left, right, bias[0] if bias else None)
+    return Matrices(ExtensionJob.MATMUL, result, left, right, bias[0] if bias else None)
 
 
 def convolves(weight: Sequence[int], groups: int) -> bool:
@@ -63,7 +63,7 @@ def _as_batch(x: View) -> View:
     return x.restrided((1,) * missing + x.sizes, (0,) * missing + x.strides)
 
 
-def _of_convolution(plan: Plan, step: Contraction, window: Window) -> Matrices | None:
+def _of_convolution(plan: Plan, step: Contraction, window: Sliding) -> Matrices | None:
     result, x, weight, bias, groups = step.result, step.left, step.right, step.bias, window.groups
     sizes = [size for size in weight.sizes if isinstance(size, int) and size > 0]
     if result.rank != 4 or len(sizes) != 4 or 0 in (*x.sizes, *result.sizes):
@@ -84,7 +84,7 @@ def _of_convolution(plan: Plan, step: Contraction, window: Window) -> Matrices |
     pixels, (by_filter, by_channel) = product([x.sizes[0], *result.sizes[2:]]), weight.strides[:2]
     axes = zip(x.sizes[2:], result.sizes[2:], taps, *window[:3], x.strides[2:], weight.strides[2:])
     return Matrices(
-        Work.DEPTHWISE if is_depthwise else Work.CONVOLUTION,
+        ExtensionJob.DEPTHWISE if is_depthwise else ExtensionJob.CONVOLUTION,
         result.restrided((batches, pixels, columns), (columns, filters, 1)),
         x.restrided((batches, pixels, channels), (channels * x.strides[1], 0, x.strides[1])),
         weight.restrided(
