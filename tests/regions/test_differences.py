@@ -29,15 +29,30 @@ def generated(seed):
     return [(next(places), value, draw.randrange(3)) for value in VALUES]
 
 
-@pytest.mark.parametrize(("place", "value", "odd_at"), generated(seed=0))
-def test_one_layer_differs(place, value, odd_at):
-    model, change = near_equal.build(place, value, odd_at)
+def check_odd_layer(place, value, odd_at, backend, depth):
+    model, change = near_equal.build(place, value, odd_at, depth)
     usual = model(rows())
     change()
     assert not torch.equal(model(rows()), usual)
     # Dynamo cannot list a module's attributes on torch 2.11.
-    compiled = firesteel.compile(model, backend="eager", fullgraph=value != "module's attributes")
+    compiled = firesteel.compile(model, backend=backend, fullgraph=value != "module's attributes")
     torch.testing.assert_close(compiled(rows()), model(rows()))
+
+
+@pytest.mark.parametrize(("place", "value", "odd_at"), generated(seed=0))
+def test_one_layer_differs(place, value, odd_at):
+    check_odd_layer(place, value, odd_at, "eager", depth=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("place", "value", "odd_at"), generated(seed=0))
+def test_one_layer_differs_where_repeats_are_found_in_the_graph(place, value, odd_at, monkeypatch):
+    monkeypatch.setattr("firesteel.regions.frame.Frame.group_of", lambda *_: None)
+    firesteel.reset()
+    check_odd_layer(place, value, odd_at + 1, "firesteel", depth=6)
+    assert (
+        firesteel.stats().blocks > firesteel.stats().unique_blocks or firesteel.stats().graphs > 1
+    )
 
 
 @pytest.mark.parametrize(
