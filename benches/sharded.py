@@ -6,7 +6,8 @@
 
 `parallel` trains with tensor parallelism on real CPU ranks, from empty caches, and checks the loss
 and gradients against eager. `giant` compiles one rank's forward and backward of a model with 70
-billion parameters on a mesh of 1,024 ranks. Its tensors and process group are fake: nothing runs.
+billion parameters on a mesh of 1,024 ranks. Its process group is fake and its weights are never
+written, so they take no memory: nothing runs.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -69,7 +71,6 @@ def parallel(backend, layers):
 
 
 def giant(layers):
-    from torch._subclasses import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1024)
@@ -77,35 +78,36 @@ def giant(layers):
     data_mesh, tensor_mesh = mesh["data"], mesh["tensor"]
 
     class Compiled(BaseException):
-        """Ends the call once the graph is compiled, since kernels cannot run on fake tensors."""
+        """Ends the call once the graph is compiled, before any weight is read."""
 
-    def compile_only(gm, example_inputs):
-        torch._dynamo.lookup_backend("firesteel")(gm, example_inputs)
-
-        def stop(*args):
-            raise Compiled
-
-        return stop
+    def stop(*args):
+        raise Compiled
 
     with torch.device("meta"):
         model = Llama(layers or 80, **GIANT).bfloat16()
     count = sum(parameter.numel() for parameter in model.parameters())
     parallelize(model, tensor_mesh, sequence=True)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for module in model.modules():
-            for name, old in list(module.named_parameters(recurse=False)):
-                local = torch.empty(old.to_local().shape, dtype=old.dtype)
-                fake = DTensor.from_local(local, tensor_mesh, old.placements)
-                setattr(module, name, torch.nn.Parameter(fake))
-        batch = torch.empty(1, 8193, dtype=torch.int64)
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            local = torch.empty(old.to_local().shape, dtype=old.dtype)
+            shard = DTensor.from_local(local, tensor_mesh, old.placements)
+            setattr(module, name, torch.nn.Parameter(shard))
+    batch = torch.empty(1, 8193, dtype=torch.int64)
 
     def mean_loss(tokens):
         own = DTensor.from_local(model(tokens)[None], data_mesh, [Shard(0)])
         return own.mean().full_tensor()
 
     start = time.process_time()
-    with backend_clock() as in_backend, contextlib.suppress(Compiled):
-        torch.compile(mean_loss, backend=compile_only, fullgraph=True)(batch)
+    from firesteel import driver
+
+    def compile_only(*args, compile_call=driver.compile_call):
+        compile_call(*args)
+        return stop, None
+
+    never_running = mock.patch.object(driver, "compile_call", compile_only)
+    with backend_clock() as in_backend, never_running, contextlib.suppress(Compiled):
+        torch.compile(mean_loss, backend="firesteel", fullgraph=True)(batch)
     stats = firesteel.stats()
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -48,7 +48,8 @@ def resnet():
         (bert, False, (5, 3)),
         # The first layer of each stack makes the position bias, or changes the width.
         (t5, False, (7, 5)),
-        (resnet, False, (7, 5)),
+        # The last layer's result is returned, so it alone does not stay channels-last.
+        (resnet, False, (7, 6)),
     ],
 )
 def test_layers_are_found_and_match_eager(make, grad, expected):

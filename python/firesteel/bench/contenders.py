@@ -79,8 +79,13 @@ def _precompiled(model: "Module") -> Callable[..., object]:
         loaded = precompile.load(source, kernels)
         return lambda *args, **kwargs: loaded(model, args, kwargs)
 
+    # By default it refuses a Hugging Face model, some of whose guards it cannot store.
+    tracer = precompile.DynamoTracer(require_no_risky_drops=False)
+
     def capture(*args: object, **kwargs: object) -> object:
-        with precompile.capture(_call, artifact_path=source, cache_path=kernels) as captured:
+        with precompile.capture(
+            _call, artifact_path=source, cache_path=kernels, tracer=tracer
+        ) as captured:
             return captured(model, args, kwargs)
 
     return capture
