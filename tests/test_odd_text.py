@@ -123,7 +123,7 @@ def test_the_cache_folder(function, odd_folder, monkeypatch):
 
     command = [sys.executable, "-m", "firesteel", "cache", "info"]
     strict = {**os.environ, "PYTHONIOENCODING": "utf-8:strict"}
-    assert b"entries  1 " in subprocess.check_output(command, env=strict)
+    assert b"entries  2 " in subprocess.check_output(command, env=strict)
 
 
 def test_the_dump_folder(function, odd_folder, monkeypatch):

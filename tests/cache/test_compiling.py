@@ -215,4 +215,4 @@ def test_eight_processes_on_an_empty_cache_compile_once():
     command = [sys.executable, "-c", EIGHT_PROCESSES]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300)
     assert sorted(map(tuple, json.loads(done.stdout))) == [MISS] + [HIT] * 7
-    assert cache.open_store().usage().entries == 1
+    assert cache.open_store().usage().entries == 2  # The block and the frame.

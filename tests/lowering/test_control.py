@@ -4,6 +4,7 @@ from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops.map import map as map_rows
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from firesteel._compat.machine import instruction_set
 from tests.support import assert_all_match_eager, assert_matches_eager, compiled
 
 
@@ -141,4 +142,5 @@ def test_flex_attention_is_right():
         return flex_attention(q * 2, k, v, lambda s, b, h, i, j: s + bias[h] * (i - j), mask) + 1
 
     calls = [tuple(torch.randn(1, 2, 16, 16) for _ in "qkv")]
-    assert_all_match_eager(fn, calls, fallbacks={"higher_order.flex_attention"})
+    has_kernel = instruction_set() in ("avx2", "avx512")
+    assert_all_match_eager(fn, calls, fallbacks=["higher_order.flex_attention"] * (not has_kernel))

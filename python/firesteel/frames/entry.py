@@ -5,6 +5,8 @@ import functools
 import io
 import marshal
 import pickle
+import pkgutil
+import sys
 import types
 from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -121,11 +123,20 @@ class _Pickler(Pickler):
         if isinstance(value, types.CodeType):
             # `marshal` refuses some of Dynamo's constants.
             return _code_with, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
+        if isinstance(value, types.BuiltinFunctionType) and (name := _name_in_module(value)):
+            # Left alone, pickle would take along the record that pybind11 binds it to.
+            return pkgutil.resolve_name, (name,)
         home = type(value).__module__.partition(".")[0]
         is_plain = home in _PLAIN_HOMES and type(value) is not object and not hasattr(value, "grad")
         if not is_plain and not isinstance(value, _BY_NAME):
             raise Undescribable(f"its code holds a {type(value).__name__}")
         return super().reducer_override(value)
+
+
+def _name_in_module(function: types.BuiltinFunctionType) -> str | None:
+    module, name = function.__module__, function.__name__
+    is_there = getattr(sys.modules.get(module), name, None) is function
+    return f"{module}:{name}" if is_there else None
 
 
 def _code_with(marshalled: bytes, constants: tuple[object, ...]) -> types.CodeType:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -34,7 +35,8 @@ def serve(
     name = f"frame {code.co_name} ({code.co_filename}:{code.co_firstlineno})"
     with recorder.phase("cache"):
         key = _key(frame, name, options, session)
-        verdict = None if key is None else _find(frame, name, key, interrupts, session)
+        stored = [] if key is None else [*cache.open_store().read(key.name)]
+        verdict = None if key is None else _find(frame, name, key, stored, interrupts, session)
     if verdict is not None:
         recorder.add(frames_loaded=1)
         return verdict
@@ -46,8 +48,9 @@ def serve(
             verdict = trace()
         # The key names the GPUs only if one was in use.
         if verdict.guarded_code is not None and used_a_gpu == torch.cuda.is_initialized():
-            with recorder.phase("cache"):
-                _store(frame, name, key, notes)
+            with recorder.phase("cache"), cache.open_store().turn(key.name):
+                if not _was_stored_meanwhile(frame, key, stored):
+                    _store(frame, name, key, notes)
     recorder.add(frames_traced=int(verdict.guarded_code is not None))
     return verdict
 
@@ -88,11 +91,16 @@ def _outline(value: object, depth: int) -> object:
 
 
 def _find(
-    frame: PendingFrame, name: str, key: DiskKey, interrupts: Interrupts, session: Session
+    frame: PendingFrame,
+    name: str,
+    key: DiskKey,
+    stored: list[bytes],
+    interrupts: Interrupts,
+    session: Session,
 ) -> Verdict | None:
     """An entry may name a class or an operator that this process lacks, and so raise anything."""
     witness, candidates = Witness(), []
-    for payload in cache.open_store().read(key.name):
+    for payload in stored:
         try:
             candidates.append(Candidate(frame, payload, witness))
         except Exception:
@@ -111,6 +119,16 @@ def _find(
             log.debug("%s is in the disk cache", name)
             return verdict
     return None
+
+
+def _was_stored_meanwhile(frame: PendingFrame, key: DiskKey, earlier: list[bytes]) -> bool:
+    """Processes that start together would else fill all of the key's slots with one frame."""
+    for payload in cache.open_store().read(key.name):
+        if payload not in earlier:
+            with suppress(Exception):
+                Candidate(frame, payload, Witness()).check()
+                return True
+    return False
 
 
 def _store(frame: PendingFrame, name: str, key: DiskKey, notes: TracingNotes) -> None:

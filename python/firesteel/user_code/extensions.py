@@ -79,20 +79,9 @@ def fingerprint() -> str | None:
         return ""
     from .code_hash import code_hash
 
-    additions = [entry for entry in list(_additions.values()) if _bears_on_stored(entry[0])]
-    return code_hash(additions) if additions else ""
+    return code_hash(list(_additions.values()))
 
 
 def serials() -> tuple[int, ...]:
     """Identify the additions within this process. Each addition or removal changes the result."""
     return tuple(_additions)
-
-
-def _bears_on_stored(purpose: Hashable) -> bool:
-    """Whether it belongs in a key. A custom op's lowering does not: its block is never reused."""
-    from .._compat.ops.registrations import is_shipped
-
-    match purpose:
-        case ("lowering", str(namespace), str(name), *_) if namespace != "higher_order":
-            return is_shipped(namespace, name)
-    return True
