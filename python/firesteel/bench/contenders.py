@@ -65,7 +65,7 @@ def _with_nested_regions(model: "Module") -> Callable[..., object]:
     import torch
 
     for kind in {type(layer) for layer in _layers_of(model)}:
-        kind.forward = torch.compiler.nested_compile_region(kind.forward)  # type: ignore[assignment]
+        kind.forward = torch.compiler.nested_compile_region(kind.forward)
     return torch.compile(model)
 
 

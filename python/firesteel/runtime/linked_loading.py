@@ -126,14 +126,14 @@ class _LiveLinker(Linker):
         self._has_written = False
 
     def program(self) -> Program:
-        self._write_uses()
-        outputs = tuple(map(self._operand, self._call.results))
-        return Program(tuple(self._inputs), tuple(self._actions), outputs, self._constants)
+        self.write_uses()
+        outputs = tuple(map(self.operand, self.call.results))
+        return Program(tuple(self._inputs), tuple(self.actions), outputs, self.constants)
 
     def _measure(self, name: str, source: SizeSource) -> None:
         given = Variable(self._inputs[source.position])
         if source.query is None:
-            self._actions.append(Assign(name, given))
+            self.actions.append(Assign(name, given))
         else:
             dims = () if source.dim is None else (source.dim,)
             self._aside(operator.methodcaller(source.query, *dims), name, given)
@@ -143,7 +143,7 @@ class _LiveLinker(Linker):
             return Variable(self._inputs[operand.position])
         return self._constant(operand.value)
 
-    def _operand(self, operand: Operand) -> Argument:
+    def operand(self, operand: Operand) -> Argument:
         """Python computes each size, once, since those of a nested tensor are no integers."""
         if type(operand) is Given:
             return self._outside(operand)
@@ -151,19 +151,19 @@ class _LiveLinker(Linker):
             return self._compute(operand, FUNCTIONS[operand.function], operand.operands)
         if isinstance(operand, Sizes) and operand.kind is not tuple:
             return self._compute(operand, operand.kind, (Sizes(operand.items),))
-        return super()._operand(operand)
+        return super().operand(operand)
 
     def _compute(
         self, size: Apply | Sizes, function: Callable[..., object], operands: Sequence[Operand]
     ) -> Variable:
         if size not in self._computed:
-            args = [*map(self._operand, operands)]
+            args = [*map(self.operand, operands)]
             self._computed[size] = Variable(name := f"computed{len(self._computed)}")
             self._aside(function, name, *args)
         return self._computed[size]
 
     def _use(self, number: int, use: Use, dead: tuple[str, ...]) -> None:
-        block, args = self._blocks[use.block], [*map(self._operand, use.inputs)]
+        block, args = self._blocks[use.block], [*map(self.operand, use.inputs)]
         results = tuple(map(name_of, use.outputs)) or None
         direct, callee = block.direct, block.direct or block.call
         if self._watchers:
@@ -172,13 +172,13 @@ class _LiveLinker(Linker):
             self._has_written |= bool(block.programs[0].written)
             return
         if direct is None:
-            self._invoke(self._constant(callee), results, *args)
+            self.invoke(self._constant(callee), results, *args)
             self._drop(dead)
         else:
             # It empties its list, and so frees each value after its last use.
             self._aside(list, "box", tuple(args))
             self._drop(dead)
-            self._invoke(self._constant(callee), results, Variable("box"))
+            self.invoke(self._constant(callee), results, Variable("box"))
 
     def _enter_directly(
         self, direct: Direct, use: Use, args: list[Argument], dead: tuple[str, ...]
@@ -193,28 +193,28 @@ class _LiveLinker(Linker):
             is_made = any(type(use.inputs[at]) is Made for at in recipe.weights)
             # It reads the weights, which a kernel that is yet to run might write.
             function = memo.results if self._has_written or is_made else Aside(memo.results)
-            self._invoke(self._constant(function), names, [args[at] for at in recipe.weights])
+            self.invoke(self._constant(function), names, [args[at] for at in recipe.weights])
             args += map(Variable, names)
             dead += names
         if direct.written:
             self._aside(increment_versions, None, [args[at] for at in direct.written])
-        self._enter(self._constant(runner), args, tuple(map(name_of, use.outputs)) or None, dead)
+        self.enter(self._constant(runner), args, tuple(map(name_of, use.outputs)) or None, dead)
         for at, mark in direct.marks:
             if use.outputs[at] in self._returned:
-                self._aside(mark, None, self._operand(use.outputs[at]))
+                self._aside(mark, None, self.operand(use.outputs[at]))
         return True
 
     def _restride(self, name: str, strides: Sizes | None) -> None:
         if strides is None:
-            self._invoke(self._constant(_with_contiguous_shard), name, Variable(name))
+            self.invoke(self._constant(_with_contiguous_shard), name, Variable(name))
         else:
             super()._restride(name, strides)
 
     def _aside(self, function: Callable[..., object], result: str | None, *args: Argument) -> None:
-        self._invoke(self._constant(Aside(function)), result, *args)
+        self.invoke(self._constant(Aside(function)), result, *args)
 
     def _constant(self, value: object) -> Variable:
-        return self._named(f"constant{len(self._constants)}", value)
+        return self.named(f"constant{len(self.constants)}", value)
 
 
 def _with_contiguous_shard(x: torch.Tensor) -> torch.Tensor:

@@ -13,9 +13,9 @@ class Linker(ABC):
     """Orders the uses and frees their values. A subclass knows where blocks and inputs are."""
 
     def __init__(self, call: LinkedCall) -> None:
-        self._call = call
-        self._actions: list[Action] = []
-        self._constants: dict[str, object] = {}
+        self.call = call
+        self.actions: list[Action] = []
+        self.constants: dict[str, object] = {}
 
     @abstractmethod
     def _measure(self, name: str, source: SizeSource) -> None:
@@ -29,48 +29,48 @@ class Linker(ABC):
     def _use(self, number: int, use: Use, dead: tuple[str, ...]) -> None:
         """Calls a use's block, which is the last to read the variables in `dead`."""
 
-    def _write_uses(self) -> None:
-        for name, source in self._call.symbols.items():
+    def write_uses(self) -> None:
+        for name, source in self.call.symbols.items():
             self._measure(name, source)
-        for number, (read, unread) in enumerate(_last_needs(self._call)):
-            use = self._call.uses[number]
+        for number, (read, unread) in enumerate(_last_needs(self.call)):
+            use = self.call.uses[number]
             self._use(number, use, tuple(map(name_of, read)))
             self._drop(tuple(map(name_of, unread)))
             # Readers were compiled for eager's strides, which a view of a result may lack.
             for made, strides in use.strides:
                 self._restride(name_of(made), strides)
 
-    def _enter(
+    def enter(
         self, block: Variable, args: list[Argument], results: Results, dead: tuple[str, ...]
     ) -> None:
         """Calls a program. The runner lets it free what is dropped right after it."""
-        self._actions.append(Invoke(block, (args,), {}, results))
+        self.actions.append(Invoke(block, (args,), {}, results))
         self._drop(dead)
 
     def _restride(self, name: str, strides: Sizes | None) -> None:
-        function = self._named("with_strides", RoutineName("with_strides"))
-        self._invoke(function, name, Variable(name), self._operand(strides or Sizes(())))
+        function = self.named("with_strides", RoutineName("with_strides"))
+        self.invoke(function, name, Variable(name), self.operand(strides or Sizes(())))
 
-    def _operand(self, operand: Operand) -> Argument:
+    def operand(self, operand: Operand) -> Argument:
         match operand:
             case Given() | Fixed():
                 return self._outside(operand)
             case Made():
                 return Variable(name_of(operand))
             case Sizes(items):
-                return tuple(map(self._operand, items))
+                return tuple(map(self.operand, items))
         return operand
 
-    def _named(self, name: str, constant: object) -> Variable:
-        self._constants[name] = constant
+    def named(self, name: str, constant: object) -> Variable:
+        self.constants[name] = constant
         return Variable(name)
 
-    def _invoke(self, function: Variable, results: Results, *args: Argument) -> None:
-        self._actions.append(Invoke(function, args, {}, results))
+    def invoke(self, function: Variable, results: Results, *args: Argument) -> None:
+        self.actions.append(Invoke(function, args, {}, results))
 
     def _drop(self, names: tuple[str, ...]) -> None:
         if names:
-            self._actions.append(Drop(names))
+            self.actions.append(Drop(names))
 
 
 def name_of(value: Made) -> str:

@@ -99,34 +99,34 @@ class FileLinker(Linker):
         traced = self._traced.traced
         self._sizes = {x.name: Variable(f"size{at}") for at, x in enumerate(interface.ranges)}
         for at, block in enumerate(self._traced.programs):
-            self._constants[f"block{at}"] = self._portable(block)
-        self._write_uses()
+            self.constants[f"block{at}"] = self._portable(block)
+        self.write_uses()
         result = self._result(plain_result(traced.result, "result"))
         self._assign_buffers()
         tensors = [f"input{at}" for at in range(len(traced.instance.tensors))]
         inputs = (*tensors, *map(str, self._sizes.values()))
-        return Program(inputs, tuple(self._actions), (result,), self._constants)
+        return Program(inputs, tuple(self.actions), (result,), self.constants)
 
     def _measure(self, name: str, source: SizeSource) -> None:
         given: Any = self._outside(Given(source.position))
         dims = () if source.dim is None else (source.dim,)
         measured = apply(source.query, given, *dims) if source.query else given
-        self._actions.append(Assign(name, measured))
+        self.actions.append(Assign(name, measured))
 
     def _use(self, number: int, use: Use, dead: tuple[str, ...]) -> None:
         program, value_of = self._traced.programs[use.block], self._traced.value_of
         args = [
-            None if at in program.unused else self._operand(x) for at, x in enumerate(use.inputs)
+            None if at in program.unused else self.operand(x) for at, x in enumerate(use.inputs)
         ]
         for recipe in program.prologue:
             weights: Any = [value_of(use.inputs[at]) for at in recipe.weights]
             args += map(self._weight, self._weights.frozen(recipe, weights))
         results = [*map(name_of, use.outputs), *[None] * (len(program.outputs) - len(use.outputs))]
-        self._enter(Variable(f"block{use.block}"), args, tuple(results), dead)
+        self.enter(Variable(f"block{use.block}"), args, tuple(results), dead)
 
     def _aten(self, op: str, *args: Argument) -> Variable:
-        function = self._named(f"aten_{op}_default", OperatorName(("aten", op, "default")))
-        self._invoke(function, result := f"result{len(self._actions)}", *args)
+        function = self.named(f"aten_{op}_default", OperatorName(("aten", op, "default")))
+        self.invoke(function, result := f"result{len(self.actions)}", *args)
         return Variable(result)
 
     def _outside(self, operand: Given | Fixed) -> Argument:
@@ -149,7 +149,7 @@ class FileLinker(Linker):
         return value
 
     def _weight(self, weight: Any) -> Variable:
-        return self._named(f"weight{weight.number}", weight)
+        return self.named(f"weight{weight.number}", weight)
 
     def _output(self, value: object) -> tuple[int, Any] | None:
         is_number = isinstance(value, int)
@@ -159,7 +159,7 @@ class FileLinker(Linker):
         if isinstance(value, float) and value in self._floats:
             return self._aten("_local_scalar_dense", self._leaf(self._floats[value]))
         output = self._output(value)
-        return self._operand(self._call.results[output[0]]) if output else self._value(value)
+        return self.operand(self.call.results[output[0]]) if output else self._value(value)
 
     def _result(self, value: object) -> Argument:
         if isinstance(value, dict):
