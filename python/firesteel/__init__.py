@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -56,33 +56,39 @@ def __dir__() -> list[str]:
     return __all__
 
 
-class _WhenTorchCompiles:
-    """Tells torch of firesteel's cache artifacts as soon as it imports its compiler.
+class _Introductions:
+    """Tells other libraries of firesteel as soon as they are imported, which is before they ask."""
 
-    `load_cache_artifacts` drops what it has not been told of, and usually comes before any compile.
-    """
-
-    MODULE = "torch.fx.experimental.symbolic_shapes"
+    # A module of theirs, and the one of ours whose import does the telling.
+    MODULES = MappingProxyType(
+        {
+            # `load_cache_artifacts` drops what it has not been told of.
+            "torch.fx.experimental.symbolic_shapes": ".cache.artifacts",
+            "accelerate.utils.dataclasses": "._compat.accelerate",
+        }
+    )
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self.MODULE else None
+        spec = PathFinder.find_spec(name, path) if name in self.MODULES else None
         if spec is not None and spec.loader is not None:
             run = spec.loader.exec_module
 
             def run_and_tell(module: ModuleType) -> None:
                 run(module)
-                self.tell()
+                self.tell(name)
 
             spec.loader.exec_module = run_and_tell  # type: ignore[method-assign]
         return spec
 
-    @staticmethod
-    def tell() -> None:
+    def tell(self, name: str) -> None:
         with contextlib.suppress(RuntimeError):  # An unsupported torch, which any use reports.
-            importlib.import_module(".cache.artifacts", __name__)
+            importlib.import_module(self.MODULES[name], __name__)
+
+    def start(self) -> None:
+        for name in self.MODULES.keys() & sys.modules.keys():
+            self.tell(name)
+        if not self.MODULES.keys() <= sys.modules.keys():
+            sys.meta_path.insert(0, self)
 
 
-if _WhenTorchCompiles.MODULE in sys.modules:
-    _WhenTorchCompiles.tell()
-else:
-    sys.meta_path.insert(0, _WhenTorchCompiles())
+_Introductions().start()

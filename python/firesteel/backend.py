@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
 
 from ._compat.dynamo.ahead_of_time import is_ahead_of_time
 from ._compat.dynamo.frames import PendingFrame, Verdict
+from ._compat.inductor import translated
 from .aot.ahead_of_time import StorableCall
 from .aot.call import described_by
 from .context.counters import Stats
@@ -30,7 +32,7 @@ class Backend(OwnBackend):
         return "backend"
 
     def serve_for(self, handler: LayerSharing, frame: PendingFrame) -> Verdict:
-        options = Options.parse(frame.mode, frame.options)
+        options = _options(frame.mode, frame.options)
         trace = functools.partial(frame.trace, handler if options.reuse_blocks else None)
         return serve(frame, trace, handler.interrupts, options, self.session)
 
@@ -43,7 +45,7 @@ class Backend(OwnBackend):
         options: Mapping[str, object] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        parsed = Options.parse(mode, options)
+        parsed = _options(mode, options)
         with self.session.recorder.phase("other"):
             with self.session.recorder.phase("import"):
                 from .driver import compile_call
@@ -56,6 +58,10 @@ class Backend(OwnBackend):
         """Drop the compiled code held in memory. `torch.compiler.reset()` calls this."""
         self.session.blocks.clear()
         self.session.kernels.clear()
+
+
+def _options(mode: str | None, options: Mapping[str, object] | None) -> Options:
+    return Options.parse(*translated(mode, options, {field.name for field in fields(Options)}))
 
 
 backend = Backend()
