@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -102,3 +103,22 @@ def test_constants_that_were_flushed_are_not_used_afterwards():
             torch.testing.assert_close(compiled(X), function(X))
     finally:
         torch.set_flush_denormal(False)
+
+
+@torch.library.custom_op("lowered::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(lambda x: torch.empty_like(x))
+
+
+def test_a_custom_op_whose_lowering_changes():
+    def function(x):
+        return doubled(x) + 1
+
+    for factor, hits in ((2, 0), (3, 0), (2, 1)):
+        lowering = partial(torch.mul, other=factor)
+        with firesteel.register_lowering(torch.ops.lowered.doubled, lowering):
+            assert hits_after_matching(function, X * factor + 1) == hits
+    assert hits_after_matching(function) == 0

@@ -69,6 +69,14 @@ def _unique_if_unnamed(digest: str | None) -> str | uuid.UUID:
     return uuid.uuid4() if digest is None else digest
 
 
+def _additions_digest() -> str | None:
+    if not (additions := extensions.of_shipped_ops()):
+        return ""
+    from ..user_code.code_hash import code_hash
+
+    return code_hash(additions)
+
+
 def _is_unnamed(digest: object) -> bool:
     return isinstance(digest, uuid.UUID)
 
@@ -107,7 +115,7 @@ PARTS = (
         is_local=bool,
     ),
     Part("patches", _CODE, lambda _: _unique_if_unnamed(patches_digest()), _is_unnamed),
-    Part("extensions", _CODE, lambda _: _unique_if_unnamed(extensions.fingerprint()), _is_unnamed),
+    Part("extensions", _CODE, lambda _: _unique_if_unnamed(_additions_digest()), _is_unnamed),
     Part("tracing", Keyed.FRAME, lambda asked: asked.tracing),
     Part("registrations", Keyed.LAZY_TRACE, lambda _: extensions.serials()),
 )

@@ -17,10 +17,7 @@ from .op import Op
 
 def registered_for(target: object) -> Callable[..., object] | None:
     """Finds the newest lowering for this overload, or else for its packet."""
-    path = operator_path(target) or ()
-    found = extensions.registered(("lowering", *path[:2])) + extensions.registered(
-        ("lowering", *path)
-    )
+    found = extensions.lowerings_of(operator_path(target) or ())
     return found[-1] if found else None
 
 

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 
 from .._compat.ops import definitions
+from .._compat.ops.operators import operator_path
 from .._compat.ops.registrations import is_from_torch_ops, is_shipped
+from . import extensions
 
 # Past this many objects, a function refers to too much to be told apart quickly.
 MAX_OBJECTS = 20_000
@@ -122,7 +124,7 @@ def _defining_parts(item: object) -> Iterable[object]:
         return (str(operator),)
     if (parts := definitions.traced_parts(operator)) is None:
         raise _Opaque
-    return str(operator), *parts
+    return str(operator), *parts, extensions.lowerings_of(operator_path(operator) or ())
 
 
 def _object_parts(item: Any) -> Iterable[object]:

@@ -73,15 +73,25 @@ def registered(purpose: Hashable) -> list[Callable[..., object]]:
     return [function for known, function in list(_additions.values()) if known == purpose]
 
 
-def fingerprint() -> str | None:
-    """Hash the additions for a cache key. None if one cannot be told apart across processes."""
-    if not _additions:
-        return ""
-    from .code_hash import code_hash
+def lowerings_of(path: tuple[str, ...]) -> list[Callable[..., object]]:
+    """List those of an operator's packet, then those of the overload itself."""
+    return [f for key in dict.fromkeys([path[:2], path]) for f in registered(("lowering", *key))]
 
-    return code_hash(list(_additions.values()))
+
+def of_shipped_ops() -> list[tuple[Hashable, Callable[..., object]]]:
+    """List the additions that bear on any block. A custom op's lowering counts with that op."""
+    return [entry for entry in list(_additions.values()) if not _lowers_a_custom_op(entry[0])]
 
 
 def serials() -> tuple[int, ...]:
     """Identify the additions within this process. Each addition or removal changes the result."""
     return tuple(_additions)
+
+
+def _lowers_a_custom_op(purpose: Hashable) -> bool:
+    from .._compat.ops.registrations import is_shipped
+
+    match purpose:
+        case ("lowering", str(namespace), str(name), *_) if namespace != "higher_order":
+            return not is_shipped(namespace, name)
+    return False
