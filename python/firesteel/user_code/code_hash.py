@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from .._compat.ops import definitions
-from .._compat.ops.operators import operator_path
 from .._compat.ops.registrations import is_from_torch_ops, is_shipped
 from . import extensions
 
@@ -120,11 +119,12 @@ def _defining_parts(item: object) -> Iterable[object]:
     if definitions.is_triton_kernel(item):
         return definitions.kernel_parts(item)
     operator = definitions.operator_of(item)
-    if is_shipped(*str(operator).split(".")[:2]):
+    path = tuple(str(operator).split("."))
+    if is_shipped(*path[:2]):
         return (str(operator),)
     if (parts := definitions.traced_parts(operator)) is None:
         raise _Opaque
-    return str(operator), *parts, extensions.lowerings_of(operator_path(operator) or ())
+    return str(operator), *parts, extensions.lowerings_of(path)
 
 
 def _object_parts(item: Any) -> Iterable[object]:
