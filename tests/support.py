@@ -15,6 +15,11 @@ def compiled(fn, dynamic=False, **options):
     return torch.compile(fn, backend="firesteel", fullgraph=True, dynamic=dynamic, options=options)
 
 
+def compiled_for_threads(fn, **options):
+    """Torch 2.11 sets `fullgraph` and `dynamic` for all threads, and a race leaves them set."""
+    return torch.compile(fn, backend="firesteel", options=options)
+
+
 def assert_matches_eager(fn, *args, dynamic=False, fallbacks=(), options=None, **tolerance):
     """`fallbacks` names the ops expected to run through ATen. Returns the compile's stats."""
     return assert_all_match_eager(

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import firesteel
-from tests.support import compiled
+from tests.support import compiled, compiled_for_threads
 
 PAST_32_BITS = 2**31 + 1024
 
@@ -47,7 +47,7 @@ def normalised(x):
 
 
 def test_eight_threads_call_one_function():
-    fn = compiled(normalised)
+    fn = compiled_for_threads(normalised)
     inputs = [torch.randn(300, 8) for _ in range(64)]
     want = [fn(x) for x in inputs]
     with ThreadPoolExecutor(8) as threads:
@@ -57,7 +57,9 @@ def test_eight_threads_call_one_function():
 def test_several_threads_compile_at_once():
     def compile_and_call(size):
         x = torch.randn(size, 8)
-        torch.testing.assert_close(compiled(normalised)(x), normalised(x), atol=1e-4, rtol=1e-4)
+        torch._dynamo.mark_static(x)
+        got = compiled_for_threads(normalised)(x)
+        torch.testing.assert_close(got, normalised(x), atol=1e-4, rtol=1e-4)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(compile_and_call, range(5, 9)))

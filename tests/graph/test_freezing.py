@@ -11,7 +11,7 @@ import firesteel
 from firesteel import pipeline
 from firesteel.runtime import stamps
 from firesteel.runtime.prologue import Recipe
-from tests.support import assert_same, compiled, recorded_results
+from tests.support import assert_same, compiled, compiled_for_threads, recorded_results
 
 
 @pytest.fixture(autouse=True)
@@ -333,7 +333,7 @@ def test_weights_made_in_inference_mode_are_not_frozen(folded):
 
 
 def test_threads_may_fold_at_once():
-    forward, x = frozen(lambda model, x: model(x)), torch.randn(3, 8)
+    forward, x = compiled_for_threads(lambda model, x: model(x), freeze=True), torch.randn(3, 8)
     forward(Gated(), x)
     models, results = [Gated() for _ in range(20)], []
 

@@ -19,6 +19,7 @@ from tests.support import (
     assert_matches_eager,
     assert_raises_like_eager,
     compiled,
+    compiled_for_threads,
     recorded_results,
 )
 from tests.targets.llvm.test_launch import DOUBLE, set_threads  # noqa: F401
@@ -89,7 +90,7 @@ def test_threads_do_not_share_an_arena():
     def slow(x, wide):
         return crosswise(x + wide.sin().sum()) + crosswise(x * wide.cos().amax())
 
-    ours, wide = compiled(slow, reuse_blocks=False), torch.zeros(30000)
+    ours, wide = compiled_for_threads(slow, reuse_blocks=False), torch.zeros(30000)
     inputs = torch.randn(64, 5, 7).unbind()
     ours(inputs[0], wide)
     with ThreadPoolExecutor(4) as pool:
