@@ -29,7 +29,7 @@ def compile_graph(gm: GraphModule, job: Job) -> Program:
 
 def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
     def compile_subgraph(subgraph: GraphModule) -> Program:
-        inner = dataclasses.replace(job, donated=frozenset(), weights=frozenset())
+        inner = Job(job.options, job.role, frozenset(), job.recorder, job.kernels, job.observer)
         return _compile(subgraph, inner, trust_inputs=False)
 
     options, targets = job.options, targets_for(job.options)
@@ -45,7 +45,8 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
         plan = schedule(plan, targets, job.donated, own_kernels)
         dump.plan("3-scheduled", plan)
     with phase("codegen"):
-        code = compile_launches(plan, options, targets, job.kernels)
+        aside = job.builds_aside and not dump.is_on
+        code = compile_launches(plan, options, targets, job.kernels, aside)
         program = _described(write_program(plan, code.launches, trust_inputs), gm, job)
         program = dataclasses.replace(program, prologue=prologue)
         if options.uses_cuda_graphs or job.observer is not None:

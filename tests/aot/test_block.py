@@ -1,4 +1,4 @@
-"""What `compile_block` hands to the pipeline, and what it says of the result."""
+"""What `start_block` hands to the pipeline, and what it says of the result."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from firesteel import aot, cache, pipeline, runtime
 from firesteel.context.options import Options
 from firesteel.context.session import Session
 from firesteel.runtime.actions import Invoke
+from firesteel.runtime.building import built
 from firesteel.runtime.expressions import Variable
 from firesteel.runtime.program import Loadable, OperatorName
 from tests.aot.scenario import gradients, inputs, stack
@@ -17,12 +18,17 @@ from tests.aot.scenario import gradients, inputs, stack
 aten = torch.ops.aten
 
 
+def compile_block(gm, example_inputs, key, session):
+    with aot.Backlog() as backlog:
+        return aot.start_block(gm, example_inputs, key, Options(), session, backlog)()
+
+
 def compile_as_one_block(function, *args, key=None, then=None, **keywords):
     """Returns the result of a call and the block. `then` runs while Dynamo is still compiling."""
     blocks = []
 
     def backend(gm, example_inputs):
-        blocks.append(aot.compile_block(gm, example_inputs, key, Options(), Session()))
+        blocks.append(compile_block(gm, example_inputs, key, Session()))
         if then:
             then(blocks[-1], example_inputs)
         return blocks[-1].call
@@ -92,7 +98,7 @@ def test_donated_tensors_may_be_overwritten_even_when_the_graph_is_retained(inte
 
     def around(graph, job, compile_graph):
         donations[job.role] = job.donated
-        inner = Spoiling(compile_graph(graph, job), job.donated)
+        inner = Spoiling(built(compile_graph(graph, job)), job.donated)
         return calling(inner, inner.program)
 
     def observe(run):
@@ -250,7 +256,7 @@ def test_a_hit_uses_the_tensors_that_this_graph_holds():
             (graph.call_function(torch.add, (graph.placeholder("x"), graph.get_attr("b"))),)
         )
         module = torch.fx.GraphModule({"b": torch.full((2,), value)}, graph)
-        block = aot.compile_block(module, [torch.ones(2)], b"key", Options(), session)
+        block = compile_block(module, [torch.ones(2)], b"key", session)
         assert block.call(torch.ones(2))[0].tolist() == [1 + value] * 2
     assert session.recorder.snapshot().cache_hits == 1
 

@@ -20,7 +20,7 @@ def instances(monkeypatch):
         direct = None
         gradient_placements = ()
 
-        def __init__(self, gm, *_):
+        def __init__(self, gm):
             self.call = self.gm = gm
 
         def admits(self, example_inputs):
@@ -38,7 +38,7 @@ def instances(monkeypatch):
         instances.graphs = [block.gm for _, block in found]
         return [instance for instance, _ in found]
 
-    monkeypatch.setattr(aot, "compile_block", Block)
+    monkeypatch.setattr(aot, "start_block", lambda gm, *_: aot.ready(Block(gm)))
     return instances
 
 

@@ -79,12 +79,12 @@ def key_of(monkeypatch):
     def key_of(fn, *args, dynamic=False):
         keys = []
 
-        def compile_block(gm, example_inputs, key, options, session, weights):
+        def start_block(gm, example_inputs, key, *_):
             keys.append(key)
-            return aot.CompiledBlock(gm, None, (), None)
+            return aot.ready(aot.CompiledBlock(gm, None, (), None))
 
         torch.compiler.reset()
-        monkeypatch.setattr(aot, "compile_block", compile_block)
+        monkeypatch.setattr(aot, "start_block", start_block)
         torch.compile(fn, backend="firesteel", fullgraph=True, dynamic=dynamic)(*args)
         (key,) = keys
         return key

@@ -4,13 +4,11 @@ import logging
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import cache
 from .._compat.aot.aot_autograd import Record, flatten_graph_inputs
 from .._compat.aot.missing_gradients import leave_out_unreached
 from .._compat.aot.unfilled_gradients import leave_unfilled
@@ -24,6 +22,7 @@ from ..context.session import Session
 from ..runtime import Program
 from ..runtime.direct import Direct
 from . import entries
+from .backlog import Backlog
 from .guards import Guards, GuardWatch, SameSymbols
 from .keeping.ways import Ways
 from .ranks import SharedPrograms, is_sharded
@@ -64,21 +63,36 @@ class CompiledBlock:
         return True
 
 
-def compile_block(
+# Waits for the block's kernels, and stores it.
+StartedBlock = Callable[[], CompiledBlock]
+
+
+def start_block(
     gm: torch.fx.GraphModule,
     example_inputs: Sequence[object],
     key: bytes | None,
     options: Options,
     session: Session,
+    backlog: Backlog,
     weights: frozenset[int] = frozenset(),
-) -> CompiledBlock:
+) -> StartedBlock:
     with tracing_context(example_inputs):
         if any(isinstance(x, (list, tuple, dict)) for x in example_inputs):
-            block = _compile_with_nested_inputs(gm, example_inputs, options, session)
+            rest = ready(_compile_with_nested_inputs(gm, example_inputs, options, session))
         else:
-            block = _find_or_compile(gm, example_inputs, key, options, session, weights)
-    _count_programs(block, session)
-    return block
+            rest = _find_or_trace(gm, example_inputs, key, options, session, backlog, weights)
+
+    def finish() -> CompiledBlock:
+        with tracing_context(example_inputs):
+            block = rest()
+        _count_programs(block, session)
+        return block
+
+    return backlog.add(finish)
+
+
+def ready(block: CompiledBlock) -> StartedBlock:
+    return lambda: block
 
 
 def load_block(stored: StoredBlock, session: Session) -> CompiledBlock:
@@ -102,16 +116,17 @@ def _count_programs(block: CompiledBlock, session: Session) -> None:
         )
 
 
-def _find_or_compile(
+def _find_or_trace(
     gm: torch.fx.GraphModule,
     example_inputs: Sequence[object],
     key: bytes | None,
     options: Options,
     session: Session,
+    backlog: Backlog,
     weights: frozenset[int],
-) -> CompiledBlock:
+) -> StartedBlock:
     recorder = session.recorder
-    with recorder.phase("cache"), ExitStack() as held:
+    with recorder.phase("cache"):
         if reason := entries.reason_against_the_cache(options, session):
             log.debug("no disk cache: %s", reason)
         disk_key = None if reason else entries.block_key(gm, example_inputs, key, options)
@@ -119,26 +134,35 @@ def _find_or_compile(
         if disk_key is not None:
             block = _find(disk_key, gm, example_inputs, session)
             if block is None and is_sharded(gm, example_inputs):
-                shared = SharedPrograms(disk_key, held)
+                backlog.finish()  # Ranks trace side by side, so a turn lasts for one block.
+                shared = SharedPrograms(disk_key, backlog)
             elif block is None:
-                held.enter_context(cache.open_store().turn(disk_key.name))
+                backlog.take_turn(disk_key.name)
                 block = _find(disk_key, gm, example_inputs, session)
         if block is not None:
             log.debug("block %s is in the disk cache", disk_key)
             recorder.add(cache_hits=1)
-            return block
+            return ready(block)
         if disk_key is not None:
             log_miss("block", disk_key)
-        block, record = _compile(gm, example_inputs, options, session, weights, shared)
+        assembled, record = _trace(gm, example_inputs, options, session, weights, shared)
         log.debug("compiled block %s", disk_key or "without the disk cache")
         was_compiled = shared is None or shared.compiled_any
         recorder.add(cache_hits=int(not was_compiled), cache_misses=int(was_compiled))
+        if shared is not None:
+            backlog.finish()
+
+    def stored() -> CompiledBlock:
+        block = assembled()
         if disk_key is None or record.merges_inputs():
             return block
-        pickled = entries.pickled(disk_key, record)
-        if isinstance(block.guards, Guards):
-            entries.store(disk_key, entries.pickled(disk_key, block.guards), pickled)
+        with recorder.phase("cache"):
+            pickled = entries.pickled(disk_key, record)
+            if isinstance(block.guards, Guards):
+                entries.store(disk_key, entries.pickled(disk_key, block.guards), pickled)
         return _with_stored_form(block, record, pickled)
+
+    return stored
 
 
 def _with_stored_form(block: CompiledBlock, record: Record, pickled: bytes | None) -> CompiledBlock:
@@ -164,23 +188,27 @@ def _find(
     return None
 
 
-def _compile(
+def _trace(
     module: torch.nn.Module,
     example_inputs: Sequence[object],
     options: Options,
     session: Session,
     weights: frozenset[int] = frozenset(),
     shared: SharedPrograms | None = None,
-) -> tuple[CompiledBlock, Record]:
+) -> tuple[StartedBlock, Record]:
     # Only a miss pays for importing the compiler.
     with session.recorder.phase("import"):
         from .tracing import trace_and_compile
 
     watch = GuardWatch(example_inputs)
     call, record = trace_and_compile(module, example_inputs, options, session, weights, shared)
-    _load(record, session)
     guards = None if _writes_to_shared_memory(record, example_inputs) else watch.finish()
-    return _assemble(call, record, guards, _is_recorded(example_inputs)), record
+
+    def assembled() -> CompiledBlock:
+        _load(record, session)
+        return _assemble(call, record, guards, _is_recorded(example_inputs))
+
+    return assembled, record
 
 
 def _compile_with_nested_inputs(
@@ -190,7 +218,8 @@ def _compile_with_nested_inputs(
     programs: list[Program] = []
 
     def compile_flat(module: torch.nn.Module, flat_inputs: Sequence[object]) -> Any:
-        block, _ = _compile(module, flat_inputs, options, session)
+        assembled, _ = _trace(module, flat_inputs, options, session)
+        block = assembled()
         programs.extend(block.programs)
         return block.call
 

@@ -8,6 +8,7 @@ import torch
 from .. import runtime
 from .._compat.aot.aot_autograd import CompiledGraph
 from .._compat.aot.missing_gradients import missing_gradients
+from ..runtime.building import built
 from ..runtime.prologue import WithPrologue
 from ..runtime.training import saved_tensors_are_needed_again
 from .keeping.ways import Ways
@@ -45,10 +46,12 @@ class ProgramGraph(CompiledGraph):
         return self
 
     def load(self) -> None:
+        self.program = built(self.program)
         self.run = runtime.load_replayed(self.program)
         if self.program.prologue:
             self.run = WithPrologue(self.run, self.program.prologue)
         if self.lean:
+            self.lean = self.lean._replace(program=built(self.lean.program))
             self._run_lean = runtime.load_replayed(self.lean.program)
         # Made now, since that cannot be done while a CUDA graph is captured.
         self._gates = [

@@ -8,7 +8,6 @@ import logging
 import operator
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from ..cache.key import DiskKey
 from ..context.job import SITE, Job
 from ..runtime import Program, load
 from . import entries
+from .backlog import Backlog
 
 log = logging.getLogger(__name__)
 
@@ -38,19 +38,16 @@ def is_sharded(gm: GraphModule, example_inputs: Sequence[Any]) -> bool:
 class SharedPrograms:
     """Finds or compiles the programs of one block. Their keys have the parts of the block's."""
 
-    def __init__(self, block_key: DiskKey, held: ExitStack) -> None:
+    def __init__(self, block_key: DiskKey, backlog: Backlog) -> None:
         self.compiled_any = False
-        self._parts, self._held = block_key.parts, held
-        self._had_turn = False
+        self._parts, self._backlog = block_key.parts, backlog
 
     def program(
         self, graph: GraphModule, job: Job, compile_graph: Callable[[GraphModule, Job], Program]
     ) -> Program:
         key = self._key(graph, job)
-        if key is not None and not self._had_turn:
-            # One turn covers forward and backward. A second lock might be the very same file.
-            self._had_turn = True
-            self._held.enter_context(cache.open_store().turn(key.name))
+        if key is not None:
+            self._backlog.take_turn(key.name)
         program = None if key is None else _stored(key)
         if program is None:
             self.compiled_any = True

@@ -37,6 +37,9 @@ def trace_and_compile(
     shared: SharedPrograms | None = None,
 ) -> tuple[Callable[..., Sequence[object]], aot_autograd.Record]:
     promised, targets = layouts.promised_outputs(module), pipeline.targets_for(options)
+    # Watchers want each kernel's text, and kernels that are timed want the machine to themselves.
+    is_watched = session.observer is not None or options.check_kernels
+    builds_aside = not (is_watched or shared or options.mode.startswith("max-autotune"))
     survey = None
     if isinstance(options, BlockOptions):
         survey = Survey(options.price, symbolic_scalars(example_inputs), targets)
@@ -54,6 +57,7 @@ def trace_and_compile(
             wanted = {at: promised[index] for index, at in places}
             layouts.keep_promised_strides(graph, wanted, aot_autograd.visible_output_count())
         job = Job(options, role, donated, session.recorder, session.kernels, session.observer)
+        job = replace(job, builds_aside=builds_aside)
         if weights and role == "inference":
             job = replace(job, weights=traced_positions(graph.graph, weights))
         with session.recorder.phase("other"):

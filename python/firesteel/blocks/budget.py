@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from .._compat.dynamo.breaks import ends_at_a_break
 from .._compat.dynamo.shape_guards import symbolic_scalars
 from .._compat.tensors.examples import example_size
-from ..aot import CompiledBlock
+from ..aot import Backlog, CompiledBlock, StartedBlock
 from ..aot.keeping.ways import BlockOptions, Kept, Ways
 from ..context.options import Options
 from ..context.session import Session
@@ -233,9 +233,11 @@ class _TablesByPrice:
         price, _, text = text.partition("\n")
         return self._table(price).find(text, examples)
 
-    def compile(self, text: str, block: Block, examples: Sequence[object]) -> CompiledBlock:
+    def start(
+        self, text: str, block: Block, examples: Sequence[object], backlog: Backlog
+    ) -> StartedBlock:
         price, _, text = text.partition("\n")
-        return self._table(price).compile(text, block, examples)
+        return self._table(price).start(text, block, examples, backlog)
 
     def _table(self, price: str) -> BlockTable:
         if price not in self._tables:

@@ -23,7 +23,9 @@ from .partition import Block
 class BlockTable(Protocol):
     def find(self, text: str, examples: Sequence[object]) -> aot.CompiledBlock | None: ...
 
-    def compile(self, text: str, block: Block, examples: Sequence[object]) -> aot.CompiledBlock: ...
+    def start(
+        self, text: str, block: Block, examples: Sequence[object], backlog: aot.Backlog
+    ) -> aot.StartedBlock: ...
 
 
 def compile_blocks(blocks: Sequence[Block], table: BlockTable) -> list[aot.CompiledBlock]:
@@ -31,22 +33,32 @@ def compile_blocks(blocks: Sequence[Block], table: BlockTable) -> list[aot.Compi
     floats = Floats(blocks)
     known = {id(block.flat): KnownNumbers(block.flat) for block in blocks}
     # Checking guards is slow, and most layers have the very same symbols.
-    admitted: dict[Hashable, aot.CompiledBlock] = {}
+    admitted: dict[Hashable, aot.StartedBlock] = {}
+    texts: set[str] = set()
     found = []
-    for block in filter(floats.is_worth_compiling, blocks):
-        text, examples = block.text + known[id(block.flat)].text(block.piece), block.examples()
-        use = (text, *block.piece.boundary.sizes)
-        with floats.compiling(block):
-            compiled = (
-                (admitted.get(use) or table.find(text, examples)) if block.may_share else None
-            )
-            if compiled is None:
-                compiled = table.compile(text, block, examples)
-            if block.may_share:
-                admitted[use] = compiled
-            found.append(compiled)
+    with aot.Backlog() as backlog:
+
+        def find_or_start(text: str, block: Block) -> aot.StartedBlock:
+            if text in texts:
+                backlog.finish()  # Only then can the earlier one be found.
+            texts.add(text)
+            examples = block.examples()
+            compiled = table.find(text, examples) if block.may_share else None
+            return aot.ready(compiled) if compiled else table.start(text, block, examples, backlog)
+
+        for block in filter(floats.is_worth_compiling, blocks):
+            text = block.text + known[id(block.flat)].text(block.piece)
+            use = (text, *block.piece.boundary.sizes)
+            with floats.compiling(block):
+                if not block.may_share:
+                    found.append(find_or_start(text, block))
+                    continue
+                if use not in admitted:
+                    admitted[use] = find_or_start(text, block)
+                found.append(admitted[use])
+        backlog.finish()
     floats.finish()
-    return found
+    return [started() for started in found]
 
 
 def sites_of(block: Block) -> list[Node]:
@@ -92,18 +104,21 @@ class OwnTable:
         variants = self._home(text).get((text, self._ambient), ())
         return next((block for block in variants if block.admits(examples)), None)
 
-    def compile(self, text: str, block: Block, examples: Sequence[object]) -> aot.CompiledBlock:
+    def start(
+        self, text: str, block: Block, examples: Sequence[object], backlog: aot.Backlog
+    ) -> aot.StartedBlock:
         key = (
             None if LOCAL in text else hashlib.sha256(text.encode(errors="surrogatepass")).digest()
         )
         with _numbered(sites_of(block)):
-            compiled = aot.compile_block(
-                block.graph(), examples, key, self._options, self._session, block.frozen
+            started = aot.start_block(
+                block.graph(), examples, key, self._options, self._session, backlog, block.frozen
             )
         if block.may_share:
-            self._home(text).setdefault((text, self._ambient), []).append(compiled)
+            variants = self._home(text).setdefault((text, self._ambient), [])
+            backlog.add(lambda: variants.append(started()))
         self._session.recorder.add(unique_blocks=1)
-        return compiled
+        return started
 
     def _home(self, text: str) -> dict[Hashable, list[aot.CompiledBlock]]:
         """An address means nothing once the graph that held the object is gone."""
@@ -119,5 +134,8 @@ class OtherBackend:
     def find(self, text: str, examples: Sequence[object]) -> None:
         return None
 
-    def compile(self, text: str, block: Block, examples: Sequence[object]) -> aot.CompiledBlock:
-        return aot.CompiledBlock(self._backend(block.graph(), [*examples]), None, (), None)
+    def start(
+        self, text: str, block: Block, examples: Sequence[object], backlog: aot.Backlog
+    ) -> aot.StartedBlock:
+        call = self._backend(block.graph(), [*examples])
+        return aot.ready(aot.CompiledBlock(call, None, (), None))

@@ -24,3 +24,5 @@ class Job:
     observer: Observer | None = None
     # Positions of the inputs to treat as constants. The program may then have a prologue.
     weights: frozenset[int] = frozenset()
+    # Whether the program may be returned while another thread builds its kernels.
+    builds_aside: bool = False

@@ -29,6 +29,10 @@ class Dump:
                     "Set FIRESTEEL_DUMP_DIR to a folder that can be written, or unset it."
                 ) from None
 
+    @property
+    def is_on(self) -> bool:
+        return self._folder is not None
+
     def graph(self, gm: GraphModule) -> None:
         if self._folder:
             text = gm.print_readable(print_output=False, include_stride=True, expanded_def=True)

@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     kernel: CompiledKernel
     buffers: Sequence[str]
     numbers: Sequence[Index | str]
+    takes_addresses: bool  # Or else tensors, which have to be laid out as planned.
 
 
 # Kernels by their content, so that equal ones compile once. None where a library's is quicker.
@@ -56,6 +57,8 @@ class Target(ABC):
     """A way to run kernels. Stages ask it what it can do, and never which one it is."""
 
     appetite: Appetite
+    # Its kernels take the addresses of their buffers, and not tensors.
+    takes_addresses = False
     # Points that collide go to atomics, or else have to take turns, which is slow.
     scatters_with_atomics = False
     # Neighbouring points share a draw of random bits, so a formula for one of them is cheap.

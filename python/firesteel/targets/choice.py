@@ -19,7 +19,7 @@ _FEW_ROWS = 16
 
 class Llvm(Target):
     appetite = Appetite(16, 1 << 15, 512, merges_variances=False, splits_scans=False)
-    pads_by_rows = True
+    takes_addresses = pads_by_rows = True
 
     def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
         from . import llvm

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from ..context.options import Options
 from ..ir.kernel import Index, Kernel, signature
 from ..ir.plan import Call, Plan
-from ..ir.target import KernelRequest, KernelTable, Launch, Target, Targets
+from ..ir.target import Generated, KernelRequest, KernelTable, Launch, Target, Targets
+from ..runtime.building import UnbuiltKernel
 from .sharing import shared
 
 _OPS_IN_A_NAME = 4
@@ -22,8 +24,9 @@ class KernelCode(NamedTuple):
 
 
 def compile_launches(
-    plan: Plan, options: Options, targets: Targets, compiled: KernelTable
+    plan: Plan, options: Options, targets: Targets, compiled: KernelTable, aside: bool = False
 ) -> KernelCode:
+    """With `aside`, another thread builds the kernels, and their texts are empty."""
     requests: dict[Kernel, KernelRequest] = {}
     launched: dict[int, tuple[KernelRequest, list[str], list[Index | str]]] = {}
     steps = {at: step for at, step in enumerate(plan.steps) if isinstance(step, Kernel)}
@@ -38,14 +41,20 @@ def compile_launches(
     def key(kernel: Kernel) -> Hashable:
         return kernel, options, torch.are_deterministic_algorithms_enabled()
 
+    def takes_addresses(kernel: Kernel) -> bool:
+        return targets(kernel.device).takes_addresses and not options.check_kernels
+
     found = {r.name: known for k, r in requests.items() if (known := compiled.get(key(k)))}
+    if not aside:
+        found = {name: x for name, x in found.items() if not isinstance(x.kernel, UnbuiltKernel)}
     missing: dict[Target, list[KernelRequest]] = defaultdict(list)
     for kernel, request in requests.items():
         if request.name not in found:
             missing[targets(kernel.device)].append(request)
     for target, batch in missing.items():
-        for request, result in zip(batch, target.compile_kernels(batch), strict=True):
-            found[request.name] = compiled[key(request.kernel)] = result
+        keys = [key(request.kernel) for request in batch]
+        started = _start(target, batch, keys, compiled, aside)
+        found.update(zip([request.name for request in batch], started))
 
     generated = {request.name: found[request.name] for request in requests.values()}
     loadable = {name: result.kernel for name, result in generated.items()}
@@ -54,14 +63,48 @@ def compile_launches(
 
         loadable = {r.name: CheckedKernel(r.name, k, loadable[r.name]) for k, r in requests.items()}
     launches = {
-        position: Launch(request.name, loadable[request.name], buffers, numbers)
-        for position, (request, buffers, numbers) in launched.items()
+        position: Launch(name, loadable[name], buffers, numbers, takes_addresses(kernel))
+        for position, ((name, kernel, _), buffers, numbers) in launched.items()
     }
     texts = {name: result.text for name, result in generated.items()}
     for position, call in enumerate(plan.steps):
         if isinstance(call, Call) and call.code:
             texts[f"{call.op.rpartition('.')[2]}_{position}"] = call.code
     return KernelCode(launches, texts)
+
+
+def _start(
+    target: Target,
+    batch: Sequence[KernelRequest],
+    keys: Sequence[Hashable],
+    compiled: KernelTable,
+    aside: bool,
+) -> list[Generated]:
+    """Have the kernels built and entered in the table, which holds stand-ins meanwhile."""
+
+    def build() -> list[Generated]:
+        try:
+            results = target.compile_kernels(batch)
+        except BaseException:
+            for key in keys:
+                compiled.pop(key, None)
+            raise
+        compiled.update(zip(keys, results, strict=True))
+        return results
+
+    if not aside:
+        return build()
+
+    def stand_in(at: int) -> Generated:
+        return Generated(UnbuiltKernel(lambda: building.result()[at].kernel), "")
+
+    stand_ins = [*map(stand_in, range(len(batch)))]
+    compiled.update(zip(keys, stand_ins))
+    # A thread for each batch: a lasting pool would be dead in a forked process.
+    pool = ThreadPoolExecutor(1, "firesteel-kernels")
+    building = pool.submit(build)
+    pool.shutdown(wait=False)
+    return stand_ins
 
 
 def _name(kernel: Kernel, number: int) -> str:

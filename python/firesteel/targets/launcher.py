@@ -102,7 +102,7 @@ def _native_calls(plan: Plan) -> dict[int, Launch]:
                 isinstance(x, int | Expr) for x in numbers
             ):
                 name = names.setdefault(id(kernel), f"{_label(call.op)}_kernel_{len(names)}")
-                found[position] = Launch(name, kernel, [x.buffer for x in views], numbers)
+                found[position] = Launch(name, kernel, [x.buffer for x in views], numbers, True)
     return found
 
 

@@ -11,7 +11,6 @@ from ..ir.kernel import Index
 from ..ir.layout import is_dense
 from ..ir.plan import Allocate, Buffer, Call, Let, Plan, Ref, View, leaves, product
 from ..ir.target import Launch
-from ..runtime.cpu import CpuKernel
 
 
 class Shape(NamedTuple):
@@ -44,7 +43,7 @@ def _wanted(plan: Plan, launches: Mapping[int, Launch]) -> dict[str, Shape]:
     shown = []
     for position, step in enumerate(plan.steps):
         if launch := launches.get(position):
-            as_planned.update(() if isinstance(launch.kernel, CpuKernel) else launch.buffers)
+            as_planned.update(() if launch.takes_addresses else launch.buffers)
         elif isinstance(step, Let):
             as_planned |= step.uses
         elif isinstance(step, Call):
