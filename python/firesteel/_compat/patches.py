@@ -90,6 +90,30 @@ class Patch(Row, enum.Enum):
         Duration.FRAME,
         "it tokenizes each source file for the sake of a log that is off",
     )
+    LOCAL_MAP_TEST = (
+        f"{_VARIABLES}.higher_order_ops:LocalMapWrappedHigherOrderVariable",
+        "should_wrap_in_hop",
+        Duration.FRAME,
+        "it imports DTensor to compare each value with a function of DTensor's",
+    )
+    PARAMETER_NAMES = (
+        f"{_DYNAMO}.output_graph:OutputGraph",
+        "add_fqn_info_for_inlined_modules",
+        Duration.FRAME,
+        "it names all parameters below each module, for the sake of `torch.export`",
+    )
+    SHORT_FILE_NAME = (
+        "torch.utils._traceback",
+        "shorten_filename",
+        Duration.FRAME,
+        "each guard's comment has it take the same few paths apart",
+    )
+    SOURCE_VALUE = (
+        "torch._guards:ChainedSource",
+        "get_value",
+        Duration.FRAME,
+        "it has Python compile the same few expressions again for each guard",
+    )
     NEW_VARIABLE = (
         f"{_VARIABLES}:VariableTracker",
         "__init__",
@@ -154,6 +178,18 @@ class Patch(Row, enum.Enum):
         "should_use_remote_autograd_cache",
         Duration.BLOCK,
         _CATCHES_THE_RECORD,
+    )
+    INFERENCE_GRAPH_TEXT = (
+        f"{_AOT}.graph_compile",
+        "_log_inference_graph",
+        Duration.BLOCK,
+        "it prints each graph for the sake of a log that is off",
+    )
+    RANDOM_STATE_TRACKER = (
+        "torch._functorch.aot_autograd",
+        "PhiloxStateTracker",
+        Duration.BLOCK,
+        "it makes a dozen fake tensors for the sake of a setting that is off",
     )
     SERIALIZE_BACKWARD = (
         f"{_AOT}.graph_compile",

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import logging
+import os
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -57,10 +58,13 @@ class Part(NamedTuple):
 def source_digest(package: Path) -> str:
     """Hash a package by contents rather than by dates or places, so that a copy is the same."""
     digest = hashlib.sha256()
-    for path in sorted([*package.rglob("*.py"), *package.glob("*.so")]):
-        content = path.read_bytes()
-        digest.update(f"{path.relative_to(package)} {len(content)}\n".encode())
-        digest.update(content)
+    for folder, inner, files in os.walk(package):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in files if name.endswith((".py", ".so"))):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                content = file.read()
+            digest.update(f"{folder.removeprefix(str(package))}/{name} {len(content)}\n".encode())
+            digest.update(content)
     return digest.hexdigest()
 
 

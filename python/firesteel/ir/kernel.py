@@ -147,6 +147,7 @@ def operands(instr: Instr) -> tuple[int, ...]:
 def signature(kernel: Kernel) -> Signature:
     buffers = {instr.attr.buffer: instr.dtype for instr in kernel.accesses()}
     used = [loop.extent for loop in kernel.loops] + kernel.indices()
-    sizes = {s: None for index in used for s in sorted(symbols(index), key=lambda s: s.name)}
+    found = filter(None, map(symbols, used))
+    sizes = {s: None for some in found for s in sorted(some, key=lambda s: s.name)}
     scalars = {instr.attr: None for instr in kernel.body if instr.op == "scalar"}
     return Signature(buffers, tuple(sizes), tuple(scalars))

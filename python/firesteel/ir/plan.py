@@ -214,7 +214,9 @@ def product(sizes: Sequence[Index]) -> Index:
 
 def leaves(value: object) -> Iterator[Any]:
     """Returns everything inside a call's arguments or results, or a plan's outputs."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, int | View):  # Most are, and the test for a mapping is slow.
+        yield value
+    elif isinstance(value, list | tuple):
         for item in value:
             yield from leaves(item)
     elif isinstance(value, Mapping):
@@ -229,7 +231,8 @@ def names_in(value: object) -> set[str]:
     for leaf in leaves(value):
         if isinstance(leaf, View):
             names.add(leaf.buffer)
-            names |= names_in([i for i in (*leaf.sizes, *leaf.strides, leaf.offset) if i != 0])
+            layout = *leaf.sizes, *leaf.strides, leaf.offset
+            names.update(s.name for i in layout if type(i) is not int for s in symbols(i))
         elif isinstance(leaf, Ref):
             names.add(leaf.name)
         elif isinstance(leaf, Expr):

@@ -23,6 +23,7 @@ from torch._logging._internal import trace_log
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from ...errors import CompileError
+from .. import idle_work
 from ..distributed.sharded import gradients_reaching_async_inputs, placements_in
 from ..global_state import backward_autocast
 from ..internals import internal, missing
@@ -286,11 +287,13 @@ def _capturing(module: Any, parameters: list[int], results: list[Any]) -> Iterat
             (Patch.AOT_REMOTE_CACHE, lambda: False),
         ):
             stack.enter_context(patch.to(value))
+        for context in idle_work.in_a_block(_graphs_are_logged()):
+            stack.enter_context(context)
         # DDP asks for fake results from a first call, which it then makes only for a backend
         # that torch has built. It runs the original graph for ours.
-        context = TracingContext.get()
-        stack.callback(setattr, context, "fakify_first_call", context.fakify_first_call)
-        context.fakify_first_call = False
+        tracing = TracingContext.get()
+        stack.callback(setattr, tracing, "fakify_first_call", tracing.fakify_first_call)
+        tracing.fakify_first_call = False
         yield
 
 

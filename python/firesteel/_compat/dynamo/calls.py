@@ -1,6 +1,5 @@
 """Taking over the calls of modules while Dynamo traces a frame."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Literal
 
 import torch
 from torch import nn
-from torch._dynamo import config, symbolic_convert, variables
+from torch._dynamo import config, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
@@ -128,16 +127,12 @@ def handling_calls(handler: CallHandler, compiler: object) -> list[AbstractConte
             handler.before_gradient_hook(tx)
         return original(self, tx, *args)
 
-    contexts = [
+    return [
         Patch.MODULE_CALL.around(module_call),
         Patch.CHECKPOINT_CALL.around(checkpoint_call),
         Patch.INLINE.around(inline),
         Patch.GRADIENT_HOOK.around(register_hook),
     ]
-    logs = (symbolic_convert.trace_call_log, symbolic_convert.trace_source_log)
-    if not any(log.isEnabledFor(logging.DEBUG) for log in logs):
-        contexts.append(Patch.FUNCTION_NAME.to(lambda *_: None))
-    return contexts
 
 
 def _is_forward_of(module: Variable, code: CodeType) -> bool:

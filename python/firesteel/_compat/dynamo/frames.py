@@ -16,6 +16,7 @@ from torch._dynamo.convert_frame import compile_lock as compile_lock
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import GraphModule
 
+from .. import idle_work
 from ..internals import signature_with
 from ..patches import Patch
 from ..tensors import fake_results
@@ -88,7 +89,9 @@ def _notice_frames() -> None:
             return compile_frame(*args, **kwargs)
         backend.interrupts.raise_pending()
         call.apply_defaults()
-        with guarding_strictly(backend.recompiles):
+        with guarding_strictly(backend.recompiles), ExitStack() as stack:
+            for context in idle_work.in_a_frame():
+                stack.enter_context(context)
             return backend.serve(PendingFrame(compile_frame, call))
 
     Patch.COMPILE_FRAME.for_good(compile_or_serve)

@@ -16,6 +16,7 @@ from torch._guards import Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _device
 
+from ..idle_work import log_a_load
 from .frames import PendingFrame
 from .guards import Checks, checks_of, guard_denormals
 
@@ -109,6 +110,7 @@ def built_guards(
     # torch 2.11 has a chain of entries, and later ones a list.
     earlier = given["cache_entries"] if "cache_entries" in given else given["cache_entry"]
     graph = OutputGraphCommon(state)
+    log_a_load()
     built = guards.CheckFunctionManager(frame.code, graph, earlier, given["hooks"].guard_fail_fn)
     return built.guard_manager if built.guard_manager.check(frame.locals) else None
 
