@@ -56,6 +56,10 @@ class Accumulator:
         w.store(self.slot, value)
         return value
 
+    def add_product(self, a: Val, b: Val) -> None:
+        """Adds to a float sum with one rounding. Every lane is live."""
+        self.w.store(self.slot, self.w.intrinsic("fma", a, b, self._current()))
+
     def end_block(self) -> None:
         if self.total is not None:
             self.w.store(self.total, self._sum(self.total))
@@ -97,6 +101,21 @@ class Accumulator:
         w = self.w
         block = w.convert("fpext", self._folded(self._current(), self.total_lanes), "double")
         return w.binary("fadd", w.load(total, "double", self.total_lanes), block)
+
+
+class PairSum(Accumulator):
+    """Adds neighbouring integers first. For products of bytes, that takes one instruction."""
+
+    def add(self, point: Point, value: Val) -> Val:
+        w, lanes = self.w, 2 * self.lanes
+        value = w.splat(value, point.lanes.width)
+        if (live := live_mask(point.indices)) is not None:
+            value = w.select(live, value, 0)
+        value = w.padded(value, lanes)
+        even, odd = (w.shuffle(value, None, range(first, lanes, 2)) for first in (0, 1))
+        total = w.binary("add", w.binary("add", even, odd), self._current())
+        w.store(self.slot, total)
+        return total
 
 
 class Blocks:

@@ -17,6 +17,7 @@ from . import narrow
 from .functions import FLOAT32, exp_of_nonpositive
 from .indices import fits_32_bits
 from .isa import Cpu
+from .products import is_fusing_product
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 
@@ -52,6 +53,8 @@ class _Expander:
         if dtype is torch.float32 and op in FLOAT32 and self.cpu.has_fma:
             shorter = op == "exp" and _is_less_its_maximum(body, args[0])
             return (exp_of_nonpositive if shorter else FLOAT32[op])(Value.at(body, args[0]))
+        if not self.cpu.has_fma and is_fusing_product(body.instrs, instr):
+            return Value.at(body, args[0]) * Value.at(body, args[1])
         if op == "index" and fits_32_bits(attr):
             return Value(body, Instr("index", torch.int32, (), attr)).to(dtype)
         if op in _COMPARISONS and body.instrs[args[0]].dtype is torch.int64:

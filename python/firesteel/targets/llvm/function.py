@@ -15,6 +15,7 @@ from .indices import Lanes, is_at_least
 from .isa import Cpu
 from .loops import Level, Visit, nest, run, share, steps_of, values_in
 from .point import KernelScope, Point
+from .products import with_distant_rows
 from .strategy import Strategy
 from .sweeps import RowWriter, is_repeatable
 from .transpose import TransposeWriter
@@ -35,7 +36,8 @@ class Function(NamedTuple):
 
 def write_function(request: KernelRequest, cpu: Cpu, is_shared: bool = True) -> Function:
     """Writes the function. Unless `is_shared`, one call does all of the work."""
-    kernel = expanded(request.kernel, cpu)
+    kernel = with_distant_rows(request.kernel, request.hints, is_repeatable(request.kernel.body))
+    kernel = expanded(kernel, cpu)
     strategy = Strategy(kernel, request.hints, cpu)
     w = Writer(cpu)
     frame = KernelScope(w, kernel)

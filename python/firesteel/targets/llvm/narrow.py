@@ -9,7 +9,7 @@ from .isa import Cpu
 
 _REBIAS = (127 - 15) << 23  # Between the exponent fields of float32 and float16.
 _PASS_NANS_ON = frozenset(
-    {"const", "where", "reduce", "add", "sub", "mul", "div", "neg", "abs", "sqrt", "rsqrt"}
+    {"const", "where", "reduce", "add", "sub", "mul", "fma", "div", "neg", "abs", "sqrt", "rsqrt"}
     | {"exp", "tanh", "erf"}  # As polynomials.
 )
 

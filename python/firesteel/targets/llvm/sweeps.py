@@ -8,13 +8,14 @@ from ..._core.index import Expr, stride
 from ...ir.kernel import EFFECTS, Instr, Kernel, points_of
 from ...ir.layout import place_among
 from ...ir.rows import Rows, Sweep
-from .accumulate import Accumulator, Blocks, identity_of, needs_blocks
+from .accumulate import Accumulator, Blocks, PairSum, identity_of, needs_blocks
 from .indices import is_at_least
 from .keep import kept_values
 from .loops import Level, nest, steps_of
 from .memory import LaneAccess
 from .point import Point
 from .prefetch import prefetch
+from .products import is_fusing_product, is_product_of_bytes
 from .strategy import Strategy
 from .writer import Val
 
@@ -55,7 +56,12 @@ def advance(
     effects = [at for at in sweep.inside if body[at].op in EFFECTS]
     point.run([*also, *[body[at].args[0] for at in reductions], *effects])
     for at in reductions:
-        add(at, point)
+        term, accumulator = body[body[at].args[0]], accumulators[at]
+        is_whole = point.lanes.live is None and point.lanes.width == accumulator.lanes
+        if is_whole and body[at].attr == "add" and is_fusing_product(body, term):
+            accumulator.add_product(*[point.values[factor] for factor in term.args[:2]])
+        else:
+            add(at, point)
 
 
 def carried_by(kernel: Kernel, sweep: Sweep) -> list[int]:
@@ -101,10 +107,7 @@ class RowWriter:
             loops[-1] = Level(vector, self.strategy.width(computed), repeats)
         is_long, results = needs_blocks(steps_of(loops)), row.lanes.width
         lanes = max(results, loops[-1].width)
-        accumulators = {
-            at: Accumulator(w, body[at], identity_of(body[at], lanes), results, is_long)
-            for at in carried
-        }
+        accumulators = {at: self._accumulator(at, lanes, results, is_long) for at in carried}
         blocks = Blocks(w, list(accumulators.values()))
 
         def visit(point: Point) -> None:
@@ -121,6 +124,13 @@ class RowWriter:
         for at in carried:
             if body[at].op == "reduce":
                 row.values[at] = accumulators[at].result()
+
+    def _accumulator(self, at: int, lanes: int, results: int, is_long: bool) -> Accumulator:
+        body, instr = self.kernel.body, self.kernel.body[at]
+        is_dot = (instr.op, instr.attr) == ("reduce", "add") and results == 1 and lanes >= 4
+        if is_dot and is_product_of_bytes(body, body[instr.args[0]]):
+            return PairSum(self.w, instr, identity_of(instr, lanes // 2), results, is_long)
+        return Accumulator(self.w, instr, identity_of(instr, lanes), results, is_long)
 
     def _new_work(self, number: int) -> int:
         return len(set(self.rows.sweeps[number].inside) - set(self.rows.sweeps[number - 1].inside))
