@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import support
-from tests.lowering.tracing import assert_matches_eager
+from tests.lowering.tracing import Lowered, assert_matches_eager
 
 FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -61,3 +61,14 @@ def test_other_attention_is_atens(kind, is_causal):
         return F.scaled_dot_product_attention(*tensors, is_causal=is_causal)
 
     assert assert_matches_eager(attend, *operands(**kind)).library_ops == {str(FLASH): 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_floats_are_computed_in_float32(dtype):
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    tensors = (*operands(2, dtype=dtype), torch.randn(2, 1, 1, 19, dtype=dtype))
+    ours = Lowered(attend)
+    torch.testing.assert_close(ours(*tensors), attend(*[x.float() for x in tensors]).to(dtype))
+    assert not ours.stats.library_ops

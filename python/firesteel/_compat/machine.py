@@ -45,6 +45,8 @@ def using_instruction_set(name: str) -> Iterator[None]:
 def fingerprint(device_types: Collection[str]) -> dict[str, str]:
     """Name the processors and code generators that serve these devices."""
     parts = {"instruction_set": instruction_set()}
+    if (eagers := runnable_instruction_sets()[0]) != instruction_set():
+        parts["eager_instruction_set"] = eagers  # It decides how int4 weights are packed.
     if "cpu" in device_types:
         import llvmlite  # The package alone, which does not load LLVM.
 

@@ -65,6 +65,8 @@ class Target(ABC):
     fuses_random_bits = False
     # A mask on each vector of a row costs more than writing the row's ends apart.
     pads_by_rows = False
+    # A sum of `fma(a, b, -0.0)` takes one instruction for each term.
+    fuses_dot_products = False
     # Its library's matmul is much quicker if rows are whole vectors.
     pads_matmuls = False
     # With fewer rows at a time, a matmul waits for its other operand to come from memory.
@@ -85,6 +87,10 @@ class Target(ABC):
     def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
         """Whether a matmul is quicker in float32, with conversions around it."""
         return False
+
+    def int4_kernel(self, scale_type: torch.dtype) -> CompiledKernel | None:
+        """Gives its matmul for int4 weights as ATen packs them on the CPU, if it has one."""
+        return None
 
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         """Whether its own kernel takes channels-last float32 convolutions with such a weight."""

@@ -11,6 +11,7 @@ from ..ir.dtypes import NARROW_FLOATS, compute_type
 from ..ir.kernel import Kernel
 from ..ir.plan import Call, Contraction, Plan
 from ..ir.target import Appetite, Generated, KernelRequest, KernelTable, Serves, Target, Targets
+from ..runtime.program import CompiledKernel
 from .contractions import choose_contraction_kernels
 
 # With so few rows, a matmul waits for its weights, whatever instructions the library has.
@@ -19,7 +20,7 @@ _FEW_ROWS = 16
 
 class Llvm(Target):
     appetite = Appetite(16, 1 << 15, 512, merges_variances=False, splits_scans=False)
-    takes_addresses = pads_by_rows = True
+    takes_addresses = pads_by_rows = fuses_dot_products = True
 
     def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
         from . import llvm
@@ -40,6 +41,11 @@ class Llvm(Target):
 
         # With AVX-512 the library has kernels for these types, and with AVX2 only loops.
         return has_extension_kernel() and (instruction_set() == "avx2" or rows <= _FEW_ROWS)
+
+    def int4_kernel(self, scale_type: torch.dtype) -> CompiledKernel | None:
+        from .llvm.int4 import int4_kernel
+
+        return None if self.options.check_kernels else int4_kernel(scale_type)
 
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         from .llvm.matrices import convolves

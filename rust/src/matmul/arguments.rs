@@ -26,6 +26,8 @@ pub enum Kind {
     Depthwise,
     /// It has a description and arguments of its own.
     Attention,
+    /// So has a matmul with int4 weights.
+    Int4,
 }
 
 /// A batch of matrices, in elements.

@@ -11,7 +11,9 @@ mod blocks;
 mod depthwise;
 mod dots;
 mod formula;
+mod int4;
 mod matrix;
+mod nibbles;
 mod pack;
 mod shares;
 #[cfg(test)]
@@ -54,6 +56,10 @@ unsafe extern "C" fn entry<V: Vector>(
         return unsafe {
             attention::run::<V>(words, part as usize, parts as usize, description.cast())
         };
+    }
+    if kind == Kind::Int4 {
+        // SAFETY: the caller's promise.
+        return unsafe { int4::run::<V>(words, part as usize, parts as usize, description.cast()) };
     }
     // SAFETY: the caller's promise.
     let arguments = unsafe { Arguments::read(words, description) };

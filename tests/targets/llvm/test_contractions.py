@@ -131,7 +131,7 @@ def test_narrow_floats_are_summed_in_float32_and_rounded_once(dtype, launches):
     assert len(launches) == 3 and all(launches)
 
 
-@pytest.mark.parametrize("rows, depth, is_own", [(1, 40, True), (30, 3072, True), (4, 1031, False)])
+@pytest.mark.parametrize("rows, depth, is_own", [(2, 40, True), (30, 3072, True), (4, 1031, False)])
 def test_products_of_bytes_are_exact(rows, depth, is_own, launches):
     a, b = (torch.randint(-128, 128, (n, depth), dtype=torch.int8) for n in (rows, 24))
     a[0], b[0], b[1] = -128, -128, 127

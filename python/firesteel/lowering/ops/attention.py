@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from ..._core.index import proves_le
+from ...ir.dtypes import compute_type
 from ...ir.math import exp, log, where
 from ...ir.plan import Argument, Ref, View
 from ..draft import Decline, Scalar
 from ..op import Family, Op
 from ..shapes import require_broadcast, require_sizes, typical
+from .products import dot_product
 
 lowers_any = Family()
 
@@ -50,12 +52,14 @@ def _for_one_query(
     if attn_mask is not None:
         require_broadcast(op, attn_mask.sizes, (batch, heads, 1, length))
     sizes, group = (batch, heads, length, width), heads // shared_heads
-    scores = op.temporary((batch, heads, 1, length), query.dtype)
-    weights = op.temporary(scores.sizes, query.dtype)
+    scores = op.temporary((batch, heads, 1, length), torch.float32)
+    weights = op.temporary(scores.sizes, torch.float32)
 
     loop = op.loop(sizes, inner=[3])
     b, h, position, column = loop.index
-    product = loop.sum(loop.read(query) * loop.load(key, [b, h // group, position, column]))
+    product = dot_product(
+        op, loop, loop.read(query), loop.load(key, [b, h // group, position, column])
+    )
     loop.store(
         scores,
         product * (typical(op, width) ** -0.5 if scale is None else scale),
@@ -76,14 +80,18 @@ def _for_one_query(
     loop = op.loop(sizes, inner=[2])
     b, h, position, column = loop.index
     weight = loop.load(weights, [b, h, 0, position])
-    mixed = loop.sum(weight * loop.load(value, [b, h // group, position, column]))
+    mixed = dot_product(op, loop, weight, loop.load(value, [b, h // group, position, column]))
     loop.store(op.output(0), mixed, [b, h, 0, column])
     return op.output(0), log_total
 
 
 def _is_one_query(query: View, key: View, value: View, mask: View | None) -> bool:
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
-    if not all(x.dtype is torch.float32 and x.rank == 4 for x in tensors):
+    if not all(compute_type(x.dtype) is torch.float32 and x.rank == 4 for x in tensors):
+        return False
+    if {key.dtype, value.dtype} != {query.dtype}:
+        return False
+    if mask is not None and mask.dtype not in (query.dtype, torch.float32):
         return False
     _, heads, queries, width = query.sizes
     _, shared_heads, length, _ = key.sizes

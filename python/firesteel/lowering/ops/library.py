@@ -18,7 +18,7 @@ lowers_any = Family()
 @lowers("mm.default", "addmm.default", "bmm.default", "baddbmm.default")
 def matmul(op: Op, *operands: View, **factors: Argument) -> View:
     if is_matrix_by_vector(op.node):
-        return matrix_by_vector(op, *operands)
+        return matrix_by_vector(op, op.output(), *operands)
     result = op.output()
     if factors or any(x.dtype is not result.dtype or x.device != result.device for x in operands):
         written, name = frozenset({result.buffer}), operator_name(op.target)
@@ -33,6 +33,9 @@ def matmul(op: Op, *operands: View, **factors: Argument) -> View:
 
 @lowers("_int_mm.default")
 def matmul_of_bytes(op: Op, left: View, right: View) -> View:
+    are_bytes = left.dtype in (torch.int8, torch.uint8) and right.dtype is torch.int8
+    if are_bytes and left.sizes[0] == 1 and op.device.type == "cpu":
+        return matrix_by_vector(op, op.output(), left, right)
     if left.dtype is right.dtype is torch.int8:
         with contextlib.suppress(Decline):
             return multiply_bytes(op, op.output(), left, right)

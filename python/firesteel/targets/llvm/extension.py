@@ -26,6 +26,7 @@ class ExtensionJob(IntEnum):
     CONVOLUTION = 1
     DEPTHWISE = 2
     ATTENTION = 3
+    INT4 = 4
 
 
 def has_extension_kernel() -> bool:

@@ -1,0 +1,19 @@
+"""Launches the extension's matmul for int4 weights, as `rust/src/matmul/int4.rs` reads it."""
+
+import torch
+
+from ..._compat.machine import runnable_instruction_sets
+from ...runtime.program import CompiledKernel
+from .extension import ExtensionJob, extension_kernel, has_extension_kernel
+
+# ATen packs blocks of this many outputs. That follows eager's instruction set, not the kernel's.
+_BLOCK_WIDTHS = {"avx2": 32, "avx512": 64}
+_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def int4_kernel(scale_type: torch.dtype) -> CompiledKernel | None:
+    width = _BLOCK_WIDTHS.get(runnable_instruction_sets()[0])
+    if width is None or scale_type not in _SCALE_TYPES or not has_extension_kernel():
+        return None
+    description = ExtensionJob.INT4, width, _SCALE_TYPES.index(scale_type)
+    return extension_kernel("int4_matmul", description, (4, 7, 0)).kernel
