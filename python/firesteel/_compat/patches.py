@@ -150,6 +150,18 @@ class Patch(Row, enum.Enum):
         Duration.FRAME,
         "here the new bytecode and its guards are complete",
     )
+    END_GRAPH = (
+        f"{_DYNAMO}.output_graph:OutputGraph",
+        "compile_subgraph",
+        Duration.FRAME,
+        "only now is it known whether a layer's number can be left open",
+    )
+    GUARD_MANAGER = (
+        f"{_DYNAMO}.guards:GuardBuilder",
+        "get_guard_manager_from_source",
+        Duration.FRAME,
+        "it has no way to an item whose index is read from the frame too",
+    )
     PUSH = (_TRANSLATOR, "push", Duration.LAYER, "guards do not show all that a trace has read")
     CALL = (_TRANSLATOR, "call_function", Duration.LAYER, "a layer's index must reach no builtin")
     BUILTIN_CALL = (

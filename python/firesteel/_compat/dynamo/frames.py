@@ -21,6 +21,7 @@ from ..internals import signature_with
 from ..patches import Patch
 from ..tensors import fake_results
 from .calls import CallHandler, guarding_global_hooks, guarding_strictly, handling_calls
+from .picked_items import guarding_picked_items, picking_items
 from .recurrent import recurrent_layers_traced
 
 _PARAMETERS = ("code", "globals", "locals", "builtins", "compiler_fn", "one_graph", "hooks")
@@ -56,10 +57,16 @@ class PendingFrame:
                 compiler = self.arguments["compiler_fn"]
                 if self.is_split_for_ddp:
                     compiler = self.arguments["compiler_fn"] = _unless_cut(compiler, handler)
-                for context in handling_calls(handler, compiler):
+                picking = picking_items(compiler) if self._may_be_another_layer() else []
+                for context in (*handling_calls(handler, compiler), *picking):
                     stack.enter_context(context)
             stack.enter_context(guarding_global_hooks())
             return self._compile_frame(*self._call.args, **self._call.kwargs)
+
+    def _may_be_another_layer(self) -> bool:
+        """Whether this code has been compiled before, by a Dynamo that will not save its guards."""
+        is_saved = self.arguments["package"] is not None or self.arguments["export"]
+        return not is_saved and self.arguments["cache_size"].num_cache_entries > 0
 
 
 class FrameBackend(CallHandler):
@@ -90,7 +97,7 @@ def _notice_frames() -> None:
         backend.interrupts.raise_pending()
         call.apply_defaults()
         with guarding_strictly(backend.recompiles), ExitStack() as stack:
-            for context in idle_work.in_a_frame():
+            for context in (*idle_work.in_a_frame(), guarding_picked_items()):
                 stack.enter_context(context)
             return backend.serve(PendingFrame(compile_frame, call))
 
