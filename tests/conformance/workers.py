@@ -11,15 +11,17 @@ from multiprocessing.connection import wait
 _JOBS_PER_WORKER = {"fork": 60, "spawn": 250}
 
 
-def survive(work, jobs, timeout, workers=1, method="fork", deadline=math.inf):
+def survive(work, jobs, timeout, workers=1, method="fork", deadline=math.inf, reuse=True):
     """Yields each job with its result and None, or with None and what became of its process.
 
     Jobs come back as they finish. Those not finished at `deadline`, a `time.monotonic()`, do not.
+    Without `reuse`, each job has a process to itself.
     """
+    quota = _JOBS_PER_WORKER[method] if reuse else 1
     jobs, pool = iter(jobs), []
     try:
         # Workers start up while the first job is being chosen.
-        pool.extend(_Worker(work, method) for _ in range(workers))
+        pool.extend(_Worker(work, method, quota) for _ in range(workers))
         while time.monotonic() < deadline:
             for worker, job in zip([w for w in pool if w.is_idle], jobs):
                 worker.give(job, timeout)
@@ -42,8 +44,8 @@ def survive(work, jobs, timeout, workers=1, method="fork", deadline=math.inf):
 class _Worker:
     """Takes one job at a time, in a process that is replaced after any accident."""
 
-    def __init__(self, work, method):
-        self.work, self.method = work, method
+    def __init__(self, work, method, quota):
+        self.work, self.method, self.quota = work, method, quota
         self.job = self.due = None
         self._start()
 
@@ -83,7 +85,7 @@ class _Worker:
         self.process = context.Process(target=_serve, args=(self.work, theirs), daemon=True)
         self.process.start()
         theirs.close()
-        self.jobs_left = _JOBS_PER_WORKER[self.method]
+        self.jobs_left = self.quota
 
 
 def _serve(work, pipe):
