@@ -15,12 +15,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def examples():
     for page in PAGES:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-        yield from (pytest.param(code, id=f"{page.stem}-{at}") for at, code in enumerate(blocks))
+        marks = [pytest.mark.slow] if page.stem == "recipes" else []
+        for at, code in enumerate(blocks):
+            yield pytest.param(code, id=f"{page.stem}-{at}", marks=marks)
 
 
 @pytest.mark.parametrize("code", list(examples()))
 def test_an_example_runs(code, monkeypatch, tmp_path):
     """One that starts with an import is a whole program. Any other may take a model as given."""
+    torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr("firesteel.user_code.extensions._additions", {})

@@ -48,6 +48,12 @@ class Patch(Row, enum.Enum):
         Duration.PROCESS,
         "`explicit_redistribution` has to hear of each one, on any thread",
     )
+    COMPILED_CALL = (
+        "torch.nn:Module",
+        "_compiled_call_impl",
+        Duration.PROCESS,
+        "a compiled model's methods reach its very submodules, and no hook can replace a call",
+    )
     FAKE_DISPATCH = (
         "torch._subclasses.fake_tensor:FakeTensorMode",
         "dispatch",

@@ -29,15 +29,11 @@ def compile(model: Any = None, **options: Any) -> Any:
     if options.get("disable"):
         return model
     options = {"backend": "firesteel", **options}
-    if not isinstance(model, nn.Module) or _rewrites_itself(model):
-        return torch.compile(model, **options)
-    with collection_postponed():
-        from .model import compile_model
+    if isinstance(model, nn.Module):
+        with collection_postponed():
+            from .entries import rewrites_itself
+            from .model import compile_model
 
-        return compile_model(model, options)
-
-
-def _rewrites_itself(model: nn.Module) -> bool:
-    """These change their class or their `forward` as they go."""
-    kinds = (torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin, torch.jit.ScriptModule)
-    return isinstance(model, kinds)
+            if not rewrites_itself(model):
+                return compile_model(model, options)
+    return torch.compile(model, **options)

@@ -1,60 +1,16 @@
 """The module that `firesteel.compile` returns."""
 
 import copy
-import functools
-import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
-from .._compat.dynamo.frames import lookup_backend
 from .._compat.modules.calls import REPLICATE
-from .groups import layer_ids
-from .sharing import ModelBackend
-
-# Generation alone takes up to a dozen traces: prompt and decoding, fixed and dynamic sizes.
-_RECOMPILES = 64
-# After a graph break in the loop, Dynamo may compile a layer's code once for each layer.
-_RECOMPILES_PER_LAYER = 8
-
-_serial_numbers = itertools.count()
-
-
-def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return model.forward(*args, **kwargs)
-
-
-class _Compiled:
-    """A model's compiled `forward`, and what it takes to make that again."""
-
-    def __init__(self, model: nn.Module, options: dict[str, Any]) -> None:
-        self.model = model
-        self.options = options
-        self.encoder: nn.Module | None = None
-        layers = frozenset(layer_ids(model))
-        recompiles = None
-        if options.get("recompile_limit") is None:
-            recompiles = _RECOMPILES + _RECOMPILES_PER_LAYER * len(layers)
-        # Dynamo keeps compiled code, and the sizes it has seen, by code object and by name.
-        name = f"forward_{next(_serial_numbers)}"
-        code = _forward.__code__.replace(co_name=name, co_qualname=name)
-        entry = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-        backend = ModelBackend(lookup_backend(options["backend"]), layers, recompiles)
-        call = torch.compile(entry, **{**options, "backend": backend})
-
-        @functools.wraps(model.forward, updated=())
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return model.forward(*args, **kwargs)
-            try:
-                return call(model, *args, **kwargs)
-            finally:
-                backend.interrupts.raise_pending()
-
-        self.forward: Callable[..., Any] = forward
+from .._compat.modules.diversion import allow_diversions
+from .entries import Entries
+from .methods import diverting_methods
 
 
 class _Forward:
@@ -81,7 +37,7 @@ def compile_model(model: nn.Module, options: dict[str, Any]) -> nn.Module:
     model = original_of(model)
     compiled: nn.Module = object.__new__(_subclass_of(type(model)))
     object.__setattr__(compiled, "__dict__", vars(model))
-    object.__setattr__(compiled, "_compiled", _Compiled(model, options))
+    object.__setattr__(compiled, "_compiled", Entries(model, options))
     return compiled
 
 
@@ -102,16 +58,6 @@ def _subclass_of(original: type[nn.Module]) -> Any:
     def get_compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.__call__
 
-    # It also runs the encoder apart from the model's `forward`.
-    def get_encoder(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = self._compiled
-        encoder = state.model.get_encoder(*args, **kwargs)
-        if encoder is state.model or not isinstance(encoder, nn.Module):
-            return self if encoder is state.model else encoder
-        if state.encoder is None or vars(state.encoder) is not vars(encoder):
-            state.encoder = compile_model(encoder, state.options)
-        return state.encoder
-
     namespace = {
         "__slots__": ("_compiled",),
         "__module__": original.__module__,
@@ -122,11 +68,15 @@ def _subclass_of(original: type[nn.Module]) -> Any:
         "__deepcopy__": deepcopy,
         REPLICATE: replicate,
     }
-    for method in (get_compiled_call, get_encoder):
-        if hasattr(original, "generate") and hasattr(original, method.__name__):
-            namespace[method.__name__] = method
+    if hasattr(original, "generate") and hasattr(original, get_compiled_call.__name__):
+        namespace[get_compiled_call.__name__] = get_compiled_call
     subclass: Any = types.new_class(
         original.__name__, (original,), {}, lambda n: n.update(namespace)
     )
-    subclass.forward = _Forward(original)  # Set last, as `__init_subclass__` may wrap it.
+    # These are set last, as `__init_subclass__` may wrap them.
+    subclass.forward = _Forward(original)
+    for name, method in diverting_methods(original).items():
+        allow_diversions()
+        if name not in namespace:
+            setattr(subclass, name, method)
     return subclass
