@@ -19,7 +19,7 @@ INSTALL := $(BIN)/uv pip install $(BYTECODE) --requirements pyproject.toml $(PIN
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
-.PHONY: demo test test-all conformance bench gpu-check setup lint test-rust test-dist format
+.PHONY: demo test test-all conformance zoo bench gpu-check setup lint test-rust test-dist format
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/firesteel demo $(ARGS)
@@ -32,6 +32,9 @@ test-all: setup
 
 conformance: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.conformance $(ARGS)
+
+zoo: setup
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m tests.zoo $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benches $(ARGS)
