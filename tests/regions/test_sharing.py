@@ -275,6 +275,42 @@ def test_layers_that_cannot_share_take_the_whole_graph_path(body, reason, caplog
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize(("keepers", "traces"), [({5}, 2), ({2, 5}, 4), ({1, 2, 5}, 6)])
+def test_a_few_layers_that_cannot_share_leave_the_others_shared(keepers, traces):
+    def body(block, x, kept):
+        if block.keeps:
+            kept["last"] = x
+        return block.linear(x)
+
+    def loop(model, x):
+        kept, x = {}, x + model.layers[0].linear.bias
+        for layer in model.layers:
+            x = layer(x, kept)
+        return x * kept["last"]
+
+    model = stack(body, loop, depth=6)
+    for at, layer in enumerate(model.layers):
+        layer.keeps = at in keepers
+    assert check(model, rows(), backend="aot_eager", calls=2).count("tanh") == traces
+
+
+@pytest.mark.parametrize(("restored", "traces"), [(True, 1), (False, 3)])
+@torch.no_grad()
+def test_a_flag_that_the_model_has_set_and_a_layer_sets_back(restored, traces):
+    scope = types.SimpleNamespace(is_open=False)
+
+    def body(block, x):
+        was_open, scope.is_open = scope.is_open, None
+        scope.is_open = (x is not None) if restored else not was_open
+        return block.linear(x) + was_open
+
+    def loop(model, x):
+        scope.is_open = True
+        return chain(model, x)
+
+    assert check(stack(body, loop, depth=3), rows()).count("tanh") == traces
+
+
 FIRST = {}
 
 

@@ -13,6 +13,9 @@ from .groups import Groups
 
 log = logging.getLogger(__name__)
 
+# How many layers of a group may be traced apart from the others. Each costs another attempt.
+_MOST_APART = 2
+
 
 @dataclass(slots=True)
 class Frame:
@@ -20,7 +23,9 @@ class Frame:
     plan: Groups = field(default_factory=Groups)
     # The groups whose layers are traced one by one.
     unshared: set[int] = field(default_factory=set)
-    # Those whose own hooks are traced with the layer, and not around its `forward`.
+    # The `id` of each layer that cannot share, in a group whose other layers can.
+    apart: set[int] = field(default_factory=set)
+    # The groups whose own hooks are traced with the layer, and not around its `forward`.
     hooks_inside: set[int] = field(default_factory=set)
     # Whether layers are taken not to read the lists and dicts in which the model collects tensors.
     hides_collections: bool = True
@@ -37,7 +42,17 @@ class Frame:
             self.plan.add(next(filter(None, map(_as_model, holders)), (module.value,))[0])
             self.plan.seen.add(id(module.value))
         group = self.plan.group_of.get(id(module.value))
-        return None if group in self.unshared else group
+        return None if group in self.unshared or id(module.value) in self.apart else group
+
+    def set_apart(self, layer: nn.Module, reason: str) -> NoReturn:
+        """Trace this layer by itself, or all of its group if it is one of many."""
+        group, name = self.plan.group_of[id(layer)], type(layer).__name__
+        peers = set(map(id, self.plan.groups[group]))
+        self.apart.add(id(layer))
+        if len(peers & self.apart) > _MOST_APART or len(peers - self.apart) < 2:
+            self.give_up({group}, reason)
+        log.info("Tracing one %s apart from the others, because %s.", name, reason)
+        self.start_again(f"firesteel traces one {name} by itself")
 
     def give_up(self, groups: set[int], reason: str) -> NoReturn:
         names = ", ".join(sorted({type(self.plan.groups[group][0]).__name__ for group in groups}))

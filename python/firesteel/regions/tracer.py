@@ -43,6 +43,8 @@ class Tracer:
     def __init__(self, frame: Frame, checks: Checks) -> None:
         self.frame = frame
         self._traces: dict[Hashable, list[LayerTrace]] = defaultdict(list)
+        # The groups of which a layer has become a node.
+        self._shared: set[int] = set()
         self._checks = checks
         # Caches pass by value, so a write to one concerns no other layer.
         self._cache_parts: dict[int, Variable] = {}
@@ -73,6 +75,8 @@ class Tracer:
         try:
             return self._share(trace, call, group)
         except CannotShare as reason:
+            if group in self._shared:
+                frame.set_apart(layer, str(reason))
             frame.give_up({group}, str(reason))
         except GraphBreak:
             frame.give_up({group}, "Dynamo cannot look into its arguments")
@@ -188,6 +192,7 @@ class Tracer:
         results = fresh_results(known.outputs) if known.uses else [x.example for x in known.outputs]
         node.meta["example_value"] = tuple(results)
         known.uses += 1
+        self._shared.add(group)
         for position, result in enumerate(results):
             given.leaves.append(trace.add_value(result, operator.getitem, node, position))
         for write in known.writes:

@@ -70,6 +70,8 @@ def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]
             todo.append(_keys_and_values(item))
         elif isinstance(item, (int, str)):
             digest.append(hash(item))
+        elif _is_flag(item):  # A context manager may set it back to an equal of what it was.
+            digest.append(id(item.value))
         elif issubclass(type(item), variables.VariableTracker) and id(item) not in ignored:
             digest.append(id(item))
             if id(item) in seen:
@@ -79,6 +81,11 @@ def pending_effects(tx: Any, roots: Iterable[Variable], ignored: Collection[int]
                 continue  # Unchanged, so it is as the real object shows.
             todo += _fields(effects, item)
     return Effects(tuple(digest), frozenset(changed), list(seen.values()))
+
+
+def _is_flag(item: Any) -> bool:
+    is_constant = issubclass(type(item), variables.ConstantVariable)
+    return is_constant and (item.value is None or type(item.value) is bool)
 
 
 class Collections:
