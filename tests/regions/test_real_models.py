@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import firesteel
-from tests.regions.support import Graphs, check
+from tests.regions.support import Block, Graphs, Stack, check, rows
 
 pytestmark = pytest.mark.slow
 
@@ -168,6 +168,31 @@ USES = {
 @torch.no_grad()
 def test_a_layer_that_uses_its_index_for_more_than_its_slot(use):
     check(CachedStack(Cached(i, USES[use]) for i in range(3)), torch.randn(1, 1, 2, 4))
+
+
+def caught(index, cache):
+    try:
+        return (1, 2, 3)[index] + index % 2
+    except TypeError:
+        return 0
+
+
+USES_WITH_NO_CACHE = {name: USES[name] for name in list(USES)[:-2]} | {
+    "caught": caught,
+    "order": lambda index, cache: 1 if index > 0 else 0,
+    "passed on": lambda index, cache: 0 if cache is None else cache[index],
+}
+
+
+@pytest.mark.parametrize("use", USES_WITH_NO_CACHE)
+@torch.no_grad()
+def test_layers_with_no_cache_share_unless_they_use_their_index(use):
+    def body(block, x):
+        return block.linear(x) + USES_WITH_NO_CACHE[use](block.layer_idx, None)
+
+    # The last two are equal in all.
+    graphs = check(Stack([Block(body, layer_idx=at) for at in (0, 1, 2, 2)]), rows())
+    assert graphs.count("tanh") == (1 if use == "passed on" else 3)
 
 
 @torch.no_grad()

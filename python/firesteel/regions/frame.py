@@ -27,6 +27,8 @@ class Frame:
     apart: set[int] = field(default_factory=set)
     # The groups whose own hooks are traced with the layer, and not around its `forward`.
     hooks_inside: set[int] = field(default_factory=set)
+    # The groups whose layers may use their index as a number.
+    shows_index: set[int] = field(default_factory=set)
     # Whether layers are taken not to read the lists and dicts in which the model collects tensors.
     hides_collections: bool = True
     is_recording: bool = False

@@ -68,14 +68,16 @@ def argument(value: Any) -> Any:
     return value
 
 
-def record(trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Groups) -> LayerTrace:
+def record(
+    trace: Trace, call: ModuleCall, given: Values, form: Built, plan: Groups, hides_index: bool
+) -> LayerTrace:
     """Trace the call on a stand-in, and move the nodes that this adds to a graph of their own."""
     layer = call.module.value
     peers = plan.groups[plan.group_of[id(layer)]]
     copies = Peers(layer, peers, {*plan.group_of, *plan.holders}).owns
     stand_in = StandIn(layer, copies, with_hooks=call.way != "forward")
     try:
-        return _Recording(trace, stand_in, given).run(call, form, plan)
+        return _Recording(trace, stand_in, given).run(call, form, plan, hides_index)
     finally:
         stand_in.release()
 
@@ -86,10 +88,10 @@ class _Recording:
         self.stand_in = stand_in
         self.given = given
 
-    def run(self, call: ModuleCall, form: Built, plan: Groups) -> LayerTrace:
+    def run(self, call: ModuleCall, form: Built, plan: Groups, hides_index: bool) -> LayerTrace:
         trace, stand_in, given = self.trace, self.stand_in, self.given
         index = None
-        if given.cache_parts:
+        if hides_index:
             counts = given.slot_counts
             known = [count for count in counts if count is not None]
             bound = min(known) if counts and known == counts else None

@@ -127,21 +127,16 @@ class Tracer:
             (tuple(x.key() for x in inputs), sharing_of(examples)),
             (effects, current_modes(), trace.function_modes()),
         )
-        slot = given.slot if given.cache_parts else None
         for known in self._traces[key]:
             if (
-                known.likeness.holds_for(slot, layer)
+                known.likeness.holds_for(given.slot, layer)
                 and known.footprint.reached.keys().isdisjoint(hidden - known.hidden)
                 and known.ties == known.footprint.ties(given)
                 and unify(known.inputs, inputs, known.footprint.asks_for_leaves)
             ):
                 return known
-        self.frame.is_recording = True
-        try:
-            known = record(trace, call, given, form, self.frame.plan)
-        finally:
-            self.frame.is_recording = False
-        if not known.likeness.holds_for(slot, layer):
+        known = self._record(trace, call, group, given, form)
+        if not known.likeness.holds_for(given.slot, layer):
             raise CannotShare(
                 "it may read an attribute of one of its tensors, or changes as it is traced"
             )
@@ -149,6 +144,23 @@ class Tracer:
         self._traces[key].append(known)
         log.debug("Traced %s for the layers like it.", type(layer).__name__)
         return known
+
+    def _record(
+        self, trace: Trace, call: ModuleCall, group: int, given: Values, form: Built
+    ) -> LayerTrace:
+        """With no cache, a layer may still hand its index to a function that ignores it."""
+        frame, has_cache = self.frame, bool(given.cache_parts)
+        is_a_try = not has_cache and given.slot is not None and group not in frame.shows_index
+        frame.is_recording = True
+        try:
+            return record(trace, call, given, form, frame.plan, has_cache or is_a_try)
+        except CannotShare:
+            if not is_a_try:
+                raise
+            frame.shows_index.add(group)
+            frame.start_again("firesteel lets a layer see its index")
+        finally:
+            frame.is_recording = False
 
     def _check(
         self, trace: Trace, call: ModuleCall, known: LayerTrace, given: Values, effects: Effects
@@ -162,7 +174,7 @@ class Tracer:
         arguments = Reals(trace.tx).of([leaf for leaf in given.leaves if node_of(leaf)])
         if any(not known.footprint.words.isdisjoint(vars(x.value)) for x in arguments):
             raise CannotShare("it is given a tensor that carries attributes")
-        holds = functools.partial(likeness.holds_for, given.slot if given.cache_parts else None)
+        holds = functools.partial(likeness.holds_for, given.slot)
         inputs = [call.module.source.name]
         for others in filter(None, (known.rivals, of_types(arguments, likeness.handled_types))):
             if not holds(layer, addresses_within(*(other.value for other in others))):
