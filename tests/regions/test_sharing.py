@@ -311,6 +311,31 @@ def test_a_flag_that_the_model_has_set_and_a_layer_sets_back(restored, traces):
     assert check(stack(body, loop, depth=3), rows()).count("tanh") == traces
 
 
+@pytest.mark.parametrize(
+    ("tables", "traces"), [([{"scale": 2}] * 3, 1), ([{"scale": n} for n in (1, 2, 3)], 3)]
+)
+@torch.no_grad()
+def test_layers_that_hold_a_built_in_method(tables, traces):
+    layers = [Block(lambda b, x: b.linear(x) * b.find("scale"), find=x.get) for x in tables]
+    model, graphs = Stack(layers), Graphs()
+    torch.testing.assert_close(firesteel.compile(model, backend=graphs)(rows()), model(rows()))
+    assert graphs.count("tanh") == traces
+
+
+@pytest.mark.slow
+def test_layers_with_a_recurrent_module_share(caplog):
+    model = stack(lambda block, x: block.gru(x[:, None])[0][:, 0], depth=3)
+    for layer in model.layers:
+        layer.gru = nn.GRU(WIDTH, WIDTH)
+    reference, compiled = copy.deepcopy(model), firesteel.compile(model, fullgraph=True)
+    with caplog.at_level(logging.DEBUG, "firesteel.regions"):
+        assert_same_step(compiled, reference, rows().requires_grad_())
+    assert caplog.text.count("Traced Block") == 1 and "Tracing" not in caplog.text
+    for each in (model, reference):
+        each.layers[1].gru.bias_ih_l0 = nn.Parameter(torch.ones(3 * WIDTH))
+    assert_same_step(compiled, reference, rows().requires_grad_())
+
+
 FIRST = {}
 
 

@@ -21,6 +21,8 @@ _NAMED_FIELDS: dict[type, str] = {
     functools.partial: "func args keywords",
 }
 _PLAIN_NEW: object = object.__new__
+# A built-in type that Python code cannot make has this flag, and the `__new__` of `object`.
+_DISALLOW_INSTANTIATION = 1 << 7
 _SIMPLE = frozenset({bool, float, int, str, types.NoneType})
 _COLLECTIONS: tuple[type, ...] = (
     list,
@@ -41,7 +43,8 @@ def contents(container: Any) -> dict[Any, Any]:
 def is_plain(cls: type) -> bool:
     """Whether an instance is no more than its attributes."""
     return cls is types.SimpleNamespace or (
-        cls.__new__ is _PLAIN_NEW and not hasattr(cls, "__del__")
+        cls.__new__ is _PLAIN_NEW
+        and not (hasattr(cls, "__del__") or cls.__flags__ & _DISALLOW_INSTANTIATION)
     )
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import struct
+import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -106,6 +108,11 @@ class _Writer:
             self._refuse_if(f"{expression} != index")
         elif id(part) not in self._own:
             self._value(part, expression)
+        elif type(part) is weakref.ref:
+            self._refuse_if(f"type(v := {expression}) is not {self._constant(weakref.ref)}")
+            name = f"r{len(self.lines)}"
+            self.lines.append(f"{name} = v()")
+            self._part(part(), name, (*path, Hop("field", _Target())))
         elif type(part) in CONTAINERS and not part and id(part) not in self._footprint.handled:
             self._refuse_if(f"type(v := {expression}) is not {self._constant(type(part))}", "v")
             self.tables.append(path)
@@ -227,6 +234,13 @@ class _Hooks:
         return hooks_of(module)
 
 
+class _Target:
+    """Gives what a weak reference refers to as if it were a field of it."""
+
+    def __get__(self, reference: weakref.ref[object]) -> object:
+        return reference()
+
+
 def _settings_of(words: frozenset[str], tensor: Any) -> tuple[object, ...]:
     """Give all of a tensor subclass that a trace may have read, but for its inner tensors."""
     inner, context = tensor.__tensor_flatten__()
@@ -253,7 +267,7 @@ def equivalent(one: Any, other: Any) -> bool:
     kind = type(one)
     if kind is not type(other):
         return False
-    if kind in _ATOMS:
+    if kind in _ATOMS or kind is types.BuiltinMethodType:  # Each lookup makes such a method anew.
         return bool(one == other)
     if kind in (float, complex):  # 0.0 is not -0.0, and NaN is NaN.
         return struct.pack("dd", one.real, one.imag) == struct.pack("dd", other.real, other.imag)

@@ -7,6 +7,7 @@ another way is the same for every layer.
 import functools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -91,6 +92,8 @@ class StandIn:
                 pass
             elif kind in CONTAINERS:
                 self._copy_container(value, path)
+            elif kind is weakref.ref:
+                self._copy_reference(value)
             elif issubclass(kind, nn.Module):
                 if self._is_own(value, path):
                     self._copy_module(value, path)
@@ -116,6 +119,12 @@ class StandIn:
                 inner = self._copy(getattr(tensor, name), (*path, operator.attrgetter(name)))
                 if inner is not getattr(alias, name):
                     setattr(alias, name, inner)
+
+    def _copy_reference(self, reference: weakref.ref[Any]) -> None:
+        """A recurrent module keeps these, to see whether its weights have been replaced."""
+        target = reference()
+        if isinstance(target, torch.Tensor) and self._copies.get(id(target), target) is not target:
+            self._copies[id(reference)] = weakref.ref(self._copies[id(target)])
 
     def _copy_container(self, container: Any, path: _Steps) -> None:
         kind = type(container)
