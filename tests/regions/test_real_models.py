@@ -151,7 +151,15 @@ class CachedStack(nn.ModuleList):
         return x
 
 
+def caught(index, cache):
+    try:
+        return (1, 2, 3)[index]
+    except TypeError:
+        return 0
+
+
 USES = {
+    "caught": caught,
     "arithmetic": lambda index, cache: index + 1,
     "equality": lambda index, cache: 1 if index == 1 else 0,
     "truth": lambda index, cache: 1 if index else 0,
@@ -170,15 +178,7 @@ def test_a_layer_that_uses_its_index_for_more_than_its_slot(use):
     check(CachedStack(Cached(i, USES[use]) for i in range(3)), torch.randn(1, 1, 2, 4))
 
 
-def caught(index, cache):
-    try:
-        return (1, 2, 3)[index] + index % 2
-    except TypeError:
-        return 0
-
-
 USES_WITH_NO_CACHE = {name: USES[name] for name in list(USES)[:-2]} | {
-    "caught": caught,
     "order": lambda index, cache: 1 if index > 0 else 0,
     "passed on": lambda index, cache: 0 if cache is None else cache[index],
 }

@@ -170,6 +170,12 @@ class Patch(Row, enum.Enum):
     )
     PUSH = (_TRANSLATOR, "push", Duration.LAYER, "guards do not show all that a trace has read")
     CALL = (_TRANSLATOR, "call_function", Duration.LAYER, "a layer's index must reach no builtin")
+    CATCH = (
+        _TRANSLATOR,
+        "exception_handler",
+        Duration.LAYER,
+        "a layer must not catch the error that its hidden index causes",
+    )
     BUILTIN_CALL = (
         f"{_VARIABLES}:BuiltinVariable",
         "call_function",

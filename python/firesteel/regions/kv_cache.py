@@ -56,12 +56,8 @@ class OwnIndex:
     def __ge__(self, other: int) -> bool:
         return not self.__lt__(other)
 
-    # These would succeed, with another result than a number gives.
+    # Arithmetic fails by itself. These would succeed, with another result than a number gives.
     __eq__ = __ne__ = __bool__ = __hash__ = __str__ = __repr__ = __format__ = _untraceable
-    # And these would raise an error, which the layer might catch.
-    __index__ = __gt__ = __le__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = _untraceable
-    __mul__ = __rmul__ = __mod__ = __floordiv__ = __truediv__ = __rtruediv__ = _untraceable
-    __pow__ = __rpow__ = __and__ = __lshift__ = __rlshift__ = _untraceable
 
 
 class OwnSlot:

@@ -1,5 +1,6 @@
 """Tracing one layer into a graph that serves every layer like it."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,7 +109,8 @@ class _Recording:
         own = given.copy(marked)
         reads = Reads(trace.tx)
         module = trace.wrap_guarded(TRACED_LAYER, stand_in.module)
-        with lookups_in(stand_in.modules) as looked_up:
+        strictness = trace.stopping_at_type_errors() if hides_index else nullcontext()
+        with lookups_in(stand_in.modules) as looked_up, strictness:
             returned = self._trace_call(call, module, own, form, reads)
             new = {*trace.nodes_after(mark)}
             footprint = footprint_of(reads, Reals(trace.tx), stand_in, module, looked_up, new, plan)

@@ -220,6 +220,17 @@ class Trace:
 
         return Patch.CALL.around(checked)
 
+    @staticmethod
+    def stopping_at_type_errors() -> AbstractContextManager[object]:
+        """End the trace at a `TypeError`, even one that the traced code would catch."""
+
+        def checked(original: Any, tx: Any, error: Exception) -> Any:
+            if isinstance(error, exc.ObservedTypeError):
+                raise TypeError("an operand has the wrong type") from error
+            return original(tx, error)
+
+        return Patch.CATCH.around(checked)
+
     def frame_self(self) -> object:
         """The module whose method Dynamo is compiling as a frame of its own, if any."""
         return self.output.root_tx.f_locals.get("self")
