@@ -1,6 +1,7 @@
 """Decides one model: whether a training step matches eager, and whether its layers share."""
 
 import contextlib
+import copy
 import functools
 import logging
 import math
@@ -11,19 +12,21 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import firesteel
 from firesteel.blocks.layers import LAYER_CALL, layer_nodes
 from firesteel.regions.groups import Groups
 from firesteel.regions.sharing import ModelBackend
-from tests.conformance.cases import Call
-from tests.conformance.compare import call_each, observe
 from tests.zoo.specimens import CannotBuild, brief, build
 
 # Of a tensor's largest element. A whole model gathers more rounding than one op does.
 _TOLERANCE = 1e-3
 # Past that, a tensor may be this many times as far from the float64 result as eager's is.
 _LEEWAY = 10
+# Rounding may put one of a million values on the other side of a ReLU's kink, which changes the
+# gradients by much. A fault would show on other pictures too, so this many are tried.
+_DRAWS = 5
 
 
 @dataclass
@@ -51,6 +54,11 @@ class Verdict:
         return "matches"
 
     @property
+    def has_break(self):
+        """Whether Dynamo cannot trace a layer, or the loop over them, in one piece."""
+        return any("graph break in" in text for text in self.refusals)
+
+    @property
     def shares(self):
         return self.reuses > 0 and not self.refusals
 
@@ -70,51 +78,75 @@ def judge(name, backend="firesteel"):
 
 def compare(verdict, model, inputs, backend="firesteel"):
     verdict.inputs = sorted(inputs)
-    calls = [Call(model, (), inputs)]
     try:
-        (want,) = observe(functools.partial(_eagerly, verdict), calls)
+        eager, ours = copy.deepcopy(model), copy.deepcopy(model)
+        with _counting_repeats(verdict, eager):
+            want = _step(eager, inputs)
     except Exception as error:
         verdict.unbuilt = brief(error)
         return
     torch.compiler.reset()
     firesteel.reset()
+    if backend == "firesteel":
+        compiled = firesteel.compile(ours, options={"eager_random": True})
+    else:
+        compiled = torch.compile(ours, backend=backend)
     try:
         with _watching(verdict):
-            (got,) = observe(functools.partial(_compiled, backend), calls)
+            got = _step(compiled, inputs)
+        stats = firesteel.stats()
+        verdict.graphs, verdict.fallbacks = stats.graphs, sorted(stats.fallback_ops)
+        verdict.failure = difference(got, want, functools.cache(lambda: _exact(model, inputs)))
+        for seed in range(1, _DRAWS if verdict.failure.startswith("gradient") else 0):
+            torch.manual_seed(seed)
+            others = _with_floats(torch.randn_like, inputs)
+            if not difference(_step(compiled, others), _step(eager, others), dict):
+                verdict.failure = ""
+                break
     except Exception as error:
         verdict.failure = brief(error)
-        return
-    stats = firesteel.stats()
-    verdict.graphs, verdict.fallbacks = stats.graphs, sorted(stats.fallback_ops)
-    verdict.failure = difference(got, want, functools.cache(lambda: _exact(calls)))
-    if backend == "firesteel" and not stats.graphs:
+    if backend == "firesteel" and not (verdict.failure or verdict.graphs):
         verdict.failure = "nothing was compiled"
 
 
-def _eagerly(verdict, calls):
+def _step(model, inputs):
+    """The results, then the buffers, and then the gradients, each by a name."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    results = tree_leaves(model(**copy.deepcopy(inputs)))
+    trained = [x for x in results if torch.is_tensor(x) and x.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    tangents = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in trained]
+    torch.autograd.backward(trained, tangents)
+    named = [
+        *((f"result {at}", x) for at, x in enumerate(results)),
+        *((f"buffer {name}", x) for name, x in model.named_buffers()),
+        *((f"gradient {name}", x.grad) for name, x in model.named_parameters()),
+    ]
+    return {name.replace("_orig_mod.", ""): x for name, x in named}
+
+
+def _with_floats(change, inputs):
+    return tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, inputs)
+
+
+def _exact(model, inputs):
+    with contextlib.suppress(Exception):
+        return _step(copy.deepcopy(model).double(), _with_floats(torch.Tensor.double, inputs))
+    return {}
+
+
+@contextlib.contextmanager
+def _counting_repeats(verdict, model):
     plan, called = Groups(), Counter()
-    plan.add(calls[0][0])
+    plan.add(model)
 
     def count(module, args):
         called[plan.group_of.get(id(module))] += 1
 
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
-        results = call_each(calls)
+        yield
     verdict.repeats = sum(n for group, n in called.items() if group is not None and n > 1)
-    return results
-
-
-def _compiled(backend, calls):
-    ((model, _, inputs),) = calls
-    if backend == "firesteel":
-        return [firesteel.compile(model, options={"eager_random": True})(**inputs)]
-    return [torch.compile(model, backend=backend)(**inputs)]
-
-
-def _exact(calls):
-    with contextlib.suppress(Exception):
-        return observe(call_each, calls, wide=True)[0]
-    return {}
 
 
 @contextlib.contextmanager

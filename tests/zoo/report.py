@@ -2,11 +2,20 @@
 
 from collections import Counter, defaultdict
 
-_COLUMNS = ("Models", "Not built", "Match", "Fail", "torch fails", "Repeat a layer", "Share")
+_COLUMNS = (
+    "Models",
+    "Not built",
+    "Match",
+    "Fail",
+    "torch fails",
+    "Repeat a layer",
+    "Share",
+    "Graph break",
+)
 
 
 def table(verdicts):
-    """In Markdown. The last three columns count models that match."""
+    """In Markdown. The last four columns count models that match."""
     groups = defaultdict(list)
     for verdict in verdicts:
         groups[f"`{verdict.model.partition('/')[0]}`"].append(verdict)
@@ -22,6 +31,7 @@ def table(verdicts):
             *(counts[outcome] for outcome in ("not built", "matches", "failed", "torch fails")),
             len(repeating),
             f"{sharing} ({sharing / max(len(repeating), 1):.0%})",
+            sum(verdict.has_break for verdict in repeating),
             sum(not verdict.fallbacks for verdict in matching),
         )
         lines.append(f"| {name} | {' | '.join(map(str, cells))} |")

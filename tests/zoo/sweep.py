@@ -20,6 +20,7 @@ _WALL_TIME_PER_CPU_TIME = 10
 
 
 def sweep(models, args):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or autograd would start a thread for each GPU.
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     logging.getLogger("firesteel").propagate = False
     judge("transformers/llama")  # Workers inherit all that the first compile imports and sets up.
