@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .results import Record, Results
-from .suites import COMPILE, DEPTHS, GENERATION, MODES, RUN
+from .suites import COMPILE, DEPTHS, GENERATION, MODES, REMEDIES, RUN
+
+_REMEDIES = (*REMEDIES, "inductor-precompile")
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,18 @@ class Case:
 
     @property
     def records(self) -> list[Record]:
-        prefix = f"{self.model}/{self.mode}/"
-        records = self.results.records
-        firsts = [r for key, r in records.items() if key.startswith(prefix) and "runs" not in r]
-        return firsts + list(self.runs.values())
+        return [record for _, record in self._by_contender()]
 
     @property
     def right(self) -> bool:
-        return all(record["right"] for record in self.records)
+        """A wrong result of one of torch's remedies voids only its own figure."""
+        return all(record["right"] or name in _REMEDIES for name, record in self._by_contender())
+
+    def _by_contender(self) -> list[tuple[str, Record]]:
+        prefix = f"{self.model}/{self.mode}/"
+        own = {key: r for key, r in self.results.records.items() if key.startswith(prefix)}
+        firsts = [(key.split("/")[-2], r) for key, r in own.items() if "runs" not in r]
+        return firsts + list(self.runs.items())
 
     def first(self, contender: str, cache: str) -> Record | None:
         return self.results.records.get(f"{self.model}/{self.mode}/{contender}/{cache}")
@@ -45,7 +51,7 @@ class Case:
 
     def compile_seconds(self, contender: str, cache: str, figure: str) -> float | None:
         record = self.first(contender, self.emptiest(contender) if cache == "cold" else cache)
-        return record[figure] if record and self.right else None
+        return record[figure] if record and record["right"] and self.right else None
 
     def run_seconds(self, contender: str) -> float | None:
         return median(self.runs.get(contender)) if self.right else None

@@ -178,7 +178,8 @@ def overhead(results: Results) -> str:
 def _compile_cell(case: Case, contender: str, cache: str, figure: str) -> str:
     seconds = case.compile_seconds(contender, cache, figure)
     if seconds is None:
-        return _MISSING
+        record = case.first(contender, case.emptiest(contender) if cache == "cold" else cache)
+        return _VOID if record and not record["right"] else _MISSING
     if cache == "cold" and case.emptiest(contender) == "primed":
         return f"{format_seconds(seconds)} (primed)"
     missed = cache == "warm" and case.first(contender, cache)["counts"]["cache_misses"]

@@ -71,7 +71,7 @@ def _with_nested_regions(model: "Module") -> Callable[..., object]:
 
 def _precompiled(model: "Module") -> Callable[..., object]:
     """Load what an earlier process has captured beside Inductor's cache, or else capture it."""
-    from torch.compiler import precompile
+    from torch.compiler import keep_tensor_guards_unsafe, precompile
 
     folder = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
     source, kernels = folder / "precompiled.py", folder / "precompiled.cache"
@@ -79,8 +79,8 @@ def _precompiled(model: "Module") -> Callable[..., object]:
         loaded = precompile.load(source, kernels)
         return lambda *args, **kwargs: loaded(model, args, kwargs)
 
-    # By default it refuses a Hugging Face model, some of whose guards it cannot store.
-    tracer = precompile.DynamoTracer(require_no_risky_drops=False)
+    # It cannot store the other guards of a Hugging Face model.
+    tracer = precompile.DynamoTracer(keep_tensor_guards_unsafe, require_no_risky_drops=False)
 
     def capture(*args: object, **kwargs: object) -> object:
         with precompile.capture(
