@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jinja2
 from rich.filesize import decimal
 
+from ..pages import render_page
 from .records import FirstCall, Run, spread
 from .timing import format_seconds
 
@@ -88,14 +88,7 @@ class Comparison:
         return json.dumps(plain, indent=1) + "\n"
 
     def as_page(self) -> str:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        return environment.get_template("page.html").render(comparison=self)
+        return render_page(__package__, comparison=self)
 
 
 def _first_call(record: FirstCall) -> Figure:

@@ -1,7 +1,6 @@
 """The report as one HTML page, with no script."""
 
-import jinja2
-
+from ..pages import render_page
 from . import wording
 from .findings import Findings
 
@@ -9,14 +8,8 @@ _PLOT_BARS = 500
 
 
 def render(report: Findings) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.html").render(
+    return render_page(
+        __package__,
         report=report,
         say=wording,
         families=wording.families(report.modules),
