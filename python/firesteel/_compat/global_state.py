@@ -2,12 +2,15 @@
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import utils as aot_utils
+from torch.nn import attention
 
 
 def autocast_state(device_types: Iterable[str]) -> dict[str, tuple[bool, torch.dtype]]:
@@ -18,6 +21,30 @@ def autocast_state(device_types: Iterable[str]) -> dict[str, tuple[bool, torch.d
         for device in ("cpu", *device_types)
         if torch.amp.is_autocast_available(device)
     }
+
+
+class TracingModes(NamedTuple):
+    """The modes around a call that decide which ops are traced for it."""
+
+    autocasts: Mapping[str, tuple[bool, torch.dtype]]
+    attention_kernels: tuple[str, ...]
+    default_dtype: torch.dtype
+
+    @classmethod
+    def current(cls, device_types: Iterable[str]) -> "TracingModes":
+        kernels = tuple(x.name for x in attention._cur_sdpa_kernel_backends(with_priority=True))
+        return cls(autocast_state(device_types), kernels, torch.get_default_dtype())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device, (is_on, dtype) in self.autocasts.items():
+                stack.enter_context(torch.autocast(device, dtype, is_on, cache_enabled=False))
+            kernels = [getattr(attention.SDPBackend, name) for name in self.attention_kernels]
+            stack.enter_context(attention.sdpa_kernel(kernels, set_priority=True))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.default_dtype)
+            yield
 
 
 def any_autocast_is_on() -> bool:

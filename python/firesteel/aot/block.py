@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat.aot.aot_autograd import Record, flatten_graph_inputs
+from .._compat.aot.differentiable_backward import hand_over_to
 from .._compat.aot.missing_gradients import leave_out_unreached
 from .._compat.aot.unfilled_gradients import leave_unfilled
 from .._compat.dynamo.shape_guards import tracing_context
@@ -23,6 +24,8 @@ from ..runtime import Program
 from ..runtime.direct import Direct
 from . import entries
 from .backlog import Backlog
+from .derivatives.calls import Derivatives
+from .derivatives.origin import Holding, Origin
 from .guards import Guards, GuardWatch, SameSymbols
 from .keeping.ways import Ways
 from .ranks import SharedPrograms, is_sharded
@@ -100,7 +103,7 @@ def load_block(stored: StoredBlock, session: Session) -> CompiledBlock:
     if stored not in session.blocks:
         record: Record = pickle.loads(stored.record)
         _load(record, session)
-        block = _assemble(record.wrap(torch.nn.Module()), record, None, not stored.is_direct)
+        block = _assemble(record.wrap(torch.nn.Module()), record, None, not stored.is_direct, session)
         session.blocks[stored] = block
         session.recorder.add(unique_blocks=1, cache_hits=1)
         _count_programs(block, session)
@@ -183,7 +186,7 @@ def _find(
             log.debug("cannot load cache entry %s", disk_key, exc_info=True)
             continue
         guards.install(example_inputs)
-        block = _assemble(call, record, guards, _is_recorded(example_inputs))
+        block = _assemble(call, record, guards, _is_recorded(example_inputs), session)
         return _with_stored_form(block, record, pickled)
     return None
 
@@ -206,7 +209,7 @@ def _trace(
 
     def assembled() -> CompiledBlock:
         _load(record, session)
-        return _assemble(call, record, guards, _is_recorded(example_inputs))
+        return _assemble(call, record, guards, _is_recorded(example_inputs), session)
 
     return assembled, record
 
@@ -245,8 +248,10 @@ def _assemble(
     record: Record,
     guards: Guards | SameSymbols | None,
     needs_wrappers: bool,
+    session: Session,
 ) -> CompiledBlock:
     if reach := record.graphs[-1].reach:
+        hand_over_to(Derivatives(_origin(record), session))
         leave_out_unreached(reach.output_count, reach.results)
         if lean := record.graphs[-1].lean:
             leave_unfilled(reach.output_count, lean.outputs)
@@ -265,6 +270,15 @@ def _assemble(
         record.gradient_placements(),
         record.graphs[0].ways,
     )
+
+
+def _origin(record: Record) -> Origin:
+    if record.has_subclasses():
+        return Origin(Holding(), "it takes or returns a tensor subclass")
+    if record.merges_inputs():
+        return Origin(Holding(), "it writes to inputs that share memory")
+    origin: Origin = record.graphs[0].origin
+    return origin
 
 
 def _writes_to_shared_memory(record: Record, example_inputs: Sequence[object]) -> bool:

@@ -5,7 +5,9 @@ import logging
 import os
 import pickle
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ import torch
 from .. import cache
 from .._compat.aot.aot_autograd import Record
 from .._compat.global_state import ranks_compile_in_step
+from .._compat.ops.operators import operator_path
 from .._compat.tensors.examples import belongs_to_a_trace
 from ..cache.key import DiskKey, Keyed, disk_key
 from ..context.options import Options
@@ -90,4 +93,10 @@ class Pickler(pickle.Pickler):
         if isinstance(value, (torch.memory_format, torch.qscheme)):
             # Left alone, pickle finds these through whichever module happens to import torch.
             return pkgutil.resolve_name, (str(value).replace(".", ":"),)
+        if (path := operator_path(value)) is not None:
+            return pkgutil.resolve_name, (f"torch:ops.{'.'.join(path)}",)
+        if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:
+            # Some of torch's are made by a helper, and then given the name that they go by.
+            if getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
+                return pkgutil.resolve_name, (f"{value.__module__}:{value.__name__}",)
         return NotImplemented

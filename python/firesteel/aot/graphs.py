@@ -7,10 +7,12 @@ import torch
 
 from .. import runtime
 from .._compat.aot.aot_autograd import CompiledGraph
+from .._compat.aot.differentiable_backward import saved_tensors_are_lent
 from .._compat.aot.missing_gradients import missing_gradients
 from ..runtime.building import built
 from ..runtime.prologue import WithPrologue
 from ..runtime.training import saved_tensors_are_needed_again
+from .derivatives.origin import Origin
 from .keeping.ways import Ways
 from .reach import Reach
 
@@ -31,6 +33,7 @@ class ProgramGraph(CompiledGraph):
         reach: Reach | None = None,
         lean: LeanBackward | None = None,
         ways: Ways | None = None,
+        origin: Origin | None = None,
     ) -> None:
         super().__init__()
         self.program = program
@@ -38,9 +41,11 @@ class ProgramGraph(CompiledGraph):
         self.reach = reach
         self.lean = lean
         self.ways = ways
+        self.origin = origin
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ProgramGraph, (self.program, self.donated, self.reach, self.lean, self.ways)
+        parts = self.program, self.donated, self.reach, self.lean, self.ways, self.origin
+        return ProgramGraph, parts
 
     def __copy__(self) -> "ProgramGraph":
         return self
@@ -60,8 +65,8 @@ class ProgramGraph(CompiledGraph):
         ]
 
     def __call__(self, args: Any) -> Sequence[object]:
-        if self.donated and saved_tensors_are_needed_again():
-            # The program overwrites these, and with `retain_graph` they will be read again.
+        if self.donated and (saved_tensors_are_needed_again() or saved_tensors_are_lent()):
+            # The program overwrites these, and they may be read again.
             for position in self.donated:
                 args[position] = args[position].clone()
         if not self._gates and not self.lean:

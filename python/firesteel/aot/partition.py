@@ -18,6 +18,7 @@ from ..graph.passes import run_joint_passes
 from ..graph.strides import copy_with_strides
 from ..ir.target import Targets
 from .cheap_maps import join_gradients, without_cheap_maps
+from .derivatives.noting import Notes
 from .keeping.survey import Survey
 from .saved import shrink_saved_tensors
 from .saved_images import keep_saved_images_turned, receivers
@@ -29,11 +30,13 @@ def partition(
     *,
     num_fwd_outputs: int,
     targets: Targets,
+    notes: Notes,
     survey: Survey | None = None,
     **keywords: object,
 ) -> tuple[GraphModule, GraphModule]:
     """Split a joint graph. Under a budget, `survey` chooses the cut and takes note of it."""
     needed = _saved_by_eager(joint.graph)
+    notes.read_joint(joint.graph)
     run_joint_passes(joint.graph, targets)
     lasting = lasting_inputs(joint.graph, keywords)
     if survey is not None:
@@ -47,6 +50,7 @@ def partition(
     forward, backward = min_cut(
         joint, joint_inputs, free, revise, num_fwd_outputs=num_fwd_outputs, **keywords
     )
+    notes.read_saved(forward.graph, num_fwd_outputs)
     join_gradients(backward.graph)
     received = receivers(forward, backward, num_fwd_outputs)
     overwritten = _overwritten(forward.graph)
@@ -60,7 +64,7 @@ def partition(
     # What backward writes to in turn has to stay the caller's tensor.
     stale = changeable - _storages(_write_targets(backward.graph))
     _save_copies(forward, stale, num_fwd_outputs)
-    shrink_saved_tensors(forward, backward, num_fwd_outputs)
+    notes.read_shrunk(shrink_saved_tensors(forward, backward, num_fwd_outputs))
     keep_saved_images_turned(forward, backward, received)
     if survey is not None:
         survey.finish(joint.graph, forward.graph, num_fwd_outputs, priced_copies)

@@ -18,20 +18,25 @@ from . import bits
 aten = torch.ops.aten
 
 # Their second argument gives a shape and nothing else.
-_POOLING_GRADIENTS = (
+POOLING_GRADIENTS = (
     aten.max_pool2d_with_indices_backward.default,
     aten.avg_pool2d_backward.default,
     aten._adaptive_avg_pool2d_backward.default,
 )
 
 
-class _Shrinking(NamedTuple):
+class Shrinking(NamedTuple):
     shrink: Callable[[Inserter, Node], Node]
     restore: Callable[[Inserter, Node], Node]
+    # Or else what is restored serves only where `reads_only_the_sign`.
+    is_exact: bool = True
 
 
-def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
-    """Keep a ReLU's result as its mask, a dropout's mask as bits and a pool's indices narrow."""
+def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_saved: int) -> dict[int, Shrinking]:
+    """Keep a ReLU's result as its mask, a dropout's mask as bits and a pool's indices narrow.
+
+    Returns what was done to which of forward's outputs.
+    """
     output = forward.graph.output_node()
     results = list(arguments(output)[0])
     held = [*forward.graph.find_nodes(op="placeholder"), *output.all_input_nodes]
@@ -47,7 +52,7 @@ def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_save
         and (shrinking := _shrinking(saved, placeholder))
     }
     if not shrinkable:
-        return
+        return {}
 
     updater = FakeUpdater(backward)
     for position, (saved, placeholder, shrinking) in shrinkable.items():
@@ -62,21 +67,22 @@ def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_save
     updater.update()
     forward.recompile()
     backward.recompile()
+    return {position: shrinking for position, (_, _, shrinking) in shrinkable.items()}
 
 
-def _shrinking(saved: Node, placeholder: Node) -> _Shrinking | None:
+def _shrinking(saved: Node, placeholder: Node) -> Shrinking | None:
     if not (uses := list(_uses(placeholder))):
         return None
-    if all(_reads_only_the_sign(*use) for use in uses):
-        return _Shrinking(_sign, partial(Inserter.cast, dtype=example(saved).dtype))
+    if all(reads_only_the_sign(*use) for use in uses):
+        return Shrinking(_sign, partial(Inserter.cast, dtype=example(saved).dtype), False)
     if (dim := bits.packing_dim(saved)) is not None:
-        return _Shrinking(partial(bits.packed, dim=dim), partial(bits.unpacked, dim=dim))
+        return Shrinking(partial(bits.packed, dim=dim), partial(bits.unpacked, dim=dim))
     if saved.target is operator.getitem and saved.args[1] == 1:
         (pool,) = saved.all_input_nodes
         if pool.target is aten.max_pool2d_with_indices.default:
             height, width = example(pool.all_input_nodes[0]).shape[-2:]
             for narrow in (t for t in (torch.int16, torch.int32) if _holds(t, height * width)):
-                return _Shrinking(*(partial(Inserter.cast, dtype=t) for t in (narrow, torch.int64)))
+                return Shrinking(partial(Inserter.cast, dtype=narrow), partial(Inserter.cast, dtype=torch.int64))
     return None
 
 
@@ -98,7 +104,7 @@ def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
             yield user, node
 
 
-def _reads_only_the_sign(user: Node, argument: Node) -> bool:
+def reads_only_the_sign(user: Node, argument: Node) -> bool:
     is_relu = user.target is aten.threshold_backward.default and user.args[2] == 0
     only_second = [at for at, arg in enumerate(user.args) if arg is argument] == [1]
-    return only_second and bool(is_relu or user.target in _POOLING_GRADIENTS)
+    return only_second and bool(is_relu or user.target in POOLING_GRADIENTS)

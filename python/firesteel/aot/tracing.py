@@ -19,6 +19,7 @@ from ..context.session import Session
 from ..graph.provenance import attribute_backward
 from ..runtime import Program
 from . import layouts
+from .derivatives.noting import Notes
 from .gates import add_gates
 from .graphs import LeanBackward, ProgramGraph
 from .keeping.survey import Survey
@@ -40,7 +41,7 @@ def trace_and_compile(
     # Watchers want each kernel's text, and kernels that are timed want the machine to themselves.
     is_watched = session.observer is not None or options.check_kernels
     builds_aside = not (is_watched or shared or options.mode.startswith("max-autotune"))
-    survey = None
+    notes, survey = Notes(module, example_inputs, options), None
     if isinstance(options, BlockOptions):
         survey = Survey(options.price, symbolic_scalars(example_inputs), targets)
 
@@ -65,7 +66,8 @@ def trace_and_compile(
             program = program_of(graph, job)
             if lean is None:
                 ways = survey.ways if survey and role == "forward" else None
-                return ProgramGraph(program, donated, reach, ways=ways)
+                origin = notes.origin() if role == "forward" else None
+                return ProgramGraph(program, donated, reach, ways=ways, origin=origin)
             lean_graph, outputs, positions = lean
             usual = LeanBackward(program_of(lean_graph, job), outputs, positions)
             return ProgramGraph(program, donated, reach, usual)
@@ -79,5 +81,5 @@ def trace_and_compile(
         decompositions = pipeline.decompositions()
     draws = aot_autograd.keeping_unused_draws(options.eager_random)
     with session.recorder.phase("aot_autograd"), matching_with(attribute_backward), draws:
-        split = partial(partition, targets=targets, survey=survey)
+        split = partial(partition, targets=targets, notes=notes, survey=survey)
         return aot_autograd.trace(module, example_inputs, compile_graph, split, decompositions)

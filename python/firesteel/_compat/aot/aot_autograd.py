@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
@@ -50,6 +50,8 @@ _IN_NEW_MEMORY = (
     OutputType.alias_of_intermediate_base_is_user_output,
 )
 _OUR_KEY = "firesteel"
+# An output of a block's autograd node: an input's new value, a result, or the base of a result.
+Returned = tuple[Literal["input", "result", "base"], int]
 _Mark = Callable[[object], None]
 # Tells Dynamo to take these dims as dynamic in the next graph that gets the tensor.
 _mark_dynamic = internal(
@@ -124,6 +126,9 @@ class Record:
             or facts.grad_enabled_mutation is not None
             or getattr(facts, "act_input_paths", None)
         )
+
+    def has_subclasses(self) -> bool:
+        return self._result.maybe_subclass_meta is not None
 
     def takes_its_modules_tensors(self) -> bool:
         return self._result.sanitized_aot_config.num_params_buffers > 0
@@ -218,6 +223,25 @@ def visible_output_count() -> int:
     """While forward compiles: how many of the graph's outputs come before the saved tensors."""
     facts = _traced_facts()
     return facts.num_mutated_inp_runtime_indices + facts.num_outputs + facts.num_intermediate_bases
+
+
+def returned_values() -> tuple[Returned, ...] | None:
+    """While forward compiles: list its node's outputs. None if the node does more than compute."""
+    facts = _traced_facts()
+    if facts.tokens or any(info.mutates_metadata for info in facts.input_info):
+        return None
+    kinds = [info.output_type for info in facts.output_info]
+    based = OutputType.alias_of_intermediate_save_as_output
+    return (
+        *(("input", at) for at in facts.mutated_inp_runtime_indices),
+        *(("result", at) for at in range(len(kinds))),
+        *(("base", at) for at, kind in enumerate(kinds) if kind is based),
+    )
+
+
+def written_positions() -> frozenset[int]:
+    """While forward compiles: the inputs that it writes to."""
+    return frozenset(at for at, info in enumerate(_traced_facts().input_info) if info.mutates_data)
 
 
 def _traced_facts() -> Any:

@@ -21,15 +21,24 @@ def missing_gradients() -> int:
     return getattr(running_node(), "firesteel_missing", 0)
 
 
+def undefined_gradients(node: Any) -> set[int]:
+    """While it runs: which of the gradients that it was called with only stand in for none."""
+    return {at for at, is_undefined in enumerate(node.firesteel_absent or ()) if is_undefined}
+
+
+def latest_function() -> Any:
+    """Find the `autograd.Function` that AOTAutograd has just made."""
+    made = reversed(torch.autograd.Function.__subclasses__())
+    function = next((x for x in made if x.__name__ == "CompiledFunction"), None)
+    return function or missing("AOTAutograd's class CompiledFunction")
+
+
 def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
     """Change the function that AOTAutograd has just made.
 
     Its backward graph takes `count` gradients, and `sources` has the bits of each result's.
     """
-    made = reversed(torch.autograd.Function.__subclasses__())
-    function: Any = next((x for x in made if x.__name__ == "CompiledFunction"), None)
-    if function is None:
-        missing("AOTAutograd's class CompiledFunction")
+    function = latest_function()
     plain_forward, plain_backward = function.forward, function.backward
     is_boxed = getattr(function, "boxed_grads_call", False)
     if recipes := getattr(function.maybe_subclass_metadata, "grad_input_metas", None):
@@ -43,7 +52,7 @@ def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
         return plain_forward(ctx, *args)
 
     def backward(ctx: Any, *args: Any) -> Any:
-        undefined = vars(ctx).pop("firesteel_undefined", None)
+        ctx.firesteel_absent = undefined = vars(ctx).pop("firesteel_undefined", None)
         if undefined is None:
             ctx.firesteel_missing = 0
             return plain_backward(ctx, *args)

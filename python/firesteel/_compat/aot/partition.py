@@ -39,10 +39,10 @@ class Halves(NamedTuple):
 def lasting_inputs(joint: Graph, keywords: Mapping[str, Any]) -> list[Node]:
     """List the inputs that outlive any call, such as parameters, from a partitioner's keywords."""
     static = keywords.get("static_lifetime_input_indices") or ()
-    return [node for at, node in enumerate(_forward_inputs(joint)) if at in static]
+    return [node for at, node in enumerate(forward_inputs(joint)) if at in static]
 
 
-def _forward_inputs(joint: Graph) -> list[Node]:
+def forward_inputs(joint: Graph) -> list[Node]:
     return [*filter(partitioners._is_primal, joint.find_nodes(op="placeholder"))]
 
 
@@ -58,7 +58,7 @@ def min_cut(
     Saving one of `free_inputs` takes no memory. `revise` may change the choice of what to save.
     """
     keywords.pop("static_lifetime_input_indices", None)
-    free = [at for at, node in enumerate(_forward_inputs(joint.graph)) if node in free_inputs]
+    free = [at for at, node in enumerate(forward_inputs(joint.graph)) if node in free_inputs]
     least = _LEAST_BUDGET if _forbid_drawing_again(joint.graph) else 0
     choose = partitioners.choose_saved_values_set
 
@@ -154,6 +154,27 @@ def is_from_forward(node: Node) -> bool:
     return node.meta.get(_TAG) in ("is_forward", "must_be_in_forward")
 
 
+def is_from_backward(node: Node) -> bool:
+    return node.meta.get(_TAG) in ("is_backward", "must_be_in_backward")
+
+
+def draw_before(saved: Node) -> Node | None:
+    """If a saved value is a generator's state, find the draw that backward replays from it."""
+    source = saved.args[0] if saved.target is operator.getitem and saved.args[1] == 0 else None
+    is_state = isinstance(source, Node) and source.target is rng_prims.run_and_save_rng_state
+    return saved.all_input_nodes[0] if is_state else None
+
+
+def replay_draw(draw: Node, state_input: Callable[[torch.Tensor], Node], mode: Any) -> None:
+    """Have a draw start from a saved state, for which `state_input` makes a node of an example."""
+    result = draw.meta["val"]
+    device = (result[0] if isinstance(result, tuple | list) else result).device
+    size = len(torch.Generator(device).get_state())
+    with mode:
+        state = state_input(torch.empty(size, dtype=torch.uint8, device="cpu"))
+    draw.target, draw.args = rng_prims.run_with_rng_state, (state, draw.target, *draw.args)  # type: ignore[assignment]
+
+
 def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
     """Mark the ops that no budget may recompute, and tell whether there is any.
 
@@ -167,7 +188,7 @@ def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
         is_seeded = torch.Tag.nondeterministic_seeded in node.target.tags
         # A custom op need not say that it draws.
         is_custom = node.target.namespace not in ("aten", "prims", "_c10d_functional")
-        may_draw = is_custom or (is_seeded and _draws(node))
+        may_draw = is_custom or draws(node)
         if is_seeded and keeps_unused:
             # Nothing would remove it from the half that does not need it.
             node.meta[_TAG] = (
@@ -180,8 +201,10 @@ def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:
     return found
 
 
-def _draws(node: Any) -> bool:
-    """Tell whether a seeded op draws. Attention is tagged as one with or without dropout."""
+def draws(node: Any) -> bool:
+    """Tell whether an op draws. Attention is tagged as one that does, with or without dropout."""
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
     for position, parameter in enumerate(node.target._schema.arguments):
         if parameter.name == "dropout_p":
             given = node.args[position:] or [node.kwargs.get("dropout_p", parameter.default_value)]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..tensors.autograd_nodes import running_node
+from .missing_gradients import latest_function
 
 
 def leave_unfilled(count: int, outputs: int) -> None:
@@ -14,8 +15,7 @@ def leave_unfilled(count: int, outputs: int) -> None:
     Its backward graph takes `count` gradients. While all of `outputs`, a bit for each, have none,
     it gets tensors without memory in their place.
     """
-    made = reversed(torch.autograd.Function.__subclasses__())
-    function: Any = next(x for x in made if x.__name__ == "CompiledFunction")
+    function = latest_function()
     if function.maybe_subclass_metadata is not None:
         return
     plain_forward, plain_backward = function.forward, function.backward

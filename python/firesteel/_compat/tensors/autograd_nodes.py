@@ -46,6 +46,28 @@ def edges_behind(edge: Edge) -> list[Edge]:
     ]
 
 
+def history_alone(tensor: torch.Tensor) -> torch.Tensor:
+    """Make a tensor without memory, whose gradient goes to this one and has its shape."""
+    with torch.enable_grad():
+        alias: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    alias.data = tensor.new_empty(0)
+    return alias
+
+
+def wanted_gradients(node: Any) -> list[int]:
+    """While a function's node runs: list the inputs whose gradients this backward pass uses."""
+    positions = [at for at, is_needed in enumerate(node.needs_input_grad) if is_needed]
+    following = [x for x, _ in node.next_functions if x is not None]
+    return [at for at, x in zip(positions, following, strict=True) if _will_run(x)]
+
+
+def _will_run(node: Node) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # It is a leaf that `autograd.grad` was asked for.
+        return True
+
+
 def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 

@@ -1,7 +1,7 @@
 """Questions about example inputs, real or fake, that add no guard."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._subclasses import FakeTensor
@@ -77,6 +77,19 @@ def example_size(size: int | torch.SymInt) -> int:
     known = size.node.shape_env.backed_var_to_val
     expression = size.node.expr
     return int(expression.subs({s: known.get(s, _UNKNOWN_SIZE) for s in expression.free_symbols}))
+
+
+def follows_from_input_sizes(value: object) -> TypeGuard[torch.SymInt]:
+    """Whether it is a symbolic integer that depends on no tensor's data."""
+    return isinstance(value, torch.SymInt) and type(value.node.hint) is int
+
+
+def fixed_number(value: object) -> int | float | None:
+    """Get the value of a symbolic number that guards have fixed. None for anything else."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat) or value.node.is_nested_int():
+        return None
+    kind = int if isinstance(value, torch.SymInt) else float
+    return kind(value.node.expr) if value.node.expr.is_number else None
 
 
 def belongs_to_a_trace(value: object) -> bool:
