@@ -4,7 +4,6 @@ import functools
 import warnings
 import weakref
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils import checkpoint
@@ -59,13 +58,15 @@ def gradients_in_every_use_of_one_graph(compile):
         assert packed and sorted(unpacked) == list(range(len(packed)))
         return result
 
-    for use in (transposed_incoming_gradient, retained_graph, gradient_hooks, saved_tensor_hooks):
+    def second_backward(model):
+        x, weights = inputs()
+        (slope,) = torch.autograd.grad(model(x, weights).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    uses = transposed_incoming_gradient, retained_graph, gradient_hooks, saved_tensor_hooks
+    for use in (*uses, second_backward):
         agree(use, stack(), lambda _: compiled)
 
-    x, weights = inputs()
-    (slope,) = torch.autograd.grad(compiled(x, weights).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        slope.sum().backward()
     assert firesteel.stats().graphs == 1
 
 

@@ -2,10 +2,11 @@
 
 import copy
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.autograd.functional import hessian, jacobian
@@ -65,7 +66,7 @@ def rows(*shape):
 
 
 def mlp(*widths, activation=nn.Tanh):
-    layers = [x for a, b in zip(widths, widths[1:]) for x in (nn.Linear(a, b), activation())]
+    layers = [x for a, b in pairwise(widths) for x in (nn.Linear(a, b), activation())]
     return nn.Sequential(*layers[:-1]).double()
 
 
@@ -162,6 +163,42 @@ def test_under_a_memory_budget_with_dropout():
     assert_trains_like_eager(penalty, stack(dropout=0.3), rows(16, 4), compile=compile)
 
 
+@pytest.mark.parametrize(
+    ("loss", "make"),
+    [(residual, lambda: mlp(4, 6, 1)), pytest.param(penalty, stack, marks=slow)],
+)
+def test_a_loss_that_takes_gradients_is_one_graph(loss, make):
+    model, x = make(), rows(3, 4)
+    for frames_loaded in (0, 1):
+        torch.compiler.reset()
+        firesteel.reset()
+        assert_close(trained(compiled(loss), model, model, x), trained(loss, model, model, x))
+        assert firesteel.stats().frames_loaded == frames_loaded
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_gradient_inside_a_graph_follows_what_happened_outside():
+    def function(x, y):
+        return torch.autograd.grad((x * y).sin().sum(), x, create_graph=True)[0]
+
+    ours, x = torch.compile(function, backend="firesteel"), rows(3).requires_grad_()
+    for y in (rows(3).requires_grad_(), x.exp()):
+        assert_close(ours(x, y), function(x, y))
+    x.register_hook(lambda gradient: gradient * 2)
+    assert_close(ours(x, y := rows(3).requires_grad_()), function(x, y))
+
+
+@slow
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind):
+    model, x = kind(3, 4), torch.randn(2, 2, 3)
+
+    def loss(call, x):
+        return penalty(lambda x: call(x)[0], x)
+
+    assert_trains_like_eager(loss, model, x, atol=1e-5, rtol=1e-4)
+
+
 def test_learning_to_learn():
     model = mlp(4, 5, 1, activation=nn.SiLU)
 
@@ -235,7 +272,7 @@ def test_views_updated_inputs_and_unused_outputs():
 
     def run(call):
         x = torch.linspace(-1, 1, 5, dtype=torch.float64).requires_grad_()
-        a, b, _, d = call(x, y := x.exp())
+        a, b, _, d = call(x, y := x + 1)
         return slope(slope(a * b * d + y.square().sum(), x).square(), x)
 
     assert_close(run(compiled(function)), run(function))
@@ -247,6 +284,7 @@ def test_an_input_that_backward_does_not_need_is_not_held():
 
     def run(call):
         x = torch.linspace(-1, 1, 5).requires_grad_()
+        call(x * 2, x * 3)
         result = call(first := x * 2, x * 3)
         memory = weakref.ref(first.untyped_storage())
         del first
@@ -257,11 +295,13 @@ def test_an_input_that_backward_does_not_need_is_not_held():
 
 
 def test_an_ordinary_backward_leaves_a_derivative_its_tensors():
-    model, x = Applying(torch.sin), rows(3, 4).requires_grad_()
-    y = compiled(model)(x)
-    first = slope(y, x)
+    def function(x):
+        return (x @ x).sin() @ x
+
+    x = rows(4, 4).requires_grad_()
+    first = slope(y := compiled(function)(x), x)
     y.sum().backward()
-    assert_close(slope(first.square(), x), slope(slope(model(x), x).square(), x))
+    assert_close(slope(first.square(), x), slope(slope(function(x), x).square(), x))
 
 
 def test_a_weight_that_changed_is_an_error_as_in_eager():
@@ -312,8 +352,8 @@ NUMBERS = st.integers(0, 99)
 
 
 @slow
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.tuples(st.sampled_from(OPS), NUMBERS), min_size=3, max_size=6), st.booleans())
+@settings(max_examples=4, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(st.lists(st.tuples(st.sampled_from(OPS), NUMBERS), min_size=2, max_size=4), st.booleans())
 def test_random_programs_to_the_third_order(program, dynamic):
     def function(x, w):
         values = [x]

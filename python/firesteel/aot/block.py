@@ -103,7 +103,9 @@ def load_block(stored: StoredBlock, session: Session) -> CompiledBlock:
     if stored not in session.blocks:
         record: Record = pickle.loads(stored.record)
         _load(record, session)
-        block = _assemble(record.wrap(torch.nn.Module()), record, None, not stored.is_direct, session)
+        call = record.wrap(torch.nn.Module())
+        _adapt_node(record, session)
+        block = _assemble(call, record, None, not stored.is_direct)
         session.blocks[stored] = block
         session.recorder.add(unique_blocks=1, cache_hits=1)
         _count_programs(block, session)
@@ -185,8 +187,9 @@ def _find(
             # Compiling afresh either works or fails with a better message.
             log.debug("cannot load cache entry %s", disk_key, exc_info=True)
             continue
+        _adapt_node(record, session)
         guards.install(example_inputs)
-        block = _assemble(call, record, guards, _is_recorded(example_inputs), session)
+        block = _assemble(call, record, guards, _is_recorded(example_inputs))
         return _with_stored_form(block, record, pickled)
     return None
 
@@ -205,11 +208,12 @@ def _trace(
 
     watch = GuardWatch(example_inputs)
     call, record = trace_and_compile(module, example_inputs, options, session, weights, shared)
+    _adapt_node(record, session)
     guards = None if _writes_to_shared_memory(record, example_inputs) else watch.finish()
 
     def assembled() -> CompiledBlock:
         _load(record, session)
-        return _assemble(call, record, guards, _is_recorded(example_inputs), session)
+        return _assemble(call, record, guards, _is_recorded(example_inputs))
 
     return assembled, record
 
@@ -248,13 +252,7 @@ def _assemble(
     record: Record,
     guards: Guards | SameSymbols | None,
     needs_wrappers: bool,
-    session: Session,
 ) -> CompiledBlock:
-    if reach := record.graphs[-1].reach:
-        hand_over_to(Derivatives(_origin(record), session))
-        leave_out_unreached(reach.output_count, reach.results)
-        if lean := record.graphs[-1].lean:
-            leave_unfilled(reach.output_count, lean.outputs)
     programs = tuple(graph.program for graph in record.graphs)
     # The wrappers turn autograd off for a user's op, and check its results on the first call.
     calls_users = any(not op.startswith(_TORCH_OPS) for op in programs[0].fallback_ops)
@@ -270,6 +268,15 @@ def _assemble(
         record.gradient_placements(),
         record.graphs[0].ways,
     )
+
+
+def _adapt_node(record: Record, session: Session) -> None:
+    """Change the autograd function that was just made for a record, before another is made."""
+    if reach := record.graphs[-1].reach:
+        hand_over_to(Derivatives(_origin(record), session))
+        leave_out_unreached(reach.output_count, reach.results)
+        if lean := record.graphs[-1].lean:
+            leave_unfilled(reach.output_count, lean.outputs)
 
 
 def _origin(record: Record) -> Origin:

@@ -95,8 +95,8 @@ class Pickler(pickle.Pickler):
             return pkgutil.resolve_name, (str(value).replace(".", ":"),)
         if (path := operator_path(value)) is not None:
             return pkgutil.resolve_name, (f"torch:ops.{'.'.join(path)}",)
-        if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:
-            # Some of torch's are made by a helper, and then given the name that they go by.
-            if getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
-                return pkgutil.resolve_name, (f"{value.__module__}:{value.__name__}",)
+        # Some of torch's functions are made by a helper, and then given the name that they go by.
+        is_made = isinstance(value, FunctionType) and "<locals>" in value.__qualname__
+        if is_made and getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
+            return pkgutil.resolve_name, (f"{value.__module__}:{value.__name__}",)
         return NotImplemented

@@ -18,7 +18,9 @@ from ..graph.passes import run_joint_passes
 from ..graph.strides import copy_with_strides
 from ..ir.target import Targets
 from .cheap_maps import join_gradients, without_cheap_maps
+from .derivatives.formulas import without_formulas
 from .derivatives.noting import Notes
+from .dropouts import results_from_masks
 from .keeping.survey import Survey
 from .saved import shrink_saved_tensors
 from .saved_images import keep_saved_images_turned, receivers
@@ -40,11 +42,15 @@ def partition(
     run_joint_passes(joint.graph, targets)
     lasting = lasting_inputs(joint.graph, keywords)
     if survey is not None:
-        survey.prepare(joint.graph)
+        notes.read_replacements(results_from_masks(joint.graph))
 
     def revise(halves: Halves, saved: list[Node]) -> list[Node]:
-        usual = without_cheap_maps(saved, _held_by_caller(joint.graph, num_fwd_outputs))
-        return usual if survey is None else survey.choose(joint.graph, lasting, halves, usual)
+        usual = without_cheap_maps(
+            without_formulas(saved), _held_by_caller(joint.graph, num_fwd_outputs)
+        )
+        if survey is None:
+            return usual
+        return without_formulas(survey.choose(joint.graph, lasting, halves, usual))
 
     free = {x for x in lasting if _storages([x]) <= needed}
     forward, backward = min_cut(

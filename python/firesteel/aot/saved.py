@@ -32,7 +32,9 @@ class Shrinking(NamedTuple):
     is_exact: bool = True
 
 
-def shrink_saved_tensors(forward: GraphModule, backward: GraphModule, first_saved: int) -> dict[int, Shrinking]:
+def shrink_saved_tensors(
+    forward: GraphModule, backward: GraphModule, first_saved: int
+) -> dict[int, Shrinking]:
     """Keep a ReLU's result as its mask, a dropout's mask as bits and a pool's indices narrow.
 
     Returns what was done to which of forward's outputs.
@@ -82,7 +84,9 @@ def _shrinking(saved: Node, placeholder: Node) -> Shrinking | None:
         if pool.target is aten.max_pool2d_with_indices.default:
             height, width = example(pool.all_input_nodes[0]).shape[-2:]
             for narrow in (t for t in (torch.int16, torch.int32) if _holds(t, height * width)):
-                return Shrinking(partial(Inserter.cast, dtype=narrow), partial(Inserter.cast, dtype=torch.int64))
+                return Shrinking(
+                    partial(Inserter.cast, dtype=narrow), partial(Inserter.cast, dtype=torch.int64)
+                )
     return None
 
 

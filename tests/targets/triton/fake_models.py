@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from firesteel import pipeline
+from firesteel.aot.derivatives.noting import Notes
 from firesteel.aot.partition import partition
 from firesteel.context.job import Job
 from firesteel.context.options import Options
@@ -80,7 +81,9 @@ def graphs_for(function, *args):
     backend = aot_autograd(
         fw_compiler=keep,
         bw_compiler=keep,
-        partition_fn=partial(partition, targets=ON_TRITON),
+        partition_fn=partial(
+            partition, targets=ON_TRITON, notes=Notes(torch.nn.Module(), [], Options())
+        ),
         decompositions=pipeline.decompositions(),
         keep_inference_input_mutations=True,
     )

@@ -24,7 +24,9 @@ class FreshSizes:
         self._renamed = dict(zip(first, made))
         self._now = dict(zip(first, values))
         self._then = {new: value for new, value in zip(made, first.values()) if new.is_Symbol}
-        self._spelled = {x: sympy.Symbol(f"L['t{made.index(x)}']", integer=True) for x in self._then}
+        self._spelled = {
+            x: sympy.Symbol(f"L['t{made.index(x)}']", integer=True) for x in self._then
+        }
         self._all = [*map(self.size, first)]
         self.symbols = [x for x in self._all if isinstance(x, torch.SymInt)]
 

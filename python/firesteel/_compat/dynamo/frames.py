@@ -21,6 +21,7 @@ from ..internals import signature_with
 from ..patches import Patch
 from ..tensors import fake_results
 from .calls import CallHandler, guarding_global_hooks, guarding_strictly, handling_calls
+from .gradient_calls import gradient_calls_traced
 from .picked_items import guarding_picked_items, picking_items
 from .recurrent import recurrent_layers_traced
 
@@ -53,6 +54,8 @@ class PendingFrame:
         with ExitStack() as stack:
             stack.enter_context(fake_results.as_in_eager())
             stack.enter_context(recurrent_layers_traced())
+            if not self.is_split_for_ddp:
+                stack.enter_context(gradient_calls_traced(handler and handler.before_gradient_hook))
             if handler is not None:
                 compiler = self.arguments["compiler_fn"]
                 if self.is_split_for_ddp:

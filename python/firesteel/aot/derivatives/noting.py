@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..._compat.aot import aot_autograd
 from ..._compat.aot.aot_autograd import Returned
 from ..._compat.aot.partition import draw_before, forward_inputs, is_from_backward
+from ..._compat.dynamo.gradient_calls import RECURRENT_FUNCTIONS
 from ..._compat.global_state import TracingModes
 from ..._compat.tensors import symbols
 from ..._compat.tensors.examples import (
@@ -20,16 +21,15 @@ from ..._compat.tensors.examples import (
     storage_of,
 )
 from ...context.options import Options
-from ...graph.editing import ALIASES, arguments
+from ...graph.editing import arguments
 from ...runtime.linked import SizeSource
 from ..saved import Shrinking, reads_only_the_sign
+from .formulas import is_formula
 from .listing import Listing, NotDifferentiable, list_graph
 from .names import Name, input_name, name_values, shrunk_name, state_name
 from .origin import Holding, Origin
 
 _NAME = "firesteel_name"
-# What is traced for these is not differentiable twice, so a later trace is another one.
-_RECURRENT = (torch.lstm, torch.gru)
 
 
 class TensorInput(NamedTuple):
@@ -83,6 +83,11 @@ class Notes:
         }
         for node, name in self._names.items():
             node.meta[_NAME] = node.name, _form(node), name
+
+    def read_replacements(self, replaced: Mapping[Node, Node]) -> None:
+        for old, new in replaced.items():
+            if _NAME in old.meta:
+                new.meta[_NAME] = new.name, _form(new), old.meta[_NAME][2]
 
     def read_saved(self, forward: Graph, first_saved: int) -> None:
         """Name what is saved, just after partitioning."""
@@ -177,7 +182,10 @@ class Notes:
 
     def _needed(self, saved: Sequence[Name | None]) -> list[int]:
         """Find the inputs that it takes to get all that eager would have saved."""
-        if any(row.target in _RECURRENT for row in self._listing.rows):
+        # Derivatives trace these step by step, and so find nothing that was saved.
+        if any(
+            row.target in RECURRENT_FUNCTIONS for row in self._listing.rows if callable(row.target)
+        ):
             return [*range(len(self._inputs))]
         known = {*saved, *(name for name, way in self._shrunk.items() if way.is_exact)} - {None}
         (output,) = (x for x in self._operands if x.op == "output")
@@ -189,21 +197,12 @@ class Notes:
                 name = self._names.get(node)
                 if node in reached or isinstance(example_of(node), torch.SymInt):
                     continue
-                if name in known and not _is_own_formula(node):
+                if name in known and not is_formula(node):
                     continue
                 if name not in self._shrunk or (user, node) not in self._signs:
                     reached.add(node)
                     waiting.append(node)
         return [at for at, node in enumerate(self._inputs) if node in reached]
-
-
-def _is_own_formula(node: Node) -> bool:
-    """Whether backward computes it, so that a derivative of backward may read its operands."""
-    value = example_of(node)
-    if not is_from_backward(node) or not isinstance(value, torch.Tensor):
-        return False
-    is_view = node.target in ALIASES or getattr(node.target, "is_view", False)
-    return not is_view and (value.is_floating_point() or value.is_complex())
 
 
 def _form(node: Node) -> object:

@@ -1,6 +1,6 @@
 """Traces a block again with some backward passes behind it, and compiles the last of those."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..._compat.tensors import fake_results
 from ..._compat.tensors.examples import base_of
 from ...context.job import Job
 from ...context.session import Session
+from ..dropouts import results_from_masks
 from .names import STANDS_FOR, Name, gradient_name, name_values
 from .noting import Blueprint, TensorInput
 from .origin import Holding
@@ -46,6 +47,7 @@ def compile_derivative(
         examples = [_example(form, sizes) for form in blueprint.inputs]
         gm = trace_with_autograd(derive, examples, sizes.mode, pipeline.decompositions())
     names = _unambiguous_names(gm.graph, len(examples), sizes)
+    names |= {new: names[old] for old, new in results_from_masks(gm.graph).items() if old in names}
     resumed = Resumption(gm.graph, names, known, blueprint.shrunk, sizes)
     keeps = resumed.return_costly_values() if steps[-1].creates_graph else ()
     options = replace(blueprint.options, mode="default", check_kernels=False)
@@ -107,7 +109,7 @@ def _stand_in(output: Tensor, step: Step, name: Name) -> Tensor:
         return torch.empty(shape, dtype=output.dtype, device=output.device).requires_grad_()
 
 
-def _unambiguous_names(graph: Graph, input_count: int, sizes: FreshSizes) -> Mapping[Node, Name]:
+def _unambiguous_names(graph: Graph, input_count: int, sizes: FreshSizes) -> dict[Node, Name]:
     """Names spell sizes as they were in the first trace, where two may be equal by chance."""
     names = name_values(graph, range(input_count), sizes.in_first_trace)
     if not sizes.symbols:

@@ -10,12 +10,10 @@ from torch.fx import Graph, Node
 from ..._compat.aot.partition import Halves, input_position, output_positions
 from ..._compat.tensors.examples import storage_of
 from ..._compat.tensors.portable import Portable
-from ...graph.editing import Inserter, arguments, example
+from ...graph.editing import arguments, example
 from ...ir.target import Targets
 from .cuts import CutFinder, packed_bytes, saved_bytes
 from .ways import Kept, Way, Ways
-
-aten = torch.ops.aten
 
 # At this price a byte outweighs any recomputation.
 _HIGHEST_PRICE = float(1 << 30)
@@ -35,19 +33,6 @@ class Survey:
         self.ways: Ways | None = None
         self._sizes, self._targets = sizes, targets
         self._cuts: list[tuple[float | None, float, list[Node]]] = []
-
-    def prepare(self, joint: Graph) -> None:
-        """Let backward compute a dropout's result again from its input and its mask."""
-        for node in joint.find_nodes(op="call_function", target=aten.native_dropout.default):
-            source, chance, is_on = arguments(node)
-            parts = {user.args[1]: user for user in node.users}
-            if len(parts) == len(node.users) == 2 and is_on is not False and type(chance) is float:
-                result, mask = parts[0], parts[1]
-                node.append(mask)
-                insert, scale = Inserter(result), 1 / (1 - chance) if chance < 1 else 0.0
-                again = insert.call(aten.native_dropout_backward.default, source, mask, scale)
-                result.replace_all_uses_with(insert.laid_out_as(again, example(result)))
-                joint.erase_node(result)
 
     def choose(
         self, joint: Graph, free: Collection[Node], halves: Halves, usual: list[Node]
