@@ -96,7 +96,8 @@ class Pickler(pickle.Pickler):
         if (path := operator_path(value)) is not None:
             return pkgutil.resolve_name, (f"torch:ops.{'.'.join(path)}",)
         # Some of torch's functions are made by a helper, and then given the name that they go by.
-        is_made = isinstance(value, FunctionType) and "<locals>" in value.__qualname__
-        if is_made and getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
-            return pkgutil.resolve_name, (f"{value.__module__}:{value.__name__}",)
+        if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:
+            module, name = value.__module__, value.__name__
+            if getattr(sys.modules.get(module), name, None) is value:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
         return NotImplemented

@@ -165,14 +165,14 @@ def draw_before(saved: Node) -> Node | None:
     return saved.all_input_nodes[0] if is_state else None
 
 
-def replay_draw(draw: Node, state_input: Callable[[torch.Tensor], Node], mode: Any) -> None:
+def replay_draw(draw: Any, state_input: Callable[[torch.Tensor], Node], mode: Any) -> None:
     """Have a draw start from a saved state, for which `state_input` makes a node of an example."""
     result = draw.meta["val"]
     device = (result[0] if isinstance(result, tuple | list) else result).device
     size = len(torch.Generator(device).get_state())
     with mode:
         state = state_input(torch.empty(size, dtype=torch.uint8, device="cpu"))
-    draw.target, draw.args = rng_prims.run_with_rng_state, (state, draw.target, *draw.args)  # type: ignore[assignment]
+    draw.target, draw.args = rng_prims.run_with_rng_state, (state, draw.target, *draw.args)
 
 
 def _forbid_drawing_again(joint: torch.fx.Graph) -> bool:

@@ -63,7 +63,7 @@ def wanted_gradients(node: Any) -> list[int]:
 
 def _will_run(node: Node) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # It is a leaf that `autograd.grad` was asked for.
         return True
 

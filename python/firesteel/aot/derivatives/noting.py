@@ -2,13 +2,12 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..._compat.aot import aot_autograd
-from ..._compat.aot.aot_autograd import Returned
 from ..._compat.aot.partition import draw_before, forward_inputs, is_from_backward
 from ..._compat.dynamo.gradient_calls import RECURRENT_FUNCTIONS
 from ..._compat.global_state import TracingModes
@@ -24,37 +23,13 @@ from ...context.options import Options
 from ...graph.editing import arguments
 from ...runtime.linked import SizeSource
 from ..saved import Shrinking, reads_only_the_sign
+from .blueprint import Blueprint, TensorInput
 from .formulas import is_formula
 from .listing import Listing, NotDifferentiable, list_graph
 from .names import Name, input_name, name_values, shrunk_name, state_name
 from .origin import Holding, Origin
 
 _NAME = "firesteel_name"
-
-
-class TensorInput(NamedTuple):
-    sizes: tuple[symbols.Expr | int, ...]
-    strides: tuple[symbols.Expr | int, ...]
-    offset: int
-    dtype: torch.dtype
-    device: torch.device
-
-
-class Blueprint(NamedTuple):
-    """All that it takes to trace a block again, and to find its saved values in that trace."""
-
-    listing: Listing
-    inputs: tuple[TensorInput | symbols.Expr | int, ...]
-    # Each with its value in the first trace.
-    symbols: Mapping[symbols.Expr, int]
-    modes: TracingModes
-    options: Options
-    # The outputs of its autograd node.
-    returned: tuple[Returned, ...]
-    saved: tuple[Name | None, ...]
-    shrunk: Mapping[Name, Shrinking]
-    # A block that is compiled again may save other values, or call other code.
-    serial: bytes
 
 
 class Notes:

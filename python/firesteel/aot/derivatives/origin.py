@@ -11,7 +11,7 @@ from ...runtime.linked import SizeSource
 from ..entries import Pickler
 
 if TYPE_CHECKING:
-    from .noting import Blueprint
+    from .blueprint import Blueprint
 
 log = logging.getLogger(__name__)
 

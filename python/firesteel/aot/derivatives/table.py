@@ -21,7 +21,7 @@ from .origin import Origin
 from .steps import Derivative, Step
 
 if TYPE_CHECKING:
-    from .noting import Blueprint
+    from .blueprint import Blueprint
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from ..._compat.tensors.examples import base_of
 from ...context.job import Job
 from ...context.session import Session
 from ..dropouts import results_from_masks
+from .blueprint import Blueprint, TensorInput
 from .names import STANDS_FOR, Name, gradient_name, name_values
-from .noting import Blueprint, TensorInput
 from .origin import Holding
 from .resuming import Resumption
 from .steps import Derivative, Step
