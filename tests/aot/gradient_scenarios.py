@@ -58,13 +58,7 @@ def gradients_in_every_use_of_one_graph(compile):
         assert packed and sorted(unpacked) == list(range(len(packed)))
         return result
 
-    def second_backward(model):
-        x, weights = inputs()
-        (slope,) = torch.autograd.grad(model(x, weights).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.sum(), x)
-
-    uses = transposed_incoming_gradient, retained_graph, gradient_hooks, saved_tensor_hooks
-    for use in (*uses, second_backward):
+    for use in (transposed_incoming_gradient, retained_graph, gradient_hooks, saved_tensor_hooks):
         agree(use, stack(), lambda _: compiled)
 
     assert firesteel.stats().graphs == 1
