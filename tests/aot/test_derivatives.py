@@ -249,7 +249,7 @@ def partly_constant(x):
     return x.sin() * scale * x.detach().exp()
 
 
-@pytest.mark.parametrize("function", [Cubed.apply, partly_constant])
+@pytest.mark.parametrize("function", [lambda x: Cubed.apply(x), partly_constant])
 def test_what_autograd_is_told_holds_at_every_order(function):
     assert_trains_like_eager(penalty, Applying(function), rows(3, 4))
 

@@ -90,8 +90,12 @@ def _checked_backward(module: GraphModule, node: Node) -> Node | None:
     if name != nodes.CUSTOM_FUNCTION:
         raise NotDifferentiable(f"it calls {name}")
     forward, backward = node.all_input_nodes[:2]
-    results, saved = attrgetter(str(forward.target))(module).graph.output_node().args[0]
-    returned = results if isinstance(results, tuple | list) else [results]
+    graphs = [attrgetter(str(x.target))(module).graph for x in (forward, backward)]
+    results, saved = graphs[0].output_node().args[0]
+    results = results if isinstance(results, tuple | list) else [results]
+    # torch 2.11 returns the values in between too, and drops their gradients.
+    gradients = graphs[1].find_nodes(op="placeholder")
+    returned = [x for x, gradient in zip(results, gradients) if gradient.users]
     for value in saved:
         example = example_of(value) if isinstance(value, Node) else None
         varies = isinstance(example, torch.Tensor) and (
