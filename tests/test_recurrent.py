@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel._compat.ops import recurrent
 from tests.support import assert_same, compiled, observed
 
-each_kind = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
@@ -25,12 +25,18 @@ def assert_like_eager(ours, model, *args, eager=None):
     assert_same(step(ours, model, *args), step(eager or model, model, *args), **CLOSE)
 
 
+@pytest.fixture(params=["small LSTM", "large LSTM", "GRU"])
+def kind(request, monkeypatch):
+    if request.param == "large LSTM":
+        monkeypatch.setattr(recurrent, "LARGEST_OWN_LSTM", 0)
+    return nn.GRU if request.param == "GRU" else nn.LSTM
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
 
 
-@each_kind
 def test_layers_in_both_directions_with_given_states(kind):
     model = kind(3, 4, num_layers=2, bidirectional=True, batch_first=True)
     states = [torch.randn(4, 2, 4, requires_grad=True) for _ in range(2)]
@@ -39,7 +45,6 @@ def test_layers_in_both_directions_with_given_states(kind):
     assert not firesteel.stats().fallback_ops
 
 
-@each_kind
 def test_one_compile_serves_every_length_and_batch(kind):
     model = kind(3, 4, bias=False)
     ours = compiled(model, dynamic=True)
@@ -48,7 +53,6 @@ def test_one_compile_serves_every_length_and_batch(kind):
     assert firesteel.stats().graphs == 1
 
 
-@each_kind
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inference_on_one_unbatched_step_and_from_the_disk(kind, mode):
     model, x = kind(3, 4), torch.randn(1, 3)
@@ -60,7 +64,6 @@ def test_inference_on_one_unbatched_step_and_from_the_disk(kind, mode):
         assert firesteel.stats().cache_hits == hits
 
 
-@each_kind
 def test_dropout_lies_between_layers_in_training(kind):
     model, x = kind(3, 4, num_layers=2, dropout=0.5), torch.randn(5, 2, 3)
     results = []
@@ -70,7 +73,17 @@ def test_dropout_lies_between_layers_in_training(kind):
     assert_same(*results, **CLOSE)
 
 
-@each_kind
+@pytest.mark.parametrize(("width", "op"), [(19, "lstm_steps"), (200, "mkldnn_rnn_layer")])
+def test_an_lstms_size_chooses_its_kernel_and_large_inputs_saturate(width, op):
+    model, x = nn.LSTM(3, width), torch.randn(5, 2, 3)
+    x[0] *= 1000
+    ours = compiled(model)
+    assert_same(step(ours, model, x), step(model, model, x), rtol=1e-3, atol=1e-3)
+    assert any(op in name for name in firesteel.stats().library_ops)
+    x[2, 1] = torch.nan
+    assert torch.equal(ours(x)[0].isnan(), model(x)[0].isnan())
+
+
 def test_under_a_checkpoint(kind):
     model = kind(3, 4)
 
@@ -90,7 +103,6 @@ class Residual(nn.Module):
 
 
 @pytest.mark.slow
-@each_kind
 def test_repeated_layers_keep_their_own_weights_as_those_change(kind):
     model, x = nn.Sequential(*(Residual(kind) for _ in range(3))), torch.randn(5, 2, 4)
     ours = firesteel.compile(model, fullgraph=True)
@@ -99,7 +111,6 @@ def test_repeated_layers_keep_their_own_weights_as_those_change(kind):
     assert_like_eager(ours, model, x)
 
 
-@each_kind
 def test_weights_that_are_swapped_behind_the_modules_back(kind):
     model, x = Residual(kind), torch.randn(5, 2, 4)
     ours, twin = torch.compile(model, backend="firesteel"), copy.deepcopy(model)

@@ -5,6 +5,7 @@ mod checksum;
 mod graph;
 mod index;
 mod launch;
+mod lstm;
 #[cfg(target_arch = "x86_64")]
 mod matmul;
 mod pytree;
@@ -15,11 +16,12 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 #[pymodule]
 fn _core(core: &Bound<'_, PyModule>) -> PyResult<()> {
-    let parts: [(&str, Register); 5] = [
+    let parts: [(&str, Register); 6] = [
         ("checksum", checksum::register),
         ("graph", graph::python::register),
         ("index", index::python::register),
         ("launch", launch::python::register),
+        ("lstm", lstm::python::register),
         ("pytree", pytree::python::register),
     ];
     let imported = core.py().import("sys")?.getattr("modules")?;

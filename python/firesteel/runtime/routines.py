@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 import torch
 
+from .._compat.ops import lstm_steps
 from . import attention, checks, chunks, collectives, control, recurrent, tensors
 
 _OPERATORS = (
@@ -36,6 +37,8 @@ ROUTINES: Mapping[str, Callable[..., object]] = MappingProxyType(
         "in_chunks": chunks.in_chunks,
         "add_product": chunks.add_product,
         "lstm_layer_with_workspace": recurrent.lstm_layer_with_workspace,
+        "lstm_steps": lstm_steps.lstm_steps,
+        "lstm_steps_backward": lstm_steps.lstm_steps_backward,
         "wait": collectives.wait,
     }
 )

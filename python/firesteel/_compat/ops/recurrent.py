@@ -1,7 +1,8 @@
 """What is traced for `lstm` and `gru` on a CPU, where torch would trace every step of time.
 
-An LSTM layer is one call of oneDNN, as in eager. A GRU layer, which eager runs op by op, is a loop
-around one compiled step, with the matmuls of its input and of its weights' gradients outside.
+A large LSTM layer is one call of oneDNN, as in eager, and a small one is a loop in Rust. A GRU
+layer, which eager runs op by op, is a loop around one compiled step. The matmuls of a loop's input
+and of its weights' gradients lie outside it.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from . import lstm_steps
 
 aten = torch.ops.aten
 
 _ONEDNN_LSTM = 2
+# Up to this batch times the squared width, one thread's loop is quicker than oneDNN.
+LARGEST_OWN_LSTM = 1 << 16
 
 # Takes the input, the first states, the weights and whether time runs backwards. Gives the output
 # and the last states.
@@ -65,6 +71,8 @@ def _is_trained(*tensors: Tensor) -> bool:
 def _lstm_layer(
     x: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool
 ) -> Sequence[Tensor]:
+    if guard_or_false(x.shape[1] * weights[1].shape[1] ** 2 <= LARGEST_OWN_LSTM):
+        return _small_lstm_layer(x, states, weights, reverse)
     of_input, of_state, *biases = (weight.contiguous() for weight in weights)
     zeros = x.new_zeros(len(of_input))
     bias = biases[0] + biases[1] if biases else zeros
@@ -100,6 +108,34 @@ class _OneDnnLayer(torch.autograd.Function):
             *saved, *(gradient.contiguous() for gradient in given), *settings, workspace
         )
         return None, None, x, of_input, of_state, bias, None, hidden, cell
+
+
+def _small_lstm_layer(
+    x: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool
+) -> Sequence[Tensor]:
+    of_input, of_state, *biases = weights
+    driven = torch.nn.functional.linear(x, of_input, biases[0] + biases[1] if biases else None)
+    operands = driven, of_state, *states
+    output, cell = _LstmLoop.apply(reverse, _is_trained(*operands), *operands)
+    return output, output[0 if reverse else -1], cell
+
+
+class _LstmLoop(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, reverse: bool, train: bool, *operands: Tensor) -> tuple[Tensor, ...]:
+        (driven, weight, *first), (run, _) = operands, lstm_steps.operators()
+        cell, output, *kept = run(driven, weight.t().contiguous(), *first, reverse, train)
+        context.reverse = reverse
+        context.save_for_backward(weight, *first, output, *kept)
+        return output, cell
+
+    @staticmethod
+    def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        weight, hidden, cell, output, *kept = context.saved_tensors
+        (_, run), reverse = lstm_steps.operators(), context.reverse
+        *of_first, of_driven = run(*given, weight, *kept, cell, reverse)
+        before = torch.cat([output[1:], hidden[None]] if reverse else [hidden[None], output[:-1]])
+        return None, None, of_driven, of_driven.flatten(0, 1).t() @ before.flatten(0, 1), *of_first
 
 
 def _gru_layer(

@@ -1,5 +1,6 @@
-"""oneDNN's LSTM layer, which eager calls too."""
+"""An LSTM layer: oneDNN's, which eager calls too, or firesteel's own loop for a small one."""
 
+from ..._compat.ops.lstm_steps import lstm_steps, lstm_steps_backward
 from ...ir.plan import Argument
 from ...runtime.recurrent import lstm_layer_with_workspace
 from ..op import Family, Op
@@ -15,3 +16,8 @@ def lstm_layer(op: Op, *args: Argument) -> Argument:
 
 
 lowers_any("mkldnn_rnn_layer_backward")(library_call)
+
+for _function in (lstm_steps, lstm_steps_backward):
+    lowers_any(f"firesteel::{_function.__name__}")(
+        lambda op, *args, function=_function: op.call("library", function, *args)
+    )
