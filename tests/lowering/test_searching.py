@@ -44,4 +44,4 @@ def test_boundaries_that_data_leaves_empty():
         return torch.searchsorted(edges[edges > 0], values)
 
     calls = [(sign * torch.arange(4.0), torch.tensor([0.5, 2.5])) for sign in (1, -1)]
-    support.assert_all_match_eager(found, calls, fallbacks=["aten.index.Tensor"])
+    support.assert_all_match_eager(found, calls)

@@ -38,9 +38,7 @@ def test_masks_and_nonzero_give_any_count():
         return (chosen * 2).sum(), chosen.exp() + 1, x.nonzero() + chosen.shape[0]
 
     calls = [(torch.tensor(v),) for v in ([1.0, -2, 3, 4], [0.0, 0, 0, 0], [-1.0, 0, 2, 0])]
-    stats = assert_all_match_eager(
-        fn, calls, fallbacks={"aten.nonzero.default", "aten.index.Tensor"}
-    )
+    stats = assert_all_match_eager(fn, calls, fallbacks={"aten.nonzero.default"})
     assert stats.graphs == 1
 
 

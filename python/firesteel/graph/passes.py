@@ -17,6 +17,7 @@ from .gpu_matmuls import pad_matmuls
 from .losses.chunks import chunk_heads
 from .losses.log_probabilities import recompute_log_probabilities
 from .losses.training import plan_heads
+from .masks import spread_picked_elements
 
 
 def run_passes(
@@ -35,6 +36,7 @@ def run_passes(
 
         run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)
+    spread_picked_elements(gm.graph)
     recognise_attention(gm.graph)
     is_inference = job.role == "inference"
     if is_inference:
@@ -53,6 +55,7 @@ def run_passes(
 
 def run_joint_passes(graph: Graph, targets: Targets) -> None:
     """Run the passes that change what forward saves, before it is split from backward."""
+    spread_picked_elements(graph)
     examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     if any(targets(x.device).pads_matmuls for x in examples if isinstance(x, torch.Tensor)):
         _pad_joint_matmuls(graph, targets)

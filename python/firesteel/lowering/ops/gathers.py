@@ -7,10 +7,11 @@ import torch
 from ...ir.kernel import Failure, Index
 from ...ir.math import where
 from ...ir.plan import Argument, View
+from .. import masks
 from ..draft import Decline, Scalar
 from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
 from ..op import Family, Op
-from ..shapes import at_least_1d, require_broadcast, require_ordered, unravel
+from ..shapes import at_least_1d, broadcast_sizes, require_broadcast, require_ordered, unravel
 
 lowers = Family()
 
@@ -53,9 +54,22 @@ def index_select(op: Op, x: View, dim: int, index: View) -> View:
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def index(op: Op, x: View, indices: Sequence[View | None]) -> View:
+    if mask := masks.only_mask(indices):
+        return masks.picked(op, x, *mask)
     subscript = Subscript(op, x, indices)
     loop = op.loop()
     return loop.write(loop.load(x, subscript.coordinates(loop)))
+
+
+@lowers("masked_select.default")
+def masked_select(op: Op, x: View, mask: View) -> View:
+    if mask.dtype is not torch.bool:
+        raise Decline
+    sizes = broadcast_sizes(op, x.sizes, mask.sizes)
+    whole_x, whole_mask = (
+        t if [*t.sizes] == sizes else op.copy(op.temporary(sizes, t.dtype), t) for t in (x, mask)
+    )
+    return masks.picked(op, whole_x, 0, whole_mask)
 
 
 @lowers("_unsafe_masked_index")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from ...ir.kernel import Failure, Index
-from ...ir.math import where
 from ...ir.plan import View
+from .. import masks
 from ..draft import Decline, Scalar, TensorOrScalar
 from ..indexing import OUT_OF_BOUNDS, OUT_OF_RANGE, Subscript, coordinate
 from ..numbers import require_fit
@@ -44,10 +44,9 @@ def index_put(
     accumulate: bool = False,
     unsafe: bool = False,
 ) -> View:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     _require_dtype(x, values)
-    if len(given) == 1 and given[0][1].dtype is torch.bool and values.numel == 1:
-        return _filled_where(op, x, *given[0], values.restrided([], []), accumulate)
+    if mask := masks.only_mask(indices):
+        return masks.put(op, x, *mask, values, accumulate)
     subscript = Subscript(op, x, indices)
     require_broadcast(op, values.sizes, subscript.sizes)
 
@@ -56,16 +55,6 @@ def index_put(
         return Sent(loop, subscript.coordinates(loop), loop.read(values))
 
     return summed_repeatably(op, x, send) if accumulate else scattered(op, x, send)
-
-
-def _filled_where(op: Op, x: View, first: int, mask: View, value: View, accumulate: bool) -> View:
-    dims = range(first, first + mask.rank)
-    require_sizes(op, mask.sizes, x.sizes[dims.start : dims.stop], "IndexError")
-    loop = op.loop()
-    old, new = loop.read(x), loop.read(value)
-    if accumulate:
-        new = old | new if x.dtype is torch.bool else old + new
-    return loop.write(where(loop.read_along(mask, *dims), new, old))
 
 
 @lowers("_unsafe_masked_index_put_accumulate")
