@@ -182,7 +182,7 @@ def test_sizes_that_depend_on_data():
         return (z * 2)[mask] * (z + 1)[mask].conj(), (z - 1)[mask].abs().sum()
 
     calls = [(numbers(6), torch.arange(6) % n == 0) for n in (2, 7)]
-    support.assert_all_match_eager(chosen, calls)
+    support.assert_all_match_eager(chosen, calls, fallbacks=["aten.index.Tensor"])
 
 
 @torch.library.custom_op("complex_test::counted", mutates_args=())

@@ -85,9 +85,11 @@ class _Spreading:
 
     def _whole(self, vector: Node) -> Node:
         """Make the tensor of the mask's shape from which the vector could be picked."""
-        waiting, needed = [vector], set()
+        waiting, needed = [vector], set[Node]()
         while waiting:
-            if (node := waiting.pop()) in self._vectors and node not in (*needed, *self._spread):
+            if (node := waiting.pop()) in self._vectors and not (
+                node in needed or node in self._spread
+            ):
                 needed.add(node)
                 waiting += () if node in self._picks else node.all_input_nodes
         for node in sorted(needed):

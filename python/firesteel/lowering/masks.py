@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..ir.kernel import Failure
+from ..ir.kernel import Failure, Index
 from ..ir.math import minimum, where
 from ..ir.plan import Call, View
 from .draft import Decline
@@ -69,7 +69,8 @@ def put(op: Op, x: View, first: int, mask: View, values: View, accumulate: bool)
         total, given = loop.sum(loop.read(mask).to(torch.int64)), loop.value(count)
         loop.check((total == given) | (given == 1), _MISMATCH)
     loop = op.loop()
-    chosen, row = loop.read_along(mask, *range(first, stop)), 0
+    chosen = loop.read_along(mask, *range(first, stop))
+    row: Index = 0
     if taken is not None:
         number = minimum(loop.read_along(taken, *range(first, stop)), loop.value(count))
         row, readable = loop.bind(number - 1, count), chosen & (number > 0)
