@@ -37,3 +37,13 @@ def test_dynamic_sizes_and_widths():
 
     calls = [(floats(3, 5),), (floats(9, 17),)]
     assert assert_all_match_eager(padded, calls, dynamic=True).graphs == 1
+
+
+def test_wide_ends_are_written_apart_from_the_rows():
+    def padded(x):
+        return (
+            (pad(x, (13, 20), value=-0.5), pad(x.bfloat16(), (0, 19, 1, 2)), pad(x, (1, 11))),
+            (pad(x, (9, 10, 2, 1), "reflect"), pad(x, (17, 0, -1, 3), "replicate")),
+        )
+
+    assert_matches_eager(padded, floats(2, 5, 21), atol=0, rtol=0)

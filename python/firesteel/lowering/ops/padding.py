@@ -1,5 +1,6 @@
 """Padding with a number, by reflection and by replication. A negative width crops."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -21,7 +22,7 @@ from ..shapes import require_ordered, require_sizes, typical
 lowers = Family()
 
 # Each element at the ends of a row takes a store of its own.
-_MOST_ENDS, _SHORTEST_ROW = 8, 16
+_MOST_ENDS, _SHORTEST_ROW = 16, 16
 
 # From a position that may lie outside a dim, and that dim's size, to the position it stands for.
 Fold = Callable[[Index, Index], Index]
@@ -57,10 +58,12 @@ def _padded(
 ) -> View:
     """Fills the result. Where it is stored, each row is a plain copy and a few elements more."""
     result, (before, after) = op.output(), _widths(x, pad).get(x.rank - 1, (0, 0))
-    if isinstance(before, int) and isinstance(after, int) and 0 < before + after <= _MOST_ENDS:
+    if isinstance(before, int) and isinstance(after, int) and before + after > 0:
         is_long = typical(op, x.sizes[-1]) >= _SHORTEST_ROW and proves_le(2, x.sizes[-1])
         is_plain = min(before, after) >= 0 and x.strides[-1] == result.strides[-1] == 1
         if is_long and is_plain and op.runs_on.pads_by_rows and feeds_no_kernel(op.node):
+            if before + after > _MOST_ENDS:
+                return _in_three_parts(op, (before, x.sizes[-1], after), element)
             loop = op.loop((*result.sizes[:-1], x.sizes[-1]), inner=[-1])
             *row, column = loop.index
             ends = [*range(before), *[x.sizes[-1] + before + at for at in range(after)]]
@@ -69,6 +72,19 @@ def _padded(
             return result
     loop = op.loop()
     return loop.write(element(loop, loop.index))
+
+
+def _in_three_parts(
+    op: Op, lengths: Sequence[Index], element: Callable[[Loop, Sequence[Index]], Value]
+) -> View:
+    """Fills the rows' starts, middles and ends apart, so that no vector needs a mask."""
+    result = op.output()
+    for start, length in zip(itertools.accumulate(lengths, initial=0), lengths):
+        loop = op.loop((*result.sizes[:-1], length))
+        if length != 0:
+            point = [*loop.index[:-1], start + loop.index[-1]]
+            loop.store(result, element(loop, point), point)
+    return result
 
 
 def _appended(op: Op, x: View, value: TensorOrScalar) -> View:
