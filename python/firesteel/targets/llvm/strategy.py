@@ -22,7 +22,7 @@ SMALL = 4096  # A kernel of this many points is over before more code could pay 
 
 
 class Transposition(NamedTuple):
-    """The loads that are contiguous along another loop than the vector's."""
+    """The loads that are contiguous, either way, along another loop than the vector's."""
 
     across: Expr
     loads: tuple[int, ...]
@@ -219,4 +219,4 @@ class Strategy:
 
 
 def _contiguous(index: Index, loops: Sequence[Expr]) -> list[Expr]:
-    return [loop for loop in loops if stride(index, loop) == 1]
+    return [loop for loop in loops if stride(index, loop) in (1, -1)]

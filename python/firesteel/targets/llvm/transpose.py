@@ -118,6 +118,7 @@ class TransposeWriter:
         down, along, wide = self.down, self.along.var, group * groups
         step = stride(load.attr.index, along)
         assert step is not None
+        is_flipped = stride(load.attr.index, down) == -1
 
         with w.loop(*columns, wide, runs=True) as column:
             column = w.intrinsic("smin", column, first(along.extent - wide))
@@ -127,6 +128,7 @@ class TransposeWriter:
                 point = tile.at(along, column).at(down, row)
                 base = point.named[load.attr.buffer]
                 corner = point.indices.pointer(base, element, terms_of(load.attr.index))
+                corner = w.offset(corner, element, 1 - group if is_flipped else 0)
                 pieces = [
                     w.load(w.offset(corner, element, first(step * at)), element, group)
                     for at in range(wide)
@@ -135,7 +137,7 @@ class TransposeWriter:
                     for at in range(wide):
                         prefetch(point, load, step * (at + _COLUMNS), 1)
                 vectors = [w.joined(pieces[at::group]) for at in range(group)]
-                for at, vector in enumerate(_transposed(w, vectors)):
+                for at, vector in enumerate(_transposed(w, vectors)[:: -1 if is_flipped else 1]):
                     w.store(w.offset(cell(row, column), element, at * self.pitch), vector)
 
 
