@@ -13,7 +13,7 @@ from ..shapes import require_ordered, require_sizes
 
 lowers = Family()
 
-_SUM, _MEAN = 0, 1
+_SUM, _MEAN, _MAX = 0, 1, 2
 
 
 @lowers("_embedding_bag_backward")
@@ -32,15 +32,17 @@ def embedding_bag_backward(
     weights: View | None,
     padding_idx: int = -1,
 ) -> View:
-    if scale_by_frequency or sparse or mode not in (_SUM, _MEAN) or indices.rank != 1:
+    if scale_by_frequency or sparse or mode not in (_SUM, _MEAN, _MAX) or indices.rank != 1:
         raise Decline
     if 0 in (*grad.sizes, *indices.sizes) or (weights and mode != _SUM):
         raise Decline
     (count,), (bags, width) = indices.sizes, grad.sizes
     require_sizes(op, weights.sizes if weights else (count,), (count,))
     require_ordered(op, (bags, offsets.sizes[0]))
-    if mode == _MEAN:
+    if mode != _SUM:
         require_ordered(op, (bags, bag_size.sizes[0]))
+    if mode == _MAX:
+        return _to_the_maxima(op, grad, bag_size, maximum_indices, rows)
     bag_of = _bags(op, offsets, count)
 
     def send() -> Sent:
@@ -56,6 +58,19 @@ def embedding_bag_backward(
             value = value * (1 / maximum(loop.load(bag_size, [bag], is_counted), 1).to(value.dtype))
         row = coordinate(loop, indices, [at], rows, OUT_OF_BOUNDS)
         return Sent(loop, [row, column], value, is_counted)
+
+    return summed_repeatably(op, 0, send)
+
+
+def _to_the_maxima(op: Op, grad: View, bag_size: View, chosen: View, rows: Index) -> View:
+    """Sends each element of the gradient to the row that had its bag's maximum."""
+    require_sizes(op, chosen.sizes, grad.sizes)
+
+    def send() -> Sent:
+        loop = op.loop(grad.sizes, inner=[0, 1])
+        bag, column = loop.index
+        row = coordinate(loop, chosen, [bag, column], rows, OUT_OF_BOUNDS)
+        return Sent(loop, [row, column], loop.read(grad), loop.load(bag_size, [bag]) != 0)
 
     return summed_repeatably(op, 0, send)
 

@@ -1,4 +1,4 @@
-"""Matmul and attention, which call tuned kernels."""
+"""Matmul, attention and bags of embeddings, which call tuned kernels."""
 
 import contextlib
 
@@ -48,6 +48,7 @@ def matmul_of_bytes(op: Op, left: View, right: View) -> View:
     *("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     *("_flash_attention_forward", "_flash_attention_backward"),
     *("_efficient_attention_forward", "_efficient_attention_backward"),
+    *("_embedding_bag", "_embedding_bag_forward_only"),
     *("_convolution", "_scaled_dot_product_flash_attention_for_cpu_backward"),
     *(
         f"{kernel}{direction}"
