@@ -16,7 +16,10 @@ from ..keeping.cuts import saved_bytes
 
 def is_formula(node: Node) -> bool:
     """Whether backward computes it, so that a derivative of backward may read its operands."""
-    while is_from_backward(node) and getattr(node.target, "is_view", False):
+    # A view that a pass has erased has no operand any more.
+    while (
+        is_from_backward(node) and getattr(node.target, "is_view", False) and node.all_input_nodes
+    ):
         node = node.all_input_nodes[0]
     value = example_of(node)
     is_tensor = isinstance(value, torch.Tensor)
