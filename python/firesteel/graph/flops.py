@@ -25,7 +25,8 @@ from ..pytree import tree_leaves
 Count = int | torch.SymInt
 
 # Where the query is among the arguments. torch 2.11 counts only some of these ops.
-_ATTENTION = {"flex_attention": 0, "flex_attention_backward": 0} | {
+_ATTENTION = {"flex_attention": 0, "flex_attention_backward": 0}
+_ATTENTION |= {"firesteel.attention": 0, "firesteel.attention_backward": 4} | {
     f"aten._scaled_dot_product_{kernel}{suffix}": position
     for kernel in (
         "flash_attention",

@@ -37,7 +37,7 @@ def run_passes(
         run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)
     spread_picked_elements(gm.graph)
-    recognise_attention(gm.graph)
+    recognise_attention(gm.graph, targets)
     is_inference = job.role == "inference"
     if is_inference:
         pad_matmuls(gm.graph, targets)
@@ -56,6 +56,7 @@ def run_passes(
 def run_joint_passes(graph: Graph, targets: Targets) -> None:
     """Run the passes that change what forward saves, before it is split from backward."""
     spread_picked_elements(graph)
+    recognise_attention(graph, targets)
     examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     if any(targets(x.device).pads_matmuls for x in examples if isinstance(x, torch.Tensor)):
         _pad_joint_matmuls(graph, targets)

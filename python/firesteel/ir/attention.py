@@ -8,7 +8,7 @@ from .kernel import Kernel
 from .plan import View
 
 # A formula is a kernel with no loops. It loads its arguments from these, and stores to `RESULT`.
-SCORE, GRADIENT, RESULT = "score", "gradient", "result"
+SCORE, GRADIENT, MASK, RESULT = "score", "gradient", "mask", "result"
 POSITIONS = ("batch", "head", "row", "column")
 
 
@@ -24,6 +24,10 @@ class Attention:
 
     Each also reads `some_counts` and `some_blocks`, which list the blocks of scores that are partly
     masked, and perhaps `full_counts` and `full_blocks`. `lse` and `peak` are in base 2.
+
+    Without a `mask` formula it is dense, as attention written by hand is: there are no lists, and
+    a row's weights are `exp(score - peak) * factor`, with `factor` in the place of `lse`.
+    Its formulas may load `MASK`, the element of that tensor.
     """
 
     part: Literal["forward", "query", "key"]
@@ -32,5 +36,5 @@ class Attention:
     scale: float
     block: tuple[int, int]  # The rows and the columns in a block of the lists.
     score: Kernel
-    mask: Kernel
+    mask: Kernel | None
     score_gradient: Kernel | None

@@ -11,6 +11,7 @@ from .ops.attention import cpu_attention
 from .ops.convolution import convolution, convolution_backward, packing_of
 from .ops.library import library_call, matmul, matmul_of_bytes
 from .ops.products import is_matrix_by_vector
+from .ops.written_attention import attention, attention_backward
 from .table import find_lowering, tensors_of
 
 
@@ -21,7 +22,7 @@ def is_called(node: Node) -> bool:
     if (lowering := find_lowering(node)) is matmul:
         return not is_matrix_by_vector(node)
     libraries = (library_call, matmul_of_bytes, cpu_attention, convolution, convolution_backward)
-    return lowering in (None, *libraries)
+    return lowering in (None, *libraries, attention, attention_backward)
 
 
 def packable_convolutions(graph: Graph, targets: Targets) -> dict[Node, Packing]:

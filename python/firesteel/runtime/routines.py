@@ -31,6 +31,8 @@ ROUTINES: Mapping[str, Callable[..., object]] = MappingProxyType(
         **{function.__name__: function for function in (round, min, max, int, float, bool)},
         "require_order": checks.require_order,
         "require_range": checks.require_range,
+        "attend": attention.attend,
+        "attend_backward": attention.attend_backward,
         "hides_later_keys": attention.hides_later_keys,
         "redo_doubtful_rows": attention.redo_doubtful_rows,
         "with_strides": tensors.with_strides,

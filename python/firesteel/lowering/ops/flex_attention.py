@@ -9,8 +9,9 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
+from ..._compat.ops.operators import operator_name
 from ..._core.index import proves_le, symbols
-from ...ir.attention import GRADIENT, POSITIONS, RESULT, SCORE, Attention
+from ...ir.attention import GRADIENT, MASK, POSITIONS, RESULT, SCORE, Attention
 from ...ir.kernel import Kernel
 from ...ir.plan import Argument, Call, View, leaves
 from ...ir.rename import rename_buffers
@@ -59,7 +60,7 @@ def forward(
     if results["out"].dtype is not query.dtype or results["out"].strides[-1] != 1:
         results["out"] = op.temporary(results["out"].sizes, query.dtype)
     read = {"query": query, "key": key, "value": value, **blocks.by_row}
-    _launch(op, Attention("forward", (), (), scale, blocks.size, score, mask, None), read, results)
+    launch(op, Attention("forward", (), (), scale, blocks.size, score, mask, None), read, results)
     if results["out"] != op.output(0):
         op.copy(op.output(0), results["out"])
     return op.output(0), op.output(1), op.output(2)
@@ -101,9 +102,9 @@ def backward(
     shared = Attention("query", (), (), scale, blocks.size, score, mask, gradient)
     read = {"query": query, "key": key, "value": value}
     read |= {"grad_out": grad_out, "lse": lse, "delta": delta}
-    _launch(op, shared, read | blocks.by_row, {"grad_query": op.output(0)})
+    launch(op, shared, read | blocks.by_row, {"grad_query": op.output(0)})
     results = {"grad_key": op.output(1), "grad_value": op.output(2)}
-    _launch(op, replace(shared, part="key"), read | blocks.by_column, results)
+    launch(op, replace(shared, part="key"), read | blocks.by_column, results)
     return op.output(0), op.output(1), op.output(2), (None,) * len(score_captured)
 
 
@@ -164,7 +165,7 @@ def _score_and_mask(
     )
 
 
-def _launch(op: Op, attention: Attention, read: dict[str, View], results: dict[str, View]) -> None:
+def launch(op: Op, attention: Attention, read: dict[str, View], results: dict[str, View]) -> None:
     """Fills in the tensors and the sizes, under names that are the same in every layer."""
     formulas = {
         name: formula
@@ -172,9 +173,8 @@ def _launch(op: Op, attention: Attention, read: dict[str, View], results: dict[s
         if (formula := getattr(attention, name)) is not None
     }
     accessed = [instr.attr.buffer for f in formulas.values() for instr in f.accesses()]
-    captured = [
-        n for n in dict.fromkeys(accessed) if n not in (SCORE, GRADIENT, RESULT, *POSITIONS)
-    ]
+    own = (SCORE, GRADIENT, MASK, RESULT, *POSITIONS)
+    captured = [name for name in dict.fromkeys(accessed) if name not in own]
     names = {name: f"captured{at}" for at, name in enumerate(captured)}
     given = read | results | {names[n]: op.draft.buffers[n].view() for n in captured}
     indices = [n for x in given.values() for n in (*x.sizes, *x.strides)]
@@ -184,6 +184,5 @@ def _launch(op: Op, attention: Attention, read: dict[str, View], results: dict[s
     tensors = tuple([replace(x, buffer=name, offset=0) for name, x in given.items()])
     target = replace(attention, tensors=tensors, sizes=sizes, **renamed)
     written = frozenset(x.buffer for x in results.values())
-    name = "higher_order.flex_attention" + "_backward" * (attention.part != "forward")
-    args = (*given.values(), *sizes)
+    args, name = (*given.values(), *sizes), operator_name(op.target)
     op.emit(Call(target, args, {}, None, "library", name, written, origins=(op.node.name,)))

@@ -97,6 +97,7 @@ def _modification(attention: Attention) -> Kernel:
         return body.add(instr)
 
     results: list[Value] = []
+    assert attention.mask is not None
     for formula in (attention.mask, attention.score):
         body.splice(formula.body, emit=emit)
     body.add(

@@ -13,7 +13,7 @@ import torch
 
 from ..._core.index import maximum, minimum
 from ...errors import CompileError
-from ...ir.attention import GRADIENT, POSITIONS, SCORE, Attention
+from ...ir.attention import GRADIENT, MASK, POSITIONS, SCORE, Attention
 from ...ir.kernel import Index, Kernel
 from ...ir.target import Generated
 from .code import SourceLines, Term
@@ -22,8 +22,8 @@ from .indexing import NARROW_LIMIT
 from .spelling import TYPES
 from .writer import write_inside
 
-_LOG2_E = math.log2(math.e)
-_NOTHING = 'float("-inf")'
+LOG2_E = math.log2(math.e)
+NOTHING = 'float("-inf")'
 
 
 class _Tiles(NamedTuple):
@@ -33,19 +33,19 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-def compile_attention(attention: Attention) -> Generated:
+def compile_attention(attention: Attention, writer: type["AttentionWriter"]) -> Generated:
     formulas = [f for f in (attention.score, attention.mask, attention.score_gradient) if f]
     parameters = Parameters(
-        f"flex_attention_{attention.part}",
+        f"{writer.name}_{attention.part}",
         attention.tensors[0].device,
         {x.buffer: x.dtype for x in attention.tensors},
         [size.name for size in attention.sizes],
         formulas,
     )
     for tiles in _tile_choices(attention):
-        for generated in build(parameters, [_Writer(attention, tiles).written()]):
+        for generated in build(parameters, [writer(attention, tiles).written()]):
             return generated
-    raise CompileError("flex_attention needs more shared memory than this GPU has.")
+    raise CompileError(f"{writer.name} needs more shared memory than this GPU has.")
 
 
 def _tile_choices(attention: Attention) -> list[_Tiles]:
@@ -78,11 +78,13 @@ def _tile_choices(attention: Attention) -> list[_Tiles]:
     ]
 
 
-class _Writer:
+class AttentionWriter:
     """Writes one attention kernel.
 
     In the text, a tile of scores has the `kept` axis first and the `walked` axis second.
     """
+
+    name = "flex_attention"
 
     def __init__(self, attention: Attention, tiles: _Tiles) -> None:
         self.attention, self.tiles = attention, tiles
@@ -116,25 +118,28 @@ class _Writer:
         self.keep_rows()
         larger = self.code.combiner("maximum", torch.float32)
         add = self.code.combiner("add", torch.float32)
-        line(f"high = tl.full({rows}, {_NOTHING}, tl.float32)")
+        line(f"high = tl.full({rows}, {NOTHING}, tl.float32)")
         line(f"total = tl.full({rows}, 0.0, tl.float32)")
         line(f"mixed = {self.zeros('value')}")
         for masked in self.lists():
             with self.walk(masked):
                 self.scores("q", self.load("key", "walked"), masked)
                 line(f"higher = {larger}(high, tl.reduce(s, 1, {larger}, keep_dims=True))")
-                line(f"shift = tl.where(higher == {_NOTHING}, 0.0, higher)")
-                line(f"decay = tl.exp2((high - shift) * {_LOG2_E})")
-                line(f"p = tl.exp2((s - shift) * {_LOG2_E})")
+                line(f"shift = tl.where(higher == {NOTHING}, 0.0, higher)")
+                line(f"decay = tl.exp2((high - shift) * {LOG2_E})")
+                line(f"p = tl.exp2((s - shift) * {LOG2_E})")
                 line(f"total = total * decay + tl.reduce(p, 1, {add}, keep_dims=True)")
                 line(f"v = {self.load('value', 'walked')}")
                 line(f"mixed = {self.dot(self.narrow('p'), 'v', 'mixed * decay')}")
                 line("high = higher")
+        self.store_rows()
+
+    def store_rows(self) -> None:
         self.store("out", "mixed / tl.where(total == 0.0, 1.0, total)")
         inside = f"kept[:, None] < {self.size(self.kept_length)}"
         for name, text in (("peak", ""), ("lse", " + tl.log2(total)")):
             pointer = self.pointer(name, ["batch", "head", "kept[:, None]"])
-            line(f"tl.store({pointer}, high * {_LOG2_E}{text}, {inside})")
+            self.code.line(f"tl.store({pointer}, high * {LOG2_E}{text}, {inside})")
 
     def grad_query(self) -> None:
         line = self.code.line
@@ -208,15 +213,15 @@ class _Writer:
         line = self.code.line
         line(f"raw = {self.dot(kept, f'tl.trans({walked})')} * {self.attention.scale!r}")
         counted = f"(walked[None, :] < {self.size(self.walked_length)})"
-        if masked:
+        if masked and self.attention.mask is not None:
             counted += f" & {self.formula(self.attention.mask)}"
         line(f"counted = tl.broadcast_to({counted}, {self.tile})")
-        line(f"s = tl.where(counted, {self.formula(self.attention.score)}, {_NOTHING})")
+        line(f"s = tl.where(counted, {self.formula(self.attention.score)}, {NOTHING})")
 
     def score_gradients(self, kept: str, walked: str) -> None:
         assert self.attention.score_gradient is not None
         line = self.code.line
-        line(f"p = tl.exp2(s * {_LOG2_E} - row_lse)")
+        line(f"p = tl.exp2(s * {LOG2_E} - row_lse)")
         line(f"dp = p * ({self.dot(kept, f'tl.trans({walked})')} - row_delta)")
         line(f"ds = tl.where(counted, {self.formula(self.attention.score_gradient)}, 0.0)")
 
@@ -226,7 +231,7 @@ class _Writer:
             pointer = self.pointer(name, ["batch", "head", axis])
             self.code.line(f"row_{name} = tl.load({pointer}, {inside}, 0.0){placed}")
         # A row that is wholly masked has no weights.
-        self.code.line(f"row_lse = tl.where(row_lse == {_NOTHING}, 0.0, row_lse)")
+        self.code.line(f"row_lse = tl.where(row_lse == {NOTHING}, 0.0, row_lse)")
 
     def formula(self, kernel: Kernel) -> str:
         # Lanes past the end repeat the last position, so the user's indexing stays in range.
@@ -236,7 +241,7 @@ class _Writer:
         ]
         places = ["batch", "head", *(lanes[::-1] if self.by_column else lanes)]
         used = {instr.attr.buffer for instr in kernel.accesses()}
-        given = {SCORE: Term("raw"), GRADIENT: Term("dp")}
+        given = {SCORE: Term("raw"), GRADIENT: Term("dp"), MASK: Term("masking")}
         for name, text in zip(POSITIONS, places):
             if name in used:
                 given[name] = self.code.let(f"{text}.to(tl.int32)", ())

@@ -23,9 +23,11 @@ def _with_attention(plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
             and isinstance(attention := step.target, Attention)
             and serves(attention.tensors[0].device)
         ):
-            from .attention import compile_attention
+            from .attention import AttentionWriter, compile_attention
+            from .dense_attention import DenseAttentionWriter
 
             key = attention, matmul_may_use_tf32()
-            generated = compiled[key] = compiled.get(key) or compile_attention(attention)
+            writer = DenseAttentionWriter if attention.mask is None else AttentionWriter
+            generated = compiled[key] = compiled.get(key) or compile_attention(attention, writer)
             steps[position] = replace(step, target=generated.kernel, code=generated.text)
     return replace(plan, steps=tuple(steps))
