@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import GraphModule
 
-from ...ir.plan import Call, View
+from ...ir.plan import Argument, Call, View
 from ...runtime import chunks
 from ..op import Family, Op
 
@@ -33,6 +33,10 @@ def in_chunks(
 def add_product(op: Op, total: View, left: View, right: View) -> View:
     target = aten.addmm_.default if total.dtype is left.dtype else chunks.add_product
     name, written = "aten.addmm_.default", frozenset({total.buffer})
-    args = total, left, right
-    op.emit(Call(target, args, {}, None, "library", name, written, origins=(op.node.name,)))
+    args: tuple[Argument, ...] = total, left, right
+    kwargs = {}
+    if total.dtype is not left.dtype and total.device.type == "cuda":
+        # cuBLAS adds a product of a half type to a float32 matrix in one call.
+        target, args, kwargs = aten.addmm.dtype_out, (*args, total.dtype), {"out": total}
+    op.emit(Call(target, args, kwargs, None, "library", name, written, origins=(op.node.name,)))
     return total

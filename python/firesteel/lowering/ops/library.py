@@ -45,6 +45,7 @@ def matmul_of_bytes(op: Op, left: View, right: View) -> View:
 @lowers_any(
     *("mm.dtype", "addmm.dtype", "bmm.dtype", "baddbmm.dtype", "_addmm_activation"),
     *("addbmm", "mv", "addmv", "dot", "vdot", "_scaled_mm", "_grouped_mm"),
+    "_weight_int4pack_mm.default",
     *("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     *("_flash_attention_forward", "_flash_attention_backward"),
     *("_efficient_attention_forward", "_efficient_attention_backward"),

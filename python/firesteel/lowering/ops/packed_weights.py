@@ -65,5 +65,5 @@ def _require_as_in_aten(x: View, levels: View, level_type: torch.dtype, scales: 
         raise Decline
     if not is_contiguous(x) or not is_contiguous(levels) or 0 in (*x.sizes, *levels.sizes):
         raise Decline
-    if any(tensor.device.type != "cpu" for tensor in (x, levels, scales)):
+    if any(tensor.device != x.device for tensor in (levels, scales)):
         raise Decline
