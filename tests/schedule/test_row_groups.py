@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from firesteel import pipeline
-from firesteel.ir.kernel import Kernel
+from firesteel.ir.kernel import Kernel, is_total
 from firesteel.ir.plan import reads
+from firesteel.ir.text import format_plan, parse_plan
 from firesteel.schedule import row_groups
 from tests.support import assert_all_match_eager, recorded_results
 
@@ -39,6 +40,7 @@ def norm_with_two_readers(x, weight, bias):
         (layer_norm, [13], "triton"),
         (rms_norm_by_hand, [13, 2, 16], "llvm"),
         (rms_norm_by_hand, [16], "triton"),
+        (norm_after_a_bias, [13, 2, 16], "triton"),
         (norm_with_two_readers, [13], "llvm"),
         (norm_after_a_bias, [13], "interpreter"),
     ],
@@ -59,3 +61,16 @@ def test_one_kernel_reads_the_large_tensors(monkeypatch, norm, lengths, target):
         if backward.hint(buffer.view().numel) == calls[0][0].numel()
     }
     assert sum(isinstance(s, Kernel) and bool(reads(s) & large) for s in backward.steps) == 1
+
+
+def test_totals_are_the_interpreters(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(row_groups, "FEWEST_POINTS", 1)
+    plans = recorded_results(monkeypatch, pipeline, "schedule")
+    torch.manual_seed(0)
+    call = [torch.randn(shape, requires_grad=True) for shape in ((11, WIDTH), WIDTH, WIDTH)]
+    options = {"target": "triton", "check_kernels": True}
+    assert_all_match_eager(layer_norm, [call], options=options, rtol=1e-4, atol=1e-4)
+    (rows,) = [s for s in plans[1].steps if isinstance(s, Kernel) and any(map(is_total, s.body))]
+    assert [loop.extent for loop in rows.outer] == [3, 4]
+    assert format_plan(parse_plan(text := format_plan(plans[1]))) == text

@@ -22,6 +22,7 @@ from .kernel import (
     Kernel,
     binding_of,
     const_value,
+    is_total,
     mask_of,
     signature,
 )
@@ -218,7 +219,10 @@ class _Run:
         points = torch.arange(active.numel()).view(active.shape)[active]
         per_row = self.row_length if self.varies[position] else 1
         within = points % per_row if instr.op == "store" else torch.zeros_like(points)
-        self.claim(position, torch.stack([addresses, points // per_row, within], 1))
+        rows = points // per_row
+        if is_total(instr):
+            rows, memory[addresses] = rows // self.rows[-1], 0
+        self.claim(position, torch.stack([addresses, rows, within], 1))
         if instr.attr.combine:
             wide = torch.float64 if instr.dtype.is_floating_point else instr.dtype
             how = _SCATTERS[instr.attr.combine]

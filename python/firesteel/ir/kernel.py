@@ -23,6 +23,9 @@ A store that depends on no inner var happens once per row; a scatter happens at 
 the last point wins. A bound value lies in `range(extent)` wherever a memory access uses it with
 a true mask. Loads see memory as it was before the kernel: a buffer is both loaded and stored only
 at one and the same index, and is never both loaded and scattered to.
+
+A store that combines with "add" is a *total*. It writes the sum of `x` over the last outer loop,
+which its index leaves out. Only a target that `sums_across_rows` is given one.
 """
 
 import math
@@ -46,7 +49,7 @@ class Access(NamedTuple):
     buffer: str
     # In elements, from the buffer's data pointer.
     index: Index  # type: ignore[assignment]
-    combine: str | None = None  # Of a scatter: add, mul, minimum or maximum; None overwrites.
+    combine: str | None = None  # Of a scatter: add, mul, minimum or maximum. None overwrites.
 
 
 class Failure(NamedTuple):
@@ -117,6 +120,10 @@ def index_of(instr: Instr) -> Index | None:
     if instr.op in ACCESSES:
         return instr.attr.index
     return instr.attr if instr.op == "index" else None
+
+
+def is_total(instr: Instr) -> bool:
+    return instr.op == "store" and instr.attr.combine is not None
 
 
 def mask_of(instr: Instr) -> int | None:

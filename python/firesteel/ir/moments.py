@@ -1,4 +1,4 @@
-"""Variances in a kernel. The IR takes two sweeps for one, and a GPU may do better with one."""
+"""Variances and softmaxes' sums. The IR takes two sweeps for one, and a GPU may do with one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +12,8 @@ from .value import Value, where
 # As the op of a `reduce` of `x` and perhaps a mask: the sum of squares about the row's mean.
 # It is no part of a plan. Whoever writes it into a kernel also takes it out.
 SQUARED_DEVIATIONS = "squared_deviations"
+# Likewise, of `x`: the sum of `exp(x - max(x))`.
+SHIFTED_EXP_SUM = "shifted_exp_sum"
 
 
 def row_sum(x: Value, mask: Value | None = None) -> Value:
@@ -51,6 +53,20 @@ def with_one_sweep(kernel: Kernel, variances: Mapping[int, tuple[int, ...]]) -> 
     for position, args in variances.items():
         body[position] = Instr("reduce", body[position].dtype, args, SQUARED_DEVIATIONS)
     return replace(kernel, body=pruned(body)) if variances else kernel
+
+
+def with_online_softmax(kernel: Kernel) -> Kernel:
+    """Gathers the sum of `exp(x - max(x))` in the sweep that finds the maximum."""
+    body = list(kernel.body)
+    for position, instr in enumerate(body):
+        if instr.op != "reduce" or instr.attr != "add" or body[instr.args[0]].op != "exp":
+            continue
+        shifted = body[body[instr.args[0]].args[0]]
+        if shifted.op == "sub":
+            x, peak = shifted.args
+            if body[peak] == Instr("reduce", instr.dtype, (x,), "maximum"):
+                body[position] = Instr("reduce", instr.dtype, (x,), SHIFTED_EXP_SUM)
+    return replace(kernel, body=pruned(body))
 
 
 def _summed(body: Sequence[Instr], position: int, is_masked: bool) -> tuple[int, ...] | None:

@@ -209,8 +209,8 @@ class _KernelReader:
 
     def instr(self, node: ast.expr) -> Instr:
         op, nodes, words = _call(node)
-        if words.keys() - ({"combine"} if op == "scatter" else set()):
-            raise _expected("no keyword but a scatter's `combine`", node)
+        if words.keys() - ({"combine"} if op in ("store", "scatter") else set()):
+            raise _expected("no keyword but a write's `combine`", node)
         match op, nodes:
             case "const", [kind, number] if _number(number) is not None:
                 return const(_number(number), _dtype(kind))

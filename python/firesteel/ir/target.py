@@ -43,8 +43,11 @@ class Appetite(NamedTuple):
     tasks: int  # Enough pieces of work to share out evenly.
     smallest_task: int  # In points.
     columns: int  # Neighbouring rows that one task takes together, when they are side by side.
-    merges_variances: bool  # Whether a variance is put together from those of the chunks.
+    # Whether a variance or a softmax's sum is put together from those of the chunks, and a kernel
+    # that needs the total does that itself, to spare a launch.
+    merges_chunks: bool
     splits_scans: bool  # That reads each row twice.
+    launch: int = 0  # The points that a task gets through in the time of one more launch.
 
 
 # How a frozen weight is packed: in panels of so many filters, or as oneDNN likes.
@@ -65,6 +68,8 @@ class Target(ABC):
     fuses_random_bits = False
     # A mask on each vector of a row costs more than writing the row's ends apart.
     pads_by_rows = False
+    # Its kernels can keep sums of columns in registers from row to row, and store them as totals.
+    sums_across_rows = False
     # A sum of `fma(a, b, -0.0)` takes one instruction for each term.
     fuses_dot_products = False
     # Its library's matmul is much quicker if rows are whole vectors.

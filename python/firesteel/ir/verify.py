@@ -108,7 +108,7 @@ def _verify_types(instr: Instr, given: list[torch.dtype]) -> None:
     elif op in ("store", "scatter"):
         wanted = [dtype, torch.bool] if given[1:] else [dtype]
         if attr.combine is not None:
-            known = op == "scatter" and attr.combine in _SCATTER_COMBINES
+            known = attr.combine in (_SCATTER_COMBINES if op == "scatter" else ("add",))
             _require(known, f"a {op} cannot combine with {attr.combine}")
             _require(dtype in OPS[attr.combine].accepts, f"{attr.combine} does not take {dtype}")
     elif op == "cast":

@@ -44,7 +44,7 @@ def stages(plan: Plan, targets: Targets, donated: frozenset[int], *late: Rewrite
         remove_dead_code,
         overlap_collectives,
         arrange_loops,
-        group_rows,
+        partial(group_rows, targets=targets),
         partial(split_long_rows, targets=targets),
         partial(fuse_epilogues, targets=targets),
         partial(lower_the_peak, donated=donated),

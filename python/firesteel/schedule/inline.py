@@ -106,7 +106,9 @@ def _pays(plan: Plan, formula: _Formula, repeats: float, stored_anyway: bool) ->
     loops = set(formula.kernel.outer)
     size = sum(load.dtype.itemsize for load in loads if loops <= variables(load.attr.index))
     cheap = cost <= 2 or cost * (repeats - 1) <= _CHEAPER_THAN_MEMORY
-    return cheap and size <= instrs[-1].dtype.itemsize
+    # A residual sum of float32 and a narrow float is less to read again than to write and read.
+    is_mixed = {load.dtype.itemsize for load in loads if load.dtype.is_floating_point} == {2, 4}
+    return cheap and size <= instrs[-1].dtype.itemsize + 2 * (is_mixed and repeats <= 3)
 
 
 def _expanded(plan: Plan, kernel: Kernel, formulas: dict[str, _Formula]) -> Kernel:

@@ -2,6 +2,7 @@
 
 Each row of the new kernel takes a group of the old rows, and stores the sums over those. The kernel
 that summed the columns is left to add up the groups, and no longer touches the large tensors.
+A group is a few rows written out one after the other or, where the target has totals, a loop.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from ..ir.kernel import ACCESSES, EFFECTS, Access, Index, Instr, Kernel, mask_of
 from ..ir.layout import place_among, row_major
 from ..ir.plan import Buffer, Call, Let, Plan, Step, reads, writes
 from ..ir.rows import dependencies
+from ..ir.target import Targets
 from ..ir.value import lift
 from .dead_code import remove_dead_code
 from .masking import selected, under_mask
@@ -26,6 +28,10 @@ from .size import LARGEST_KERNEL, size_of
 FEWEST_POINTS = 5 << 20
 # With more rows at once, their values no longer fit in the registers of either target.
 _GROUP = 4
+# For totals: the longest row that stays in registers, and the points in a row of every group that
+# keep a GPU's memory busy.
+_LONGEST_LOOPED_ROW, _POINTS_IN_FLIGHT = 8192, 3 << 17
+_FEWEST_GROUPS, _LARGEST_GROUP = 256, 128
 # How many steps apart the kernels may be.
 _FURTHEST = 24
 
@@ -40,17 +46,26 @@ class _Part(NamedTuple):
         return [instr for instr in self.body if instr.op in ACCESSES]
 
 
-def group_rows(plan: Plan) -> Plan:
+class _Group(NamedTuple):
+    rows: int
+    is_loop: bool
+
+
+def group_rows(plan: Plan, targets: Targets) -> Plan:
     steps, buffers = list(plan.steps), dict(plan.buffers)
     grouped = replace(plan, buffers=buffers)
     for rows in [x for x in steps if isinstance(x, Kernel) and _sweeps_long_rows(plan, x)]:
+        group = _group_for(plan, rows, targets(rows.device).sums_across_rows)
+        # A loop also spares launches.
+        if plan.hint(rows.points) * (4 if group.is_loop else 1) < FEWEST_POINTS:
+            continue
         at = next(at for at, step in enumerate(steps) if step is rows)
-        kernels, parts = _gather(grouped, steps, at)
+        kernels, parts = _gather(grouped, steps, at, group)
         if len(kernels) == 1:
             continue
-        joined, partials = _grouped(rows, [*parts.values()], buffers)
+        joined, partials = _grouped(rows, [*parts.values()], buffers, group)
         origins = dict.fromkeys(itertools.chain(*(kernel.origins for kernel in kernels.values())))
-        count, earlier = points_of(joined.outer), []
+        count, earlier = points_of(joined.outer[: -1 if group.is_loop else None]), []
         for near in [near for near in kernels if near != at]:
             steps[near] = _over_groups(kernels[near], count, partials)
             earlier += [near] if near < at else []
@@ -62,7 +77,7 @@ def group_rows(plan: Plan) -> Plan:
 
 
 def _sweeps_long_rows(plan: Plan, kernel: Kernel) -> bool:
-    if not kernel.outer or len(kernel.inner) != 1 or plan.hint(kernel.points) < FEWEST_POINTS:
+    if not kernel.outer or len(kernel.inner) != 1 or 4 * plan.hint(kernel.points) < FEWEST_POINTS:
         return False
     ops = {instr.op for instr in kernel.body}
     steps = [stride(i.attr.index, kernel.inner[0]) for i in kernel.accesses() if i.op == "store"]
@@ -70,8 +85,24 @@ def _sweeps_long_rows(plan: Plan, kernel: Kernel) -> bool:
     return is_plain and 1 in steps and plan.hint(kernel.outer[-1].extent) >= _GROUP
 
 
+def _group_for(plan: Plan, kernel: Kernel, has_totals: bool) -> _Group:
+    length, last = kernel.inner[0].extent, plan.hint(kernel.outer[-1].extent)
+    if (
+        not has_totals
+        or not isinstance(length, int)
+        or length > _LONGEST_LOOPED_ROW
+        or last <= _GROUP
+    ):
+        return _Group(_GROUP, False)
+    groups = max(_POINTS_IN_FLIGHT // length, _FEWEST_GROUPS)
+    share = plan.hint(points_of(kernel.outer)) // groups
+    rows = max(min(share, _LARGEST_GROUP, last // 2), _GROUP)
+    # Equal groups need no masks.
+    return _Group(next((n for n in range(rows, rows * 3 // 4, -1) if last % n == 0), rows), True)
+
+
 def _gather(
-    plan: Plan, steps: Sequence[Step], at: int
+    plan: Plan, steps: Sequence[Step], at: int, group: _Group
 ) -> tuple[dict[int, Kernel], dict[int, _Part]]:
     """Find the kernels that are to join the one at `at`. Gives them and that one, in order."""
     rows = steps[at]
@@ -83,8 +114,10 @@ def _gather(
             continue
         tried = dict(sorted({**parts, near: part}.items()))
         if (
-            _GROUP * sum(size_of(each.body) for each in tried.values()) <= LARGEST_KERNEL
-            and _pays(part, parts[at], rows)
+            (1 if group.is_loop else group.rows)
+            * sum(size_of(each.body) for each in tried.values())
+            <= LARGEST_KERNEL
+            and _pays(part, parts[at], rows, group)
             and _may_join(plan, [*tried.values()])
             and _may_move(plan, other, part, steps[min(at, near) + 1 : max(at, near)])
             and (near > at or _may_finish_after(plan, other, part, rows))
@@ -121,7 +154,7 @@ def _effects_at_each_point(kernel: Kernel) -> list[int]:
     ]
 
 
-def _pays(part: _Part, own: _Part, rows: Kernel) -> bool:
+def _pays(part: _Part, own: _Part, rows: Kernel, group: _Group) -> bool:
     """Tell whether more is read again than storing and loading the sums of groups would move."""
     touched = {instr.attr for instr in own.accesses()}
     again = sum(
@@ -129,7 +162,7 @@ def _pays(part: _Part, own: _Part, rows: Kernel) -> bool:
         for instr in part.accesses()
         if instr.attr in touched and set(rows.loops) <= variables(instr.attr.index)
     )
-    return again * _GROUP > 2 * sum(part.body[at].dtype.itemsize for at in part.terms)
+    return again * group.rows > 2 * sum(part.body[at].dtype.itemsize for at in part.terms)
 
 
 def _may_join(plan: Plan, parts: Sequence[_Part]) -> bool:
@@ -180,17 +213,19 @@ def _storages(plan: Plan, *names: set[str]) -> set[str]:
 
 
 def _grouped(
-    rows: Kernel, parts: Sequence[_Part], buffers: dict[str, Buffer]
+    rows: Kernel, parts: Sequence[_Part], buffers: dict[str, Buffer], shape: _Group
 ) -> tuple[Kernel, Iterator[str]]:
     """Write the kernel over groups of rows. Also gives the buffer of each term's sums."""
     *others, last = rows.outer
-    count = (last.extent + _GROUP - 1) // _GROUP
+    count = (last.extent + shape.rows - 1) // shape.rows
     group: Index = 0 if count == 1 else var("group", count)
     body = Body()
     terms: list[list[int]] = []
-    for offset in range(_GROUP):
-        row = group * _GROUP + offset
-        is_there = offset == 0 or count * _GROUP == last.extent
+    members = (var("member", shape.rows),) if shape.is_loop else ()
+    offsets: Sequence[Index] = members or range(shape.rows)
+    for offset in offsets:
+        row = group * shape.rows + offset
+        is_there = offset == 0 or count * shape.rows == last.extent
         mask = None if is_there else (lift(body, row, torch.int64) < last.extent).position
         terms.append(_add_row(body, parts, {last: row}, mask))
 
@@ -202,9 +237,10 @@ def _grouped(
         while len(sums) > 1:
             sums = tuple([body.add(Instr("add", dtype, x)) for x in zip(sums[::2], sums[1::2])])
         buffers[name] = Buffer(name, dtype, rows.device, sizes, row_major(sizes), "temporary", name)
-        body.add(Instr("store", dtype, sums, Access(name, place_among((*outer, *rows.inner)))))
+        place = Access(name, place_among((*outer, *rows.inner)), "add" if members else None)
+        body.add(Instr("store", dtype, sums, place))
         partials.append(name)
-    return replace(rows, outer=outer, body=pruned(body.instrs)), iter(partials)
+    return replace(rows, outer=(*outer, *members), body=pruned(body.instrs)), iter(partials)
 
 
 def _add_row(

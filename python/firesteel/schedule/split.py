@@ -4,27 +4,41 @@ Each sweep over the row becomes a kernel over the chunks, and one that combines 
 The cut depends on the sizes alone, so a result is the same with any number of threads.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from .._core.index import Expr, proves_le, var
-from ..ir.body import Body, needed
+from .._core.index import Expr, proves_le, substitute, var
+from ..ir.body import Body, needed, pruned
 from ..ir.kernel import ACCESSES, EFFECTS, Access, Index, Instr, Kernel, points_of
 from ..ir.layout import place_among, row_major
-from ..ir.math import maximum
-from ..ir.moments import SQUARED_DEVIATIONS, find_variances, row_sum, summary, with_one_sweep
+from ..ir.math import exp, maximum, where
+from ..ir.moments import (
+    SHIFTED_EXP_SUM,
+    SQUARED_DEVIATIONS,
+    find_variances,
+    row_sum,
+    summary,
+    with_one_sweep,
+    with_online_softmax,
+)
+from ..ir.ops import IDENTITIES
 from ..ir.plan import Buffer, Plan, Step
 from ..ir.rows import Sweep, split_rows
 from ..ir.target import Appetite, Targets
-from ..ir.value import Value
+from ..ir.value import Value, lift
 from .dead_code import remove_dead_code
 from .loops import arranged, step_sizes
-from .masking import masking_rows
+from .masking import masking_rows, selected
 from .split_scans import NewBuffer, can_split_scans, split_scans
 
 _SHORTEST_CHUNK = 32
+# Past this much work, a kernel takes so long that sharing it out better is worth a launch.
+_TASKS_AT_FULL_SPEED = 16
+# How many numbers a chunk leaves for such a reduction.
+_PARTS = {SQUARED_DEVIATIONS: 3, SHIFTED_EXP_SUM: 2}
 
 
 def split_long_rows(plan: Plan, targets: Targets) -> Plan:
@@ -48,7 +62,9 @@ def _in_chunks(
     if _scans(kernel):
         parts = split_scans(kernel, chunks, new_buffer)
     else:
-        parts = _Splitter(_with_fewer_sweeps(kernel, appetite), chunks, new_buffer).kernels()
+        is_plain = len(kernel.inner) == 1 and not _runs_across_rows(plan, kernel)
+        piece = appetite.smallest_task if appetite.merges_chunks and is_plain else 0
+        parts = _Splitter(_with_fewer_sweeps(kernel, appetite), chunks, new_buffer).kernels(piece)
     return [arranged(plan, part) for part in parts]
 
 
@@ -62,9 +78,10 @@ def _chunk_count(plan: Plan, kernel: Kernel, appetite: Appetite) -> int:
     if points < 4 * appetite.smallest_task or not tasks:
         return 1
     row = points // tasks
-    steps = step_sizes(plan, kernel)
-    if kernel.outer and steps[kernel.outer[-1]] < steps[kernel.inner[-1]]:
+    if _runs_across_rows(plan, kernel):
         tasks = -(-tasks // min(plan.hint(kernel.outer[-1].extent), appetite.columns))
+    if points <= appetite.launch * min(tasks, _TASKS_AT_FULL_SPEED):
+        return 1
     extent = kernel.inner[0].extent
     most = min(points // appetite.smallest_task // tasks, row // _SHORTEST_CHUNK, plan.hint(extent))
     wanted = min(appetite.tasks // tasks, most)
@@ -75,6 +92,11 @@ def _chunk_count(plan: Plan, kernel: Kernel, appetite: Appetite) -> int:
         nearby = sorted(range(wanted // 2, 2 * wanted), key=lambda count: abs(count - wanted))
         return next((count for count in nearby if extent % count == 0), wanted)
     return wanted
+
+
+def _runs_across_rows(plan: Plan, kernel: Kernel) -> bool:
+    steps = step_sizes(plan, kernel)
+    return bool(kernel.outer) and steps[kernel.outer[-1]] < steps[kernel.inner[-1]]
 
 
 def _scans(kernel: Kernel) -> bool:
@@ -90,10 +112,10 @@ def _new_buffer(
 
 
 def _with_fewer_sweeps(kernel: Kernel, appetite: Appetite) -> Kernel:
-    """Take variances in one sweep where the row's first element exists and is not overwritten."""
+    """Take a softmax's sum in one sweep, and a variance if the row's first element stays."""
     body = kernel.body
     has_points = proves_le(1, points_of(kernel.inner))
-    if not (has_points and appetite.merges_variances):
+    if not (has_points and appetite.merges_chunks):
         return kernel
     stored = {instr.attr.buffer for instr in body if instr.op == "store"}
 
@@ -101,7 +123,8 @@ def _with_fewer_sweeps(kernel: Kernel, appetite: Appetite) -> Kernel:
         loads = [body[at] for at in needed(body, [x]) if body[at].op == "load"]
         return not mask and stored.isdisjoint(load.attr.buffer for load in loads)
 
-    return with_one_sweep(kernel, {at: x for at, x in find_variances(kernel).items() if suits(*x)})
+    variances = {at: x for at, x in find_variances(kernel).items() if suits(*x)}
+    return with_online_softmax(with_one_sweep(kernel, variances))
 
 
 class _Splitter:
@@ -111,7 +134,8 @@ class _Splitter:
         self.chunk = var("chunk", chunks)
         self.results: dict[int, Access] = {}  # Where each value that is known for a row is kept.
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self, piece: int) -> list[Kernel]:
+        """A last sweep that only stores may take pieces of that length, and combine for itself."""
         body, rows = self.kernel.body, split_rows(self.kernel)
         kernels = []
         pending = [at for at in rows.after if body[at].op in EFFECTS]
@@ -121,6 +145,17 @@ class _Splitter:
             effects = [at for at in sweep.inside if body[at].op in EFFECTS]
             kernels.append(self._over_chunks(partials, effects))
             later = [at for each in rows.sweeps[number:] for at in each.inside]
+            is_last = number + 1 == len(rows.sweeps) and not pending and reduces
+            if (
+                is_last
+                and proves_le(self.chunk.extent, piece)
+                and all(body[x].op != "reduce" for x in later)
+            ):
+                stores = [at for at in later if body[at].op in EFFECTS]
+                return [
+                    *filter(lambda x: x.body, kernels),
+                    self._finishing(partials, stores, piece),
+                ]
             due, pending = (pending, []) if self._may_precede(pending, later) else ([], pending)
             handed_on = self._invariants(rows.sweeps[number]) if later and reduces else []
             kernels.append(self._combining(partials, due, handed_on))
@@ -149,7 +184,7 @@ class _Splitter:
 
     def _partials(self, reduce: int) -> list[Access]:
         """Make room for each chunk's result; for a variance, for each part of its `summary`."""
-        count = 3 if self.kernel.body[reduce].attr == SQUARED_DEVIATIONS else 1
+        count = _PARTS.get(self.kernel.body[reduce].attr, 1)
         return [self._buffer(reduce, (self.chunk, *self.kernel.outer)) for _ in range(count)]
 
     def _over_chunks(self, partials: dict[int, list[Access]], effects: list[int]) -> Kernel:
@@ -161,9 +196,7 @@ class _Splitter:
 
         body = Body()
         spreads = {
-            at: instr.args[0]
-            for at in partials
-            if (instr := self.kernel.body[at]).attr == SQUARED_DEVIATIONS
+            at: instr.args[0] for at in partials if (instr := self.kernel.body[at]).attr in _PARTS
         }
         source, live = self._reading_results([spreads.get(at, at) for at in (*partials, *effects)])
         emit, inside = masking_rows(body, position, cut.extent, length * self.chunk.extent)
@@ -171,6 +204,11 @@ class _Splitter:
         for at, accesses in partials.items():
             if (x := spreads.get(at)) is None:
                 parts = [moved[at]]
+            elif source[at].attr == SHIFTED_EXP_SUM:
+                term = Value.at(body, moved[x])
+                term = term if inside is None else where(inside, term, -math.inf)
+                peak = _row_maximum(term)
+                parts = [peak.position, row_sum(exp(term - peak)).position]
             else:
                 # Measured from the first element, the chunks' means keep their digits.
                 at_start: dict[Expr, Index] = dict.fromkeys(self.kernel.inner, 0)
@@ -192,10 +230,7 @@ class _Splitter:
             reduce = self.kernel.body[at]
             parts = [Value(body, Instr("load", reduce.dtype, (), access)) for access in accesses]
             self.results[at] = result = self._buffer(at, self.kernel.outer)
-            if reduce.attr == SQUARED_DEVIATIONS:
-                combined[result] = _merged_deviations(*parts).position
-            else:
-                combined[result] = body.add(reduce._replace(args=(parts[0].position,)))
+            combined[result] = _merged(reduce, parts, None)
             body.add(Instr("store", reduce.dtype, (combined[result],), result))
 
         def emit(instr: Instr) -> int:
@@ -210,6 +245,32 @@ class _Splitter:
         inner = (self.chunk,) if partials else ()
         return replace(self.kernel, inner=inner, body=tuple(body.instrs))
 
+    def _finishing(
+        self, partials: dict[int, list[Access]], stores: list[int], piece: int
+    ) -> Kernel:
+        """Write the last sweep. The first points of each piece also load one chunk's results."""
+        (cut,), body = self.kernel.inner, Body()
+        count, within = (cut.extent + piece - 1) // piece, var("within", piece)
+        number: Index = 0 if count == 1 else var("piece", count)
+        is_chunk = (lift(body, within, torch.int64) < self.chunk.extent).position
+        combined: dict[Access, int] = {}
+        for at, accesses in partials.items():
+            reduce = self.kernel.body[at]
+            places = [x._replace(index=substitute(x.index, {self.chunk: within})) for x in accesses]
+            parts = [Value(body, Instr("load", reduce.dtype, (is_chunk,), x)) for x in places]
+            self.results[at] = result = self._buffer(at, self.kernel.outer)
+            combined[result] = _merged(reduce, parts, is_chunk)
+        masked, _ = masking_rows(body, number * piece + within, cut.extent, count * piece)
+
+        def emit(instr: Instr) -> int:
+            is_fresh = instr.op == "load" and instr.attr in combined
+            return combined[instr.attr] if is_fresh else masked(instr)
+
+        source, live = self._reading_results(stores)
+        body.splice(source, {cut: number * piece + within}, emit, live)
+        outer = (*self.kernel.outer, *([number] if isinstance(number, Expr) else []))
+        return replace(self.kernel, outer=outer, inner=(within,), body=pruned(body.instrs))
+
     def _reading_results(self, roots: list[int]) -> tuple[list[Instr], list[int]]:
         """Give the body with those values loaded, and what the roots need of it."""
         source = list(self.kernel.body)
@@ -219,6 +280,24 @@ class _Splitter:
 
     def _buffer(self, at: int, loops: tuple[Expr, ...]) -> Access:
         return self.new_buffer(self.kernel.body[at].dtype, loops)
+
+
+def _merged(reduce: Instr, parts: list[Value], mask: int | None) -> int:
+    """Combine what the chunks left. Where the mask is false, that was loaded as zeros."""
+    body, first = parts[0].body, parts[0].position
+    if reduce.attr == SQUARED_DEVIATIONS:
+        return _merged_deviations(*parts).position
+    if reduce.attr == SHIFTED_EXP_SUM:
+        peak = Value.at(body, selected(body, mask, first, -math.inf))
+        # A chunk that is all minus infinity has a sum of NaN, and no weight.
+        total = where(peak == -math.inf, 0, parts[1])
+        return row_sum(total * exp(peak - _row_maximum(peak))).position
+    identity = IDENTITIES[reduce.attr](reduce.dtype)
+    return body.add(reduce._replace(args=(selected(body, mask, first, identity),)))
+
+
+def _row_maximum(x: Value) -> Value:
+    return Value(x.body, Instr("reduce", x.dtype, (x.position,), "maximum"))
 
 
 def _merged_deviations(count: Value, total: Value, squares: Value) -> Value:

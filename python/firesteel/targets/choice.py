@@ -19,7 +19,7 @@ _FEW_ROWS = 16
 
 
 class Llvm(Target):
-    appetite = Appetite(16, 1 << 15, 512, merges_variances=False, splits_scans=False)
+    appetite = Appetite(16, 1 << 15, 512, merges_chunks=False, splits_scans=False)
     takes_addresses = pads_by_rows = fuses_dot_products = True
 
     def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:
@@ -74,9 +74,9 @@ class Llvm(Target):
 
 
 class Triton(Target):
-    appetite = Appetite(1024, 1 << 12, 32, merges_variances=True, splits_scans=True)
+    appetite = Appetite(1024, 1 << 12, 32, merges_chunks=True, splits_scans=True, launch=1 << 15)
     scatters_with_atomics = fuses_random_bits = True
-    pads_matmuls = True
+    pads_matmuls = sums_across_rows = fuses_dot_products = True
     fewest_chunk_rows, flops_per_byte = 512, 200
 
     def compile_kernels(self, requests: Sequence[KernelRequest]) -> list[Generated]:

@@ -128,7 +128,7 @@ def test_images_stay_channels_last_from_forward_to_backward(monkeypatch, plans):
 
 @pytest.mark.parametrize("shape, dim, dynamic", [((3, 1031), 1, False), ((999, 5), 0, True)])
 def test_long_scans_are_cut_into_chunks(monkeypatch, plans, shape, dim, dynamic):
-    eager = Triton.appetite._replace(tasks=32, smallest_task=64)
+    eager = Triton.appetite._replace(tasks=32, smallest_task=64, launch=0)
     monkeypatch.setattr(Llvm, "appetite", eager)
 
     def scans(x):
@@ -137,6 +137,32 @@ def test_long_scans_are_cut_into_chunks(monkeypatch, plans, shape, dim, dynamic)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     assert_matches_eager(scans, x, dynamic=dynamic, rtol=1e-4, atol=1e-4)
     assert all(plans[0].hint(kernel.inner[0].extent) < 200 for kernel in kernels(plans[0]))
+
+
+@pytest.mark.parametrize("length, dynamic", [(1024, False), (1031, False), (999, True)])
+def test_a_long_softmax_is_two_kernels(monkeypatch, plans, length, dynamic):
+    eager = Triton.appetite._replace(tasks=64, smallest_task=64, launch=0)
+    monkeypatch.setattr(Llvm, "appetite", eager)
+    x = torch.randn(5, length, generator=torch.Generator().manual_seed(0)) * 20
+    x[1, :700], x[2], x[3, 500], x[4, -1] = -torch.inf, -torch.inf, torch.inf, torch.nan
+    for softmax in (torch.softmax, torch.log_softmax):
+        assert_matches_eager(lambda x: softmax(x, 1), x, dynamic=dynamic)  # noqa: B023
+        assert len(kernels(plans[-1])) == 2
+
+
+def unpacked(x, packed, scales):
+    levels = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 32)
+    return F.linear(x, ((levels.to(x.dtype) - 8) * scales).flatten(1))
+
+
+@pytest.mark.parametrize("rows, depth", [(5, 64), (3, 4192)])
+def test_one_row_by_quantised_weights(rows, depth):
+    torch.manual_seed(0)
+    x, scales = torch.randn(1, depth, dtype=BF16), torch.rand(rows, depth // 32, 1, dtype=BF16)
+    packed = torch.randint(256, (rows, depth // 2), dtype=torch.uint8)
+    assert_matches_eager(unpacked, x, packed, scales, options=TRITON)
+    levels = torch.randint(-128, 128, (rows, depth), dtype=torch.int8)
+    assert_matches_eager(lambda x, w: F.linear(x, w.to(x.dtype)), x, levels, options=TRITON)
 
 
 def test_dropout_is_part_of_the_kernel_around_it(plans):

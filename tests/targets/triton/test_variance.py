@@ -28,7 +28,7 @@ def where(request):
 @pytest.fixture(params=["looped", "split"])
 def form(request, monkeypatch):
     """Rows are cut as a GPU's are, but into a few chunks, or not at all."""
-    appetite = Triton.appetite._replace(tasks=40 if request.param == "split" else 1)
+    appetite = Triton.appetite._replace(tasks=40 if request.param == "split" else 1, launch=0)
     monkeypatch.setattr(Triton, "appetite", appetite)
     return request.param
 

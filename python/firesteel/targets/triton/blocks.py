@@ -32,6 +32,8 @@ def choose_block(tiling: Tiling, gpu: Gpu, any_row: bool = False) -> BlockShape:
     if not kernel.inner:
         return _tile(tiling) if len(kernel.outer) == 2 else _strip(tiling, gpu)
     may_persist = isinstance(kernel.inner[0].extent, int) or not any_row
+    if tiling.member is not None:
+        return _with_rows(tiling, 1, _limit(tiling, -1), may_persist=True, per_thread=8)
     if tiling.ordered:
         return _with_rows(tiling, _WARP, 1, may_persist=False, per_thread=1)
     if tiling.contiguous_rows:
@@ -126,7 +128,17 @@ def _along_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> BlockShape:
     # Each thread pays for each reduction's shuffles, which outweigh the work on one 16-bit vector.
     is_full = step >= 1024 and rows >= 2 * gpu.multiprocessors
     per_thread = max(8, 2 * tiling.vector) if is_full else 8
-    return _with_rows(tiling, together, step, may_persist, per_thread)
+    block = _with_rows(tiling, together, step, may_persist, per_thread)
+    return _without_idle_lanes(tiling, block) if block.persistent and is_full else block
+
+
+def _without_idle_lanes(tiling: Tiling, block: BlockShape) -> BlockShape:
+    """Takes fewer warps if a row, such as one of 768, then gives each thread whole vectors."""
+    length = tiling.kernel.inner[0].extent
+    if not isinstance(length, int) or length % (_WARP * tiling.vector):
+        return block
+    warps = math.gcd(block.warps, length // (_WARP * tiling.vector))
+    return block._replace(warps=warps) if length <= warps * _WARP * _REGISTERS_FOR_A_ROW else block
 
 
 def _across_rows(tiling: Tiling, gpu: Gpu, may_persist: bool) -> BlockShape:

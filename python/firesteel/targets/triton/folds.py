@@ -5,10 +5,9 @@ import torch
 from ..._core.index import proves_le
 from ...ir.dtypes import convert
 from ...ir.kernel import Index, Instr
-from ...ir.moments import SQUARED_DEVIATIONS
+from ...ir.moments import SHIFTED_EXP_SUM, SQUARED_DEVIATIONS
 from ...ir.ops import IDENTITIES
 from .code import Shape, SourceLines, Term
-from .rewrites import SHIFTED_EXP_SUM
 from .spelling import spell_cast, spell_number, spell_op, spell_quickly
 
 _STATE_OPS = {SHIFTED_EXP_SUM: "maximum", SQUARED_DEVIATIONS: "add"}
@@ -66,6 +65,12 @@ class Fold:
         combined = spell_op(self.op, self.dtype, [self.state, self.padded(operand)])
         self.code.line(f"{self.state} = {combined}")
         return None
+
+    def step_by_product(self, a: Term, b: Term) -> None:
+        total = f"tl.fma({a.spread(self.block).text}, {b.spread(self.block).text}, {self.state})"
+        if mask := self.code.masks.get(len(self.block) - 1):
+            total = f"tl.where({mask.text}, {total}, {self.state})"
+        self.code.line(f"{self.state} = {total}")
 
     def end(self, length: Index) -> Term | None:
         """Returns a reduction's value."""

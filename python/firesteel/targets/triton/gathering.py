@@ -12,7 +12,7 @@ from ..sharing import without_length
 from .indexing import narrow_conditions
 
 # What a kernel writes, or reads, then lives longer. This bounds by how many bytes for each group.
-_MOST_BYTES = 32 << 20
+_MOST_BYTES = 96 << 20
 
 
 def gather_small_kernels(plan: Plan) -> tuple[list[Step], set[int]]:

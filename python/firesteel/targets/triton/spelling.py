@@ -82,8 +82,10 @@ def _approximate(instruction: str, operand: str) -> str:
 _SINGLE = _DOUBLE | {
     "div": "tl.div_rn({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
-    # These two never leave this target. They are off by an ulp or two, and flush denormals.
+    # These never leave this target. They are off by an ulp or two. All but one flush denormals.
+    "quick_div": "{0} / {1}",
     "quick_exp": _approximate("ex2", "{0} * 1.4426950408889634"),
+    "quick_exp2": _approximate("ex2", "{0}"),
     "quick_reciprocal": _approximate("rcp", "{0}"),
 }
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from ..._core.index import Expr, evaluate, stride, var
 from ...ir.body import Body
 from ...ir.collisions import commutes
-from ...ir.kernel import Index, Kernel
+from ...ir.kernel import Index, Instr, Kernel, is_total
 from ...ir.plan import product
 from ...ir.rows import dependencies
-from .rewrites import with_half_open_ranges, with_quick_sigmoids
+from .rewrites import with_half_open_ranges, without_exact_roundings
+from .shortcuts import with_shortcuts
+from .unpacking import with_unpacking_unrolled
 
 # A shorter run of neighbouring elements is not worth laying threads along.
 _SHORTEST_RUN = 8
@@ -26,13 +28,18 @@ class Tiling(NamedTuple):
     vector: int  # How many elements a thread takes to make its accesses 16 bytes wide.
     contiguous_rows: bool  # Memory mostly runs along a row rather than across rows.
     ordered: bool  # Scatters take the points of a row one at a time.
+    member: Expr | None = None  # The loop that totals sum over. Each program walks it.
 
 
 def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tiling:
+    kernel = with_unpacking_unrolled(kernel)
     scatters = [instr for instr in kernel.body if instr.op == "scatter"]
     any_order = all(commutes(i.attr.combine, i.dtype, deterministic) for i in scatters)
     ordered = not kernel.inner or not any_order
     outer, inner = kernel.outer, kernel.inner
+    member = outer[-1] if any(map(is_total, kernel.body)) else None
+    if member is not None:
+        outer = outer[:-1]
     if scatters and not ordered and _needs_no_rows(kernel):
         outer, inner = kernel.loops, ()
     extents = {loop: max(evaluate(loop.extent, hints), 1) for loop in kernel.loops}
@@ -43,7 +50,7 @@ def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tilin
         across = [run for run in across if set(run).isdisjoint(kernel.inner[:-1])]
     first = across[0] if across else ()
     second = next((run for run in across if set(run).isdisjoint(first)), ())
-    if second and not inner and not scatters:
+    if (second or _mostly_repeats_loads(kernel, first, extents)) and not inner and not scatters:
         groups = {"y": _ending_in(outer, second, without=first), "x": first}
     else:
         groups = {"x": _ending_in(outer, first)}
@@ -54,18 +61,39 @@ def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tilin
     body = Body()
     body.splice(kernel.body, mapping)
     tiled = with_half_open_ranges(Kernel(tiles, row, tuple(body.instrs), kernel.device))
-    tiled = with_quick_sigmoids(tiled)
+    tiled = with_shortcuts(without_exact_roundings(tiled))
 
     along = sum(size for run, size in runs.items() if _follows_row(run, inner, extents))
     streams = [i for i in kernel.accesses() if isinstance(i.attr.index, Expr)]
     narrowest = min([instr.dtype.itemsize for instr in streams], default=4)
+    is_all_bytes = all(i.dtype.itemsize == 1 for i in streams if _is_large(i, kernel, extents))
     return Tiling(
         tiled,
         tuple([max(evaluate(axis.extent, hints), 1) for axis in tiled.loops]),
-        min(16 // narrowest, 8),
-        not outer or along > runs[first],
+        min(16 // narrowest, 16 if is_all_bytes else 8),
+        not outer or along > runs[first] or member is not None,
         ordered and bool(scatters),
+        member,
     )
+
+
+def _is_large(access: Instr, kernel: Kernel, extents: Mapping[Expr, int]) -> bool:
+    """Whether it comes from memory. What is broadcast widely is read from the cache."""
+    moving = [loop for loop in kernel.loops if stride(access.attr.index, loop) != 0]
+    size = access.dtype.itemsize * math.prod(extents[loop] for loop in moving)
+    return size * 8 >= math.prod(extents.values())
+
+
+def _mostly_repeats_loads(kernel: Kernel, run: Run, extents: Mapping[Expr, int]) -> bool:
+    """Whether it loads far more along the run from the cache than it moves, as for a mask.
+
+    In a tile, several rows share those loads.
+    """
+    sizes: Counter[bool] = Counter()
+    for instr in kernel.accesses() if run else ():
+        if stride(instr.attr.index, run[-1]) != 0:
+            sizes[_is_large(instr, kernel, extents)] += instr.dtype.itemsize
+    return sizes[False] > 4 * sizes[True] > 0
 
 
 def _needs_no_rows(kernel: Kernel) -> bool:
@@ -84,8 +112,7 @@ def _runs(kernel: Kernel, extents: Mapping[Expr, int]) -> Counter[Run]:
         strides = {loop: stride(instr.attr.index, loop) for loop in kernel.loops}
         moving = [loop for loop, step in strides.items() if step != 0]
         size = instr.dtype.itemsize * math.prod(extents[loop] for loop in moving)
-        # What is broadcast widely is read from the cache.
-        if len(moving) < 2 or size * 8 < math.prod(extents.values()):
+        if len(moving) < 2 or not _is_large(instr, kernel, extents):
             continue
         by_stride = {1 if strides[loop] == -1 else strides[loop]: loop for loop in moving}
         run: Run = ()

@@ -7,14 +7,24 @@ import torch
 
 from ..._core.index import Expr, proves_divisible
 from ...ir.attention import RESULT
-from ...ir.kernel import EFFECTS, Index, Instr, Kernel, Signature, bound_var, const_value, mask_of
-from ...ir.moments import find_variances, with_one_sweep
+from ...ir.kernel import (
+    EFFECTS,
+    Index,
+    Instr,
+    Kernel,
+    Signature,
+    bound_var,
+    const,
+    const_value,
+    is_total,
+    mask_of,
+)
+from ...ir.moments import find_variances, with_one_sweep, with_online_softmax
 from ...ir.rows import Sweep, dependencies, split_rows
 from .blocks import BlockShape
 from .code import Shape, SourceLines, Term, joint
 from .folds import Fold, fold_for
 from .peeling import Peeling, peeling_of, whole_programs
-from .rewrites import with_online_softmax
 from .spelling import TYPES, assert_message, spell_bitcast, spell_cast, spell_number, spell_op
 from .tiling import Tiling
 
@@ -91,7 +101,25 @@ class _Writer:
         else:
             if kernel.inner:
                 self.axis(len(kernel.outer), self.lanes(len(kernel.outer)))
-            self.emit(in_order)
+            if self.tiling.member is None:
+                self.emit(in_order)
+            else:
+                self.walk_group(self.tiling.member, in_order)
+
+    def walk_group(self, member: Expr, positions: list[int]) -> None:
+        """Takes a group's rows in turn, and stores the totals at the end."""
+        code, body = self.code, self.kernel.body
+        totals = {at: f"total{at}" for at in positions if is_total(body[at])}
+        for at, name in totals.items():
+            code.line(f"{name} = {spell_number(0.0, body[at].dtype, self.block)}")
+        with code.loop(f"for {member.name} in range(0, {self.limit(member.extent)}):"):
+            code.indices[member] = Term(member.name)
+            self.emit(at for at in positions if at not in totals)
+            for at, name in totals.items():
+                code.line(f"{name} = {name} + {self.values[body[at].args[0]].text}")
+        for at, name in totals.items():
+            pointer, mask = self.access(body[at], self.block)
+            code.line(_call("tl.store", pointer.text, name, mask))
 
     def varies_along_row(self, position: int) -> bool:
         return not self.dependencies[position].isdisjoint(self.kernel.inner)
@@ -132,8 +160,10 @@ class _Writer:
                 self.values[at] = total
 
     def steps(self, first: int, end: Index) -> AbstractContextManager[None]:
-        limit = self.integer(end) if self.code.wide else self.code.index(end)
-        return self.code.loop(f"for start in range({first}, {limit.text}, {self.block[-1]}):")
+        return self.code.loop(f"for start in range({first}, {self.limit(end)}, {self.block[-1]}):")
+
+    def limit(self, end: Index) -> str:
+        return (self.integer(end) if self.code.wide else self.code.index(end)).text
 
     def peeled_steps(self, positions: list[int], peeling: Peeling) -> None:
         """Writes the steps that need no mask, then the rest, which wraps to the row's start."""
@@ -214,12 +244,23 @@ class _Writer:
             case "reduce" | "scan":
                 if not self.kernel.inner:
                     return args[0]
+                if self.loops_over_row and (factors := self.factors(instr)):
+                    self.folds[position].step_by_product(*factors)
+                    return None
                 if self.loops_over_row:
                     return self.folds[position].step(*args)
                 return fold_for(code, instr, name, self.block).whole(args[0])
             case _:
                 text = spell_op(op, given, names)
         return code.let(text, shape, name)
+
+    def factors(self, reduce: Instr) -> list[Term]:
+        """Returns the two factors of a dot product's term, which need not be rounded."""
+        body = self.kernel.body
+        term = body[reduce.args[0]]
+        is_sum = (reduce.op, reduce.attr, term.op) == ("reduce", "add", "fma")
+        is_product = is_sum and body[term.args[2]] == const(-0.0, term.dtype)
+        return [self.values[at] for at in term.args[:2]] if is_product else []
 
     def access(self, instr: Instr, shape: Shape) -> tuple[Term, str | None]:
         """Returns the pointers, in at least that shape, and their mask."""
