@@ -19,7 +19,7 @@ INSTALL := $(BIN)/uv pip install $(BYTECODE) --requirements pyproject.toml $(PIN
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 RUST := Cargo.toml $(shell find rust -name '*.rs')
 
-.PHONY: demo test test-all conformance zoo bench gpu-check setup lint test-rust test-dist format
+.PHONY: demo test test-all conformance zoo bench gpu-check gpu-estimate setup lint test-rust test-dist format
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/firesteel demo $(ARGS)
@@ -42,6 +42,9 @@ bench: setup
 # Builds and installs nothing, so it runs with no Rust and no network.
 gpu-check:
 	$(PYTHON) -m benches.gpu $(ARGS)
+
+gpu-estimate: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m benches.gpu.estimate $(ARGS)
 
 setup: $(VENV)/.dev $(VENV)/.built
 

@@ -29,6 +29,7 @@ _WAVES = (
     [f"{model}/inference" for model in _LARGE],
     ["llama-32/training", "llama-32/inference", "decoding/inference"],
 )
+CASES = [case for wave in _WAVES for case in wave]
 
 
 class Entrant(NamedTuple):

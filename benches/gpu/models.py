@@ -30,11 +30,12 @@ def build(name: str, training: bool, shrunk: bool) -> Workload:
     return workload
 
 
-def _llama(shrunk: bool) -> Any:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _llama(shrunk: bool, dtype: torch.dtype = torch.float32) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
     fewer = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 99}
-    return LlamaForCausalLM(LlamaConfig(**_LLAMA_1B | (fewer if shrunk else {})))
+    config = LlamaConfig(**_LLAMA_1B | (fewer if shrunk else {}))
+    return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def _llama_1b(training: bool, shrunk: bool) -> Workload:
@@ -42,7 +43,7 @@ def _llama_1b(training: bool, shrunk: bool) -> Workload:
 
 
 def _decoding(training: bool, shrunk: bool) -> Workload:
-    return decoding(_llama(shrunk).bfloat16())
+    return decoding(_llama(shrunk, torch.bfloat16))
 
 
 def _gpt2(training: bool, shrunk: bool) -> Workload:

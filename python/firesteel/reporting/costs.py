@@ -46,12 +46,9 @@ def costs_of(program: Program, gm: GraphModule, plan: Plan, code: dict[str, str]
         planned = plan.steps[step.position]
         counts = {name: node_flops(uncounted.pop(name)) for name in step.nodes if name in uncounted}
         flops = {name: example_size(count) for name, count in counts.items() if count is not None}
-        if isinstance(planned, Kernel):
-            kind, (read, written) = "kernel", _kernel_traffic(plan, planned)
-        else:
-            assert isinstance(planned, Call)
-            kind = planned.kind
-            read, written = (0, 0) if kind == "wait" else _call_traffic(plan, planned)
+        assert isinstance(planned, Kernel | Call)
+        kind = "kernel" if isinstance(planned, Kernel) else planned.kind
+        read, written = (0, 0) if kind == "wait" else map(Counter.total, traffic(plan, planned))
         text = code.get(step.name, "")
         steps[step.position] = StepCosts(kind, flops, read, written, held[step.position], text)
     allocates = tuple(isinstance(x, View) and plan.storage(x.buffer) in owned for x in plan.outputs)
@@ -80,30 +77,27 @@ def _bytes(plan: Plan, view: View) -> int:
     return count
 
 
-def _kernel_traffic(plan: Plan, kernel: Kernel) -> tuple[int, int]:
-    """Count the bytes read and written, each element once, as if it stayed in cache."""
-    points = _value(plan, kernel.points)
-    reach: Counter[tuple[bool, str]] = Counter()
-    for instr in kernel.accesses():
-        reach[instr.op == "load", instr.attr.buffer] += points * instr.dtype.itemsize
-    totals: Counter[bool] = Counter()
-    for (is_load, name), count in reach.items():
-        totals[is_load] += min(count, _bytes(plan, plan.buffers[name].view()))
-    return totals[True], totals[False]
-
-
-def _call_traffic(plan: Plan, call: Call) -> tuple[int, int]:
-    def total(values: object) -> int:
-        return sum(_bytes(plan, x) for x in leaves(values) if isinstance(x, View))
-
-    operands: list[object] = [
-        call.args,
-        [value for name, value in call.kwargs.items() if name != "out"],
-    ]
-    if call.kind == "library":  # A kernel of our own takes its result among its arguments.
-        operands = [x for x in leaves(operands) if getattr(x, "buffer", None) not in call.writes]
-    written = [*leaves(call.results), *call.writes]
-    return total(operands), total([plan.buffers[n].view() for n in written if n in plan.buffers])
+def traffic(plan: Plan, step: Kernel | Call) -> tuple[Counter[str], Counter[str]]:
+    """Count the bytes read and written in each storage: each element once, as if it were cached."""
+    read: Counter[str] = Counter()
+    written: Counter[str] = Counter()
+    if isinstance(step, Kernel):
+        points = _value(plan, step.points)
+        reach: Counter[tuple[bool, str]] = Counter()
+        for instr in step.accesses():
+            reach[instr.op == "load", instr.attr.buffer] += points * instr.dtype.itemsize
+        for (is_load, name), count in reach.items():
+            whole = _bytes(plan, plan.buffers[name].view())
+            (read if is_load else written)[plan.storage(name)] += min(count, whole)
+        return read, written
+    for x in leaves([step.args, [value for name, value in step.kwargs.items() if name != "out"]]):
+        # A kernel of our own takes its result among its arguments.
+        if isinstance(x, View) and not (step.kind == "library" and x.buffer in step.writes):
+            read[plan.storage(x.buffer)] += _bytes(plan, x)
+    for name in [*leaves(step.results), *step.writes]:
+        if name in plan.buffers:
+            written[plan.storage(name)] += _bytes(plan, plan.buffers[name].view())
+    return read, written
 
 
 def _memory(plan: Plan) -> tuple[list[int], set[str]]:

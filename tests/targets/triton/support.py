@@ -1,8 +1,6 @@
 """Compiling for a GPU that is not there, and reading what comes out."""
 
 import re
-import subprocess
-import tempfile
 
 import pytest
 
@@ -11,6 +9,7 @@ from firesteel.context.options import Options
 
 triton = pytest.importorskip("triton")
 
+from benches.gpu.estimate import machine_code  # noqa: E402
 from firesteel.targets.triton import compile_kernels  # noqa: E402
 
 
@@ -26,11 +25,7 @@ def compiled(case, capability=90, variant=0):
 
 
 def cuobjdump(binary, option):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return machine_code.cuobjdump(binary.cubin, option)
 
 
 def spilled_bytes(binary):

@@ -11,7 +11,7 @@ from torch import nn
 import firesteel
 from firesteel import pipeline
 from firesteel.ir.kernel import Kernel
-from firesteel.reporting.costs import _kernel_traffic
+from firesteel.reporting.costs import traffic
 from firesteel.runtime.listing import format_program
 from firesteel.targets.triton.device import H100, Gpu
 from tests.support import (
@@ -158,7 +158,7 @@ BACKWARD_MEGABYTES = 23 * 64 + 5 * 172 + 4
 
 def megabytes_moved(plan):
     kernels = [step for step in plan.steps if isinstance(step, Kernel)]
-    return sum(sum(_kernel_traffic(plan, kernel)) for kernel in kernels) / 2**20
+    return sum(part.total() for kernel in kernels for part in traffic(plan, kernel)) / 2**20
 
 
 @pytest.mark.slow
