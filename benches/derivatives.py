@@ -70,8 +70,11 @@ CASES: dict[str, Callable[[float], Case]] = {
 
 
 def step(loss: Callable[..., Tensor], call: Model, model: nn.Module, inputs: tuple[Tensor, ...]):
-    value = loss(call, *inputs)
-    return [value], torch.autograd.grad(value, [*model.parameters()], materialize_grads=True)
+    weights = [*model.parameters()]
+    for x in (*weights, *inputs):
+        x.grad = None
+    (value := loss(call, *inputs)).backward()
+    return [value], [torch.zeros_like(x) if x.grad is None else x.grad for x in weights]
 
 
 def row(name: str, options: argparse.Namespace) -> str:
