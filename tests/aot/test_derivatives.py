@@ -199,6 +199,16 @@ def test_recurrent_layers(kind):
     assert_trains_like_eager(loss, model, x, atol=1e-5, rtol=1e-4)
 
 
+def test_backward_inside_a_compiled_step():
+    def step(model, x):
+        penalty(model, x).backward()
+        return x.grad
+
+    model, x = mlp(4, 3, 1), rows(3, 4)
+    ours = torch.compile(step, backend="firesteel")
+    assert_close(*(call(model, x.clone().requires_grad_()) for call in (ours, step)))
+
+
 def test_learning_to_learn():
     model = mlp(4, 5, 1, activation=nn.SiLU)
 
@@ -252,6 +262,11 @@ def partly_constant(x):
 @pytest.mark.parametrize("function", [lambda x: Cubed.apply(x), partly_constant])
 def test_what_autograd_is_told_holds_at_every_order(function):
     assert_trains_like_eager(penalty, Applying(function), rows(3, 4))
+
+
+def test_linear_algebra_that_checks_for_errors():
+    model = Applying(lambda x: torch.linalg.solve(x.t() @ x + torch.eye(4), x.t()).t())
+    assert_trains_like_eager(penalty, model, rows(3, 4))
 
 
 def test_the_modes_around_forward_count_and_not_those_around_backward():
@@ -325,9 +340,21 @@ class Sine(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0]
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(scale)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
+        (lambda x: Scaled.apply(x, x.exp()), "gives no gradient"),
         (lambda x: Sine.apply(x), "neither an input nor an output"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]), "calls cond"),
     ],

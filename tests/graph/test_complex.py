@@ -171,6 +171,11 @@ def test_an_op_with_no_rule_gets_whole_tensors():
     assert_matches_eager(lambda z: ((z + 1) @ z.mH).sqrt() * 2, numbers(3, 3), fallbacks=ops)
 
 
+def test_gradients_through_a_complex_number():
+    z = numbers(3).requires_grad_()
+    assert_matches_eager(lambda z: (z * 1j + z / (2 - 1j)).abs(), z)
+
+
 def test_on_triton(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     args = numbers(3, 5), numbers(5, seed=1, dtype=torch.complex128)

@@ -31,11 +31,11 @@ class LayerSharing(FrameBackend):
         tracer = trace.kept_for_attempt(lambda: Tracer(frame, Checks(self.interrupts)))
         return tracer.handle(trace, call, group)
 
-    def before_gradient_hook(self, tx: object) -> None:
+    def needs_whole_graph(self, tx: object, reason: str) -> None:
         frame = _frame_of(Trace(tx))
         frame.shares = False
         if shared := frame.plan.groups.keys() - frame.unshared:
-            frame.give_up(shared, "the model puts a hook on a tensor that it computes")
+            frame.give_up(shared, reason)
 
     def has_added_calls(self, gm: fx.GraphModule) -> bool:
         from ..blocks.layers import layer_nodes

@@ -226,9 +226,9 @@ def visible_output_count() -> int:
 
 
 def returned_values() -> tuple[Returned, ...] | None:
-    """While forward compiles: list its node's outputs. None if the node does more than compute."""
+    """While forward compiles: list its node's outputs. None if it reshapes an input."""
     facts = _traced_facts()
-    if facts.tokens or any(info.mutates_metadata for info in facts.input_info):
+    if any(info.mutates_metadata for info in facts.input_info):
         return None
     kinds = [info.output_type for info in facts.output_info]
     based = OutputType.alias_of_intermediate_save_as_output

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._dynamo.eval_frame import skip_code
 
 from ..runtime import backward_keeps_graph
 from ..tensors.autograd_nodes import running_node, wanted_gradients
@@ -62,6 +63,9 @@ def hand_over_to(differentiator: Differentiator[Any]) -> None:
         found = differentiator.backward(ctx.firesteel_held, saved, wanted_gradients(ctx), given)
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
+    # A compiled function may call `backward()`, and Dynamo would then trace these.
+    for unwatched in (backward, _is_batched, backward_keeps_graph):
+        skip_code(unwatched.__code__)
     function._backward_cls.firesteel_lends = False
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
 
@@ -72,9 +76,11 @@ def saved_tensors_are_lent() -> bool:
 
 
 def _is_batched(gradients: Gradients) -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(_BATCHING) and any(
-        x is not None and _functorch.is_legacy_batchedtensor(x) for x in gradients
-    )
+    if torch._C._dispatch_tls_is_dispatch_key_included(_BATCHING):
+        for gradient in gradients:
+            if gradient is not None and _functorch.is_legacy_batchedtensor(gradient):
+                return True
+    return False
 
 
 def unbatched(gradients: list[Tensor]) -> tuple[list[Tensor], int | None]:

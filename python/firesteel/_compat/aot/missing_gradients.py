@@ -9,6 +9,7 @@ from itertools import compress
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch.autograd.function import BackwardCFunction
 
 from ..internals import missing
@@ -74,6 +75,7 @@ def leave_out_unreached(count: int, sources: Sequence[int]) -> None:
                 _spare_from_none(hooks)
         return tuple(None if is_left_out else x for x, is_left_out in zip(results, unreached))
 
+    skip_code(backward.__code__)
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
 
 

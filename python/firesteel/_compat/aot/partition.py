@@ -13,6 +13,7 @@ from torch._functorch._aot_autograd.descriptors import (
     SubclassGetAttrAOTInput,
     SubclassGetAttrAOTOutput,
 )
+from torch._higher_order_ops.effects import with_effects
 from torch._prims import rng_prims
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
@@ -152,6 +153,17 @@ def runs_in_eagers_backward(node: Node) -> bool:
 
 def is_from_forward(node: Node) -> bool:
     return node.meta.get(_TAG) in ("is_forward", "must_be_in_forward")
+
+
+def is_token(node: Node) -> bool:
+    """Tell whether an input only orders the ops that have effects."""
+    return type(node.meta.get("desc")).__name__ == "ForwardTokenAOTInput"
+
+
+def has_side_effects(graph: Graph) -> bool:
+    """Tell whether an op has an effect, other than raising for a singular matrix."""
+    calls = graph.find_nodes(op="call_function", target=with_effects)
+    return any(x.args[1] is not torch.ops.aten._linalg_check_errors.default for x in calls)
 
 
 def is_from_backward(node: Node) -> bool:

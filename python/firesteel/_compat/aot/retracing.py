@@ -44,5 +44,7 @@ def trace_with_autograd(
             _disable_saved_tensors_hooks_during_tracing(),
         ):
             stack.enter_context(context)
-        functional = dispatch_functionalize(function, FunctionalTensorMode())
+        functional = dispatch_functionalize(
+            function, FunctionalTensorMode(_allow_token_discovery=True)
+        )
         return make_fx(functional, dict(rewrites))(*examples)

@@ -42,8 +42,8 @@ class CallHandler:
     def handle(self, tx: object, call: ModuleCall) -> Variable:
         raise NotImplementedError
 
-    def before_gradient_hook(self, tx: object) -> None:
-        """Hear that a hook is about to be put on an intermediate, which needs a whole graph."""
+    def needs_whole_graph(self, tx: object, reason: str) -> None:
+        """Hear that the graph is about to reach into autograd, and so cannot be cut."""
         raise NotImplementedError
 
     def has_added_calls(self, gm: torch.fx.GraphModule) -> bool:
@@ -124,7 +124,7 @@ def handling_calls(handler: CallHandler, compiler: object) -> list[AbstractConte
 
     def register_hook(original: Traces, self: Variable, tx: Translator, *args: object) -> Variable:
         if self.source is None and tx.output.compiler_fn is compiler:
-            handler.before_gradient_hook(tx)
+            handler.needs_whole_graph(tx, "the model puts a hook on a tensor that it computes")
         return original(self, tx, *args)
 
     return [

@@ -55,7 +55,7 @@ class PendingFrame:
             stack.enter_context(fake_results.as_in_eager())
             stack.enter_context(recurrent_layers_traced())
             if not self.is_split_for_ddp:
-                before = None if handler is None else handler.before_gradient_hook
+                before = None if handler is None else handler.needs_whole_graph
                 stack.enter_context(gradient_calls_traced(before))
             if handler is not None:
                 compiler = self.arguments["compiler_fn"]

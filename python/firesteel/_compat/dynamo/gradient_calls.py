@@ -21,7 +21,7 @@ RECURRENT_FUNCTIONS = (torch.lstm, torch.gru)
 
 
 def gradient_calls_traced(
-    before: Callable[[object], None] | None,
+    before: Callable[[object, str], None] | None,
 ) -> AbstractContextManager[object]:
     """`before` hears that the graph is about to need autograd's record of all its ops."""
 
@@ -29,7 +29,7 @@ def gradient_calls_traced(
         if self.value is not torch.autograd.grad or not _creates_graph(tx, *call):
             return original(self, tx, *call)
         if before is not None:
-            before(tx)
+            before(tx, "the model calls torch.autograd.grad")
         if not _sees_all_of_history(tx, *call):
             return original(self, tx, *call)
         with config.patch(trace_autograd_ops=True):

@@ -96,6 +96,12 @@ def _checked_backward(module: GraphModule, node: Node) -> Node | None:
     # torch 2.11 returns the values in between too, and drops their gradients.
     gradients = graphs[1].find_nodes(op="placeholder")
     returned = [x for x, gradient in zip(results, gradients) if gradient.users]
+    inputs, found = graphs[0].find_nodes(op="placeholder"), graphs[1].output_node().args[0]
+    # Its history is cut where no first derivative needs it.
+    if any(y is None and x in saved and _requires_grad(x) for x, y in zip(inputs, found)):
+        raise NotDifferentiable(
+            "an autograd.Function in it saves an input that it gives no gradient"
+        )
     for value in saved:
         example = example_of(value) if isinstance(value, Node) else None
         varies = isinstance(example, torch.Tensor) and (
@@ -106,3 +112,7 @@ def _checked_backward(module: GraphModule, node: Node) -> Node | None:
                 "an autograd.Function in it saves a tensor that is neither an input nor an output"
             )
     return backward
+
+
+def _requires_grad(node: Node) -> bool:
+    return getattr(example_of(node), "requires_grad", False)

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -44,14 +44,13 @@ def state_name(draw: Name) -> Name:
 
 
 def name_values(
-    graph: Graph, inputs: Collection[int], spell: Callable[[torch.SymInt], object] = example_size
+    graph: Graph, inputs: Mapping[int, Node], spell: Callable[[torch.SymInt], object] = example_size
 ) -> dict[Node, Name]:
-    """Name what follows from the inputs at these positions, by its op and its arguments' names.
+    """Name what follows from these inputs of the block, by its op and its arguments' names.
 
     A draw or a constant is named by the operation of the block that it comes from.
     """
-    placeholders = enumerate(graph.find_nodes(op="placeholder"))
-    names = {node: input_name(at) for at, node in placeholders if at in inputs}
+    names = {node: input_name(at) for at, node in inputs.items()}
     seen: Counter[tuple[object, ...]] = Counter()
 
     def spelled(node: Node) -> object:

@@ -8,7 +8,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..._compat.aot import aot_autograd
-from ..._compat.aot.partition import draw_before, forward_inputs, is_from_backward
+from ..._compat.aot.partition import (
+    draw_before,
+    forward_inputs,
+    has_side_effects,
+    is_from_backward,
+    is_token,
+)
 from ..._compat.dynamo.gradient_calls import RECURRENT_FUNCTIONS
 from ..._compat.global_state import TracingModes
 from ..._compat.tensors import symbols
@@ -43,7 +49,9 @@ class Notes:
         """Name its values, before any pass has changed it."""
         try:
             self._listing = self._list()
-            self._inputs = forward_inputs(joint)
+            self._inputs = [x for x in forward_inputs(joint) if not is_token(x)]
+            if has_side_effects(joint):
+                raise NotDifferentiable("it has side effects")
             self._read_inputs([example_of(x) for x in self._inputs])
         except NotDifferentiable as reason:
             self._refusal = str(reason)
@@ -81,7 +89,7 @@ class Notes:
         """Sum it all up, while forward compiles."""
         returned, written = aot_autograd.returned_values(), aot_autograd.written_positions()
         if returned is None:
-            self._refusal = "it has side effects, or changes an input's shape in place"
+            self._refusal = "it changes an input's shape in place"
         elif self._refusal is None and self._overlap(written):
             self._refusal = "it writes to inputs that share memory"
         if returned is None or self._refusal is not None:
@@ -139,11 +147,11 @@ class Notes:
         if not used <= self._sources.keys():
             raise NotDifferentiable("its inputs do not give all of its sizes")
 
-    def _plain_inputs(self) -> set[int]:
+    def _plain_inputs(self) -> dict[int, Node]:
         """Leave out changing numbers, which only AOTAutograd's trace turns into tensors."""
         graph: Any = self._module.graph
         return {
-            at
+            at: self._inputs[at]
             for at, node in enumerate(graph.find_nodes(op="placeholder"))
             if not any(
                 user.target == "item" and fixed_number(example_of(user)) is None

@@ -46,7 +46,7 @@ def compile_derivative(
     with session.recorder.phase("aot_autograd"), fake_results.as_in_eager():
         examples = [_example(form, sizes) for form in blueprint.inputs]
         gm = trace_with_autograd(derive, examples, sizes.mode, pipeline.decompositions())
-    names = _unambiguous_names(gm.graph, len(examples), sizes)
+    names = _unambiguous_names(gm.graph, sizes)
     names |= {new: names[old] for old, new in results_from_masks(gm.graph).items() if old in names}
     resumed = Resumption(gm.graph, names, known, blueprint.shrunk, sizes)
     keeps = resumed.return_costly_values() if steps[-1].creates_graph else ()
@@ -109,13 +109,14 @@ def _stand_in(output: Tensor, step: Step, name: Name) -> Tensor:
         return torch.empty(shape, dtype=output.dtype, device=output.device).requires_grad_()
 
 
-def _unambiguous_names(graph: Graph, input_count: int, sizes: FreshSizes) -> dict[Node, Name]:
+def _unambiguous_names(graph: Graph, sizes: FreshSizes) -> dict[Node, Name]:
     """Names spell sizes as they were in the first trace, where two may be equal by chance."""
-    names = name_values(graph, range(input_count), sizes.in_first_trace)
+    inputs = dict(enumerate(graph.find_nodes(op="placeholder")))
+    names = name_values(graph, inputs, sizes.in_first_trace)
     if not sizes.symbols:
         return names
     meanings: dict[Name, set[Name | None]] = {}
-    exact = name_values(graph, range(input_count), repr)
+    exact = name_values(graph, inputs, repr)
     for node, name in names.items():
         meanings.setdefault(name, set()).add(exact.get(node))
     return {node: name for node, name in names.items() if len(meanings[name]) == 1}

@@ -29,6 +29,7 @@ def split_complex(graph: Graph) -> None:
     """
     if not any(map(is_complex, graph.nodes)):
         return
+    _conjugate_numbers(graph)
     original = list(graph.nodes)
     known: Parts = {}
     loaded: Parts = {}
@@ -54,6 +55,21 @@ def split_complex(graph: Graph) -> None:
             _join(node, *known[node])
         if node not in kept and not node.users:
             graph.erase_node(node)
+
+
+def _conjugate_numbers(graph: Graph) -> None:
+    """The gradient of `z * 1j` is traced with a view of the number, as if that were a tensor."""
+    for node in graph.find_nodes(op="call_function", target=aten._conj.default):
+        if not isinstance(number := node.args[0], complex):
+            continue
+        for user in [x for x in node.users if x.target in (aten.mul.Tensor, aten.div.Tensor)]:
+            if user.args[1] is node:
+                user.update_arg(1, number.conjugate())
+        if node.users:
+            options = {"dtype": example(node).dtype, "device": example(node).device}
+            made = Inserter(node).call(aten.scalar_tensor.default, number.conjugate(), **options)
+            node.replace_all_uses_with(made)
+        graph.erase_node(node)
 
 
 def _can_split(node: Node, known: Parts) -> bool:
