@@ -1,10 +1,36 @@
-"""Models that are served on CPUs: `python -m benches quick --models benches.serving:mobilenet`."""
+"""Frozen float32 models beside ONNX Runtime and OpenVINO: `python -m benches.serving`.
+
+The peers need the `bench` extra. Their exports are kept between runs. The models below are for
+the other benchmarks too: `python -m benches quick --models benches.serving:mobilenet`.
+"""
+
+import argparse
+import statistics
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
 
 import torch
+from rich.console import Console
+from rich.table import Table
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from firesteel.bench.timing import format_seconds, interleave
+
+from .harness.runner import ROOT, start_worker
+from .saving import JOBS
+
 WIDTH, LENGTH = 2048, 4096
+PEERS = ("onnxruntime", "openvino")
+MODELS = (
+    "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "bert",
+    "resnet50",
+    "benches.serving:mobilenet",
+)
 
 
 class Int8Linear(nn.Module):
@@ -52,3 +78,49 @@ def bfloat16_prompt():
 
 def window_attention():
     return WindowAttention(), torch.randn(3, 1, 4, LENGTH, 64).unbind()
+
+
+def measure(model: str, batch: int, exports: Path, rounds: int) -> dict[str, float]:
+    """Times each contender in a fresh process, in turns. Gives the median seconds of a call."""
+    export = exports / f"{quote(model, safe='')}-{batch}"
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if not (export / "ready").exists():
+            with start_worker(export) as maker:
+                maker.create(f"{JOBS}:Maker", model, "onnxruntime", export, batch)
+                maker.call("make")
+            (export / "ready").touch()
+        workers = {
+            name: stack.enter_context(start_worker(scratch / name))
+            for name in ("firesteel", *PEERS)
+        }
+        workers["firesteel"].create(f"{JOBS}:Frozen", model, batch)
+        workers["firesteel"].call("check", export)
+        for name in PEERS:
+            workers[name].create(f"{JOBS}:Server", name, export)
+            workers[name].call("prepare")
+        timers = {name: partial(worker.call, "time", 0.25) for name, worker in workers.items()}
+        return {name: statistics.median(x) for name, x in interleave(timers, rounds).items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(MODELS))
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--exports", type=Path, default=ROOT / "benches/results/exports")
+    options = parser.parse_args()
+    table, gains = Table("model", "batch", "firesteel", *PEERS, "over the better"), []
+    for model in options.models:
+        for batch in options.batches:
+            seconds = measure(model, batch, options.exports.resolve(), options.rounds)
+            gains.append(min(seconds[name] for name in PEERS) / seconds["firesteel"])
+            row = model, str(batch), *map(format_seconds, seconds.values()), f"{gains[-1]:.2f}x"
+            table.add_row(*row)
+            print(*row, flush=True)
+    table.caption = f"geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x"
+    Console(width=140).print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,44 +1,54 @@
 """Makes a model's file, and serves it. Each of these runs in a process of its own."""
 
 import ctypes
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 from firesteel.bench.timing import seconds_per_call
 
-FILES = {"firesteel": "model.firesteel", "aotinductor": "model.pt2", "onnxruntime": "model.onnx"}
+FILES = {
+    "firesteel": "model.firesteel",
+    "aotinductor": "model.pt2",
+    "onnxruntime": "model.onnx",
+    "openvino": "model.onnx",
+}
 
 
 class Logits(nn.Module):
     """A workload's model as all contenders can take it: one tensor in, and one out."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, batch: int | None = None) -> None:
         super().__init__()
         from . import models
 
         workload, calls = models.build(name, training=False), []
-        workload.run(lambda *a, **k: calls.append((a, k)) or SimpleNamespace(logits=None))
+        output = torch.empty(0)
+        output.logits = None
+        workload.run(lambda *args, **settings: calls.append((args, settings)) or output)
         ((args, self.settings),) = calls
         self.model = workload.model
         self.example = args[0] if args else self.settings.pop("input_ids")
+        if batch:
+            self.example = torch.stack([self.example[0].roll(at) for at in range(batch)])
         self.eval()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output = self.model(x, **self.settings)
-        return output if isinstance(output, torch.Tensor) else output.logits
+        return output if isinstance(output, torch.Tensor) else output[0]
 
 
 class Maker:
-    def __init__(self, model: str, contender: str, folder: Path) -> None:
+    def __init__(self, model: str, contender: str, folder: Path, batch: int | None = None) -> None:
         import torch._dynamo  # noqa: F401  As in the other benchmarks, the clock starts after this.
 
-        self._model, self._contender, self._folder = Logits(model), contender, folder
+        self._model, self._contender, self._folder = Logits(model, batch), contender, folder
 
     @torch.no_grad()
     def make(self) -> dict[str, float]:
@@ -74,8 +84,7 @@ class Server:
         self._call = self._load()
         result = self._call(self._x)
         seconds = time.perf_counter() - start
-        if not (result - self._expected).abs().max() < 1e-3 * self._expected.abs().max():
-            raise RuntimeError("the result is not eager's")
+        _require_close(result, self._expected)
         del result
         steady = statistics.median(self.time(0) for _ in range(5))
         private = _private_bytes() - before
@@ -83,6 +92,10 @@ class Server:
         ctypes.CDLL(None).malloc_trim(0)
         held = _private_bytes() - before
         return {"start": seconds - steady, "private": private, "held": held}
+
+    def prepare(self) -> None:
+        self._call = self._load()
+        _require_close(self._call(self._x), self._expected)
 
     def time(self, at_least: float) -> float:
         return seconds_per_call(lambda: self._call(self._x), at_least)
@@ -96,27 +109,58 @@ class Server:
             from torch._inductor import aoti_load_package
 
             return aoti_load_package(self._path)
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Idle, its threads would spin on the cores that another contender is being timed on.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(self._path, options)
-        return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+        return (_openvino if self._contender == "openvino" else _onnxruntime)(self._path)
 
 
 class Frozen:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, batch: int | None = None) -> None:
         import firesteel
 
-        self._model = Logits(model)
+        self._model = Logits(model, batch)
         self._compiled = firesteel.compile(self._model, options={"freeze": True})
         self.time(0)
 
     @torch.no_grad()
+    def check(self, folder: Path) -> None:
+        """Compares with what eager gave when the file in `folder` was made."""
+        x, expected = torch.load(folder / "example")
+        _require_close(self._compiled(x), expected)
+
+    @torch.no_grad()
     def time(self, at_least: float) -> float:
         return seconds_per_call(lambda: self._compiled(self._model.example), at_least)
+
+
+def _onnxruntime(path: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle, its threads would spin on the cores that another contender is being timed on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def _openvino(path: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    sys.modules["openvino_telemetry"] = None  # Otherwise the import reports to its makers.
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # It would take bfloat16 where the CPU has that.
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda x: torch.from_numpy(
+        request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]
+    )
+
+
+def _require_close(result: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (result - expected).abs().max() < 1e-3 * expected.abs().max():
+        raise RuntimeError("the result is not eager's")
 
 
 def _private_bytes() -> int:
