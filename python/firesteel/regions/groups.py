@@ -78,12 +78,14 @@ def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
     """A lone Linear or norm is left to fuse with its neighbours."""
     if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return False
-    if _children(module):
-        return True
     is_builtin = any(
         cls is not nn.Module and cls.__module__.startswith("torch.nn.")
         for cls in type(module).__mro__
     )
+    # A norm that holds its activation is still a lone norm.
+    parts = [x for x in _children(module) if not is_builtin or _children(x) or parameter_table(x)]
+    if parts:
+        return True
     in_stack = isinstance(parent, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
     return in_stack and not is_builtin and bool(parameter_table(module))
 
