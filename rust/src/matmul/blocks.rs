@@ -27,7 +27,7 @@ const FIRST_RUN: usize = SCRATCH_ELEMENTS - MOST_TAPS * size_of::<Run>() / size_
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([f32; LINE]);
+pub struct Line(pub [f32; LINE]);
 
 thread_local! {
     static SCRATCH: Vec<Cell<Line>> = vec![Cell::new(Line([0.0; LINE])); SCRATCH_ELEMENTS / LINE];
@@ -120,7 +120,7 @@ pub fn pieces(length: usize, longest: usize, unit: usize) -> impl Iterator<Item 
 }
 
 /// Fetches what the right operand of the next block is made from.
-fn ahead_of<V: Vector>(fused: &Fused, next: &Product, steps: usize) -> Ahead {
+pub fn ahead_of<V: Vector>(fused: &Fused, next: &Product, steps: usize) -> Ahead {
     match (&fused.right, fused.window) {
         (_, window) if fused.is_packed => {
             let (row, taps) = (4 * V::COLUMNS, window.map_or(1, |window| window.taps()));
@@ -177,8 +177,7 @@ unsafe fn multiply_block<V: Vector>(
     let (rows, columns, window) = (block.rows, block.columns, fused.window);
     let depth = block.depth * window.map_or(1, |window| window.taps());
     let panels = columns.div_ceil(V::COLUMNS);
-    let bursts = window.map_or(depth.div_ceil(V::TERMS_BETWEEN_FETCHES), |_| 1);
-    let steps = rows.div_ceil(ROWS) * panels * bursts;
+    let steps = tile::steps::<V>(rows, columns, depth);
     let mut ahead = next.map_or(Ahead::nothing(), |next| ahead_of::<V>(fused, next, steps));
     let completes = block.first_term + block.depth == fused.depth;
     // SAFETY: the ranges below stay within the block.
@@ -192,22 +191,26 @@ unsafe fn multiply_block<V: Vector>(
         match (&fused.right, window) {
             _ if fused.is_packed => {}
             (Some(formula), _) => pack::computed::<V>(formula, block, scratch, spare),
-            (_, Some(window)) => window.pack_filters::<V>(block, scratch),
+            (_, Some(window)) => {
+                pack::clear_last::<V>(depth, columns, scratch);
+                window.pack_filters::<V>(block, scratch, block.depth)
+            }
             _ => pack::right::<V>(block.right, depth, columns, scratch),
         }
-        for top in (0..rows).step_by(BAND) {
-            let height = BAND.min(rows - top);
+        let mut top = 0;
+        while top < rows {
+            // The last band has enough rows for tiles that are nearly full.
+            let height = match rows - top {
+                remaining @ ..=BAND => remaining,
+                remaining if remaining < BAND + BAND / 2 => BAND / 2,
+                _ => BAND,
+            };
             let mut band = block.left.from(top, 0);
             if packs_left(block) {
                 band = pack::left(band, height, depth, spare);
             }
-            let mut row = 0;
-            while row < height {
-                // Two tiles of four rows keep the multipliers busy, where one of two would not.
-                let tall = match height - row {
-                    7 | 8 => 4,
-                    remaining => remaining.min(ROWS),
-                };
+            for rows in tile::cut(height) {
+                let (row, tall) = (rows.start, rows.len());
                 let runs = patches
                     .as_mut()
                     .map_or(&[][..], |patches| patches.next(tall));
@@ -223,11 +226,11 @@ unsafe fn multiply_block<V: Vector>(
                     depth,
                     ahead: &mut ahead,
                 });
-                row += tall;
             }
             if completes {
                 fused.finish(block, top, height);
             }
+            top += height;
         }
     }
 }

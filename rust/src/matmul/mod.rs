@@ -8,6 +8,7 @@ mod ahead;
 mod arguments;
 mod attention;
 mod blocks;
+mod caches;
 mod depthwise;
 mod dots;
 mod formula;
@@ -21,6 +22,7 @@ mod tests;
 mod tile;
 mod vector;
 mod window;
+mod winograd;
 
 use arguments::{Arguments, Description, Kind};
 use vector::{Avx2, Avx512, Vector};
@@ -69,18 +71,27 @@ unsafe extern "C" fn entry<V: Vector>(
         let taps = fused.window.map_or(1, |window| window.taps());
         return shares::worth(size, sizes.depth * taps);
     }
+    let squares = (fused.window.filter(|_| kind == Kind::Convolution))
+        .and_then(|window| winograd::squares(window, [sizes.rows, sizes.columns, sizes.depth]));
+    let size = (size.0, squares.unwrap_or(size.1), size.2);
     for (batch, rows, columns) in shares::share::<V>(size, part as usize, parts as usize) {
-        if rows.is_empty() {
+        if rows.is_empty() || columns.is_empty() {
             continue;
         }
-        let product = arguments.product(batch).part(rows, columns);
+        let whole = arguments.product(batch);
         // SAFETY: the caller's promise. No other share has these elements of the result.
         unsafe {
             match (kind, fused.window) {
                 (Kind::Depthwise, Some(window)) => {
-                    depthwise::convolve::<V>(fused, window, &product)
+                    depthwise::convolve::<V>(fused, window, &whole.part(rows, columns))
                 }
-                _ => blocks::multiply::<V>(fused, &product),
+                (_, Some(window)) if squares.is_some() => winograd::convolve::<V>(
+                    fused,
+                    window,
+                    &whole.part(0..whole.rows, columns),
+                    rows,
+                ),
+                _ => blocks::multiply::<V>(fused, &whole.part(rows, columns)),
             }
         }
     }

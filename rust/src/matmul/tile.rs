@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::ahead::Ahead;
 use super::matrix::{LINE, Matrix};
@@ -11,6 +12,8 @@ use super::vector::Vector;
 pub const ROWS: usize = 6;
 
 const UNROLL: usize = 4;
+/// A long burst of fetches fills the core's queue of misses, and stalls it.
+const TERMS_BETWEEN_FETCHES: usize = 32;
 
 /// Where some terms of each row start. Only the tile's own rows are filled in.
 pub type Run = [MaybeUninit<*const f32>; ROWS];
@@ -29,6 +32,26 @@ pub struct Tile<'a> {
     pub columns: usize,
     pub depth: usize,
     pub ahead: &'a mut Ahead,
+}
+
+/// The rows of each tile. The last few are evened out, since a low one leaves the multipliers idle.
+#[inline(always)]
+pub fn cut(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    let (count, mut top) = (rows.div_ceil(ROWS), 0);
+    (0..count).map(move |at| {
+        let start = top;
+        top += match count - at {
+            tiles @ 1..ROWS => (rows - top).div_ceil(tiles),
+            _ => ROWS,
+        };
+        start..top
+    })
+}
+
+/// How often the tiles of a block pause to fetch the next block.
+#[inline(always)]
+pub fn steps<V: Vector>(rows: usize, columns: usize, depth: usize) -> usize {
+    rows.div_ceil(ROWS) * columns.div_ceil(V::COLUMNS) * depth.div_ceil(TERMS_BETWEEN_FETCHES)
 }
 
 /// # Safety
@@ -173,7 +196,7 @@ unsafe fn sums<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
         let (mut panel, mut rounds) = (tile.panel, tile.depth / UNROLL);
         while rounds > 0 {
             tile.ahead.step();
-            let stretch = rounds.min(V::TERMS_BETWEEN_FETCHES / UNROLL);
+            let stretch = rounds.min(TERMS_BETWEEN_FETCHES / UNROLL);
             for _ in 0..stretch {
                 add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, |i, k| left.at(i, k), panel);
                 (left, panel) = (left.from(0, UNROLL), panel.add(UNROLL * V::COLUMNS));
@@ -199,14 +222,17 @@ unsafe fn sums_of_runs<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
             tile.panel,
             (tile.depth as u32 / tile.runs.len() as u32) as usize,
         );
-        tile.ahead.step();
         for run in tile.runs {
             let starts: [*const f32; HEIGHT] = std::array::from_fn(|row| run[row].assume_init());
             let mut term = 0;
             while term + UNROLL <= length {
-                let left = |row: usize, at: usize| starts[row].add(term + at);
-                add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, left, panel);
-                (term, panel) = (term + UNROLL, panel.add(UNROLL * V::COLUMNS));
+                tile.ahead.step();
+                let pause = length.min(term + TERMS_BETWEEN_FETCHES);
+                while term + UNROLL <= pause {
+                    let left = |row: usize, at: usize| starts[row].add(term + at);
+                    add_terms::<V, HEIGHT, WIDTH, UNROLL>(&mut sums, left, panel);
+                    (term, panel) = (term + UNROLL, panel.add(UNROLL * V::COLUMNS));
+                }
             }
             while term < length {
                 add_terms::<V, HEIGHT, WIDTH, 1>(&mut sums, |row, _| starts[row].add(term), panel);

@@ -12,8 +12,6 @@ pub trait Vector: Copy {
     const NARROW: (usize, usize);
     /// For a left operand that is packed again for each block.
     const WIDE: (usize, usize);
-    /// How long a tile works between two bursts of fetching the next block.
-    const TERMS_BETWEEN_FETCHES: usize;
     /// Whether a right operand that lies by rows is better read in wide blocks too.
     const PREFERS_LONG_ROWS: bool;
 
@@ -39,6 +37,8 @@ pub trait Vector: Copy {
     /// Adds up the lanes of each.
     unsafe fn totals(vectors: [Self; 3]) -> [f32; 3];
     unsafe fn plus(self, other: Self) -> Self;
+    unsafe fn minus(self, other: Self) -> Self;
+    unsafe fn times(self, other: Self) -> Self;
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
     /// Runs of 4 elements that start `pitch` apart, side by side.
     unsafe fn load_quads(source: *const f32, pitch: isize) -> Self;
@@ -48,7 +48,10 @@ pub trait Vector: Copy {
 
 /// The functions that differ only in the names of their intrinsics.
 macro_rules! arithmetic {
-    ($splat:ident $load:ident $store:ident $add:ident $fma:ident $low:ident $high:ident $pick:ident) => {
+    (
+        $splat:ident $load:ident $store:ident $add:ident $sub:ident $mul:ident $fma:ident
+        $low:ident $high:ident $pick:ident
+    ) => {
         #[inline(always)]
         unsafe fn splat(value: f32) -> Self {
             unsafe { $splat(value) }
@@ -67,6 +70,16 @@ macro_rules! arithmetic {
         #[inline(always)]
         unsafe fn plus(self, other: Self) -> Self {
             unsafe { $add(self, other) }
+        }
+
+        #[inline(always)]
+        unsafe fn minus(self, other: Self) -> Self {
+            unsafe { $sub(self, other) }
+        }
+
+        #[inline(always)]
+        unsafe fn times(self, other: Self) -> Self {
+            unsafe { $mul(self, other) }
         }
 
         #[inline(always)]
@@ -98,7 +111,6 @@ impl Vector for Avx2 {
     const COLUMNS: usize = 16;
     const NARROW: (usize, usize) = (768, 32);
     const WIDE: (usize, usize) = (256, 256);
-    const TERMS_BETWEEN_FETCHES: usize = 1024;
     const PREFERS_LONG_ROWS: bool = false;
 
     fn is_supported() -> bool {
@@ -140,8 +152,8 @@ impl Vector for Avx2 {
     }
 
     arithmetic!(
-        _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_fmadd_ps
-        _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_shuffle_ps
+        _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_sub_ps _mm256_mul_ps
+        _mm256_fmadd_ps _mm256_unpacklo_ps _mm256_unpackhi_ps _mm256_shuffle_ps
     );
 }
 
@@ -155,13 +167,12 @@ unsafe fn first_lanes(count: usize) -> __m256i {
     }
 }
 
-/// Tuned on Intel Ice Lake, which stalls on a long burst of fetches.
+/// Tuned on Intel Ice Lake.
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const COLUMNS: usize = 64;
     const NARROW: (usize, usize) = (768, 64);
     const WIDE: (usize, usize) = (128, 512);
-    const TERMS_BETWEEN_FETCHES: usize = 32;
     const PREFERS_LONG_ROWS: bool = true;
 
     fn is_supported() -> bool {
@@ -206,7 +217,7 @@ impl Vector for Avx512 {
     }
 
     arithmetic!(
-        _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps _mm512_fmadd_ps
-        _mm512_unpacklo_ps _mm512_unpackhi_ps _mm512_shuffle_ps
+        _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps _mm512_sub_ps _mm512_mul_ps
+        _mm512_fmadd_ps _mm512_unpacklo_ps _mm512_unpackhi_ps _mm512_shuffle_ps
     );
 }

@@ -3,6 +3,7 @@
 //! A block's terms are some channels under every tap of the window: tap after tap, with the
 //! channels of each side by side.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::matrix::{Matrix, Product};
@@ -116,22 +117,21 @@ impl Window {
             && weight.row == self.taps() as isize
     }
 
-    /// Writes a block's filters as `pack::right` would.
+    /// Writes a block's filters as `pack::terms` would, to panels with `pitch` rows for each tap.
     ///
     /// # Safety
     /// The block is a part of the convolution, and `panels` has room for it.
     #[inline(always)]
-    pub unsafe fn pack_filters<V: Vector>(&self, block: &Product, panels: *mut f32) {
+    pub unsafe fn pack_filters<V: Vector>(&self, block: &Product, panels: *mut f32, pitch: usize) {
         let (taps, channels, columns) = (self.taps(), block.depth, block.columns);
         let depth = taps * channels;
         // SAFETY: the caller's promise. Each term goes to a row of its own.
         unsafe {
-            pack::clear_last::<V>(depth, columns, panels);
             if self.has_adjacent_taps(block.right) {
                 let mut rows = [0_u16; MOST_TERMS];
                 for (channel, rows) in rows[..depth].chunks_mut(taps).enumerate() {
                     for (tap, row) in rows.iter_mut().enumerate() {
-                        *row = (tap * channels + channel) as u16;
+                        *row = (tap * pitch + channel) as u16;
                     }
                 }
                 let filters = Matrix {
@@ -139,15 +139,15 @@ impl Window {
                     ..block.right
                 };
                 let row_of = |term: usize| *rows.get_unchecked(term) as usize;
-                return pack::terms::<V>(filters, depth, columns, panels, depth, row_of);
+                return pack::terms::<V>(filters, depth, columns, panels, taps * pitch, row_of);
             }
             for tap in 0..taps {
                 let filters = Matrix {
                     data: block.right.data.wrapping_offset(self.tap_offset(tap)),
                     ..block.right
                 };
-                let row_of = |channel| tap * channels + channel;
-                pack::terms::<V>(filters, channels, columns, panels, depth, row_of);
+                let row_of = |channel| tap * pitch + channel;
+                pack::terms::<V>(filters, channels, columns, panels, taps * pitch, row_of);
             }
         }
     }
@@ -161,6 +161,7 @@ pub struct Patches<'a> {
     channels: usize,
     /// Whether a run is a whole line of the window, or else one tap.
     by_lines: bool,
+    whole_until: usize,
     pixel: Pixel,
     /// A run of zeros, and then room for the lines that reach over an edge.
     spare: *mut f32,
@@ -185,6 +186,7 @@ impl<'a> Patches<'a> {
             image: block.left.data,
             channels: block.depth,
             by_lines: window.across.tap_step() == block.depth as isize,
+            whole_until: window.across.whole_until(),
             pixel: window.pixel(block.first_row),
             spare,
             runs,
@@ -206,6 +208,23 @@ impl<'a> Patches<'a> {
         let runs = self.runs.cast::<*const f32>();
         // SAFETY: the caller's promise. Only taps that are inside the image are pointed at.
         unsafe {
+            let (top, high) = down.reach(self.pixel.row);
+            let (left, wide) = across.reach(self.pixel.column);
+            let is_inside = (high.len(), wide.len()) == (down.taps, across.taps);
+            // Most tiles lie in one line of the result, and reach over no edge.
+            if self.by_lines && is_inside && self.pixel.column + count <= self.whole_until {
+                let corner = self.pixel.image as isize * window.image_step + top + left;
+                let step = across.stride as isize * across.image_step;
+                for row in 0..down.taps {
+                    let first =
+                        (self.image).wrapping_offset(corner + row as isize * down.tap_step());
+                    let start = |at| MaybeUninit::new(first.wrapping_offset(at as isize * step));
+                    *self.runs.add(row) = std::array::from_fn(start);
+                }
+                self.pixel.column += count - 1;
+                window.advance(&mut self.pixel);
+                return std::slice::from_raw_parts(self.runs, down.taps);
+            }
             let mut room = self.spare.add(line);
             for number in 0..count {
                 let (top, high) = down.reach(self.pixel.row);
