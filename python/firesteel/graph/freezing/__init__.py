@@ -12,9 +12,9 @@ from ...ir.target import Packing
 from ...runtime.prologue import Recipe
 from .batch_norm import fold_batch_norms
 from .constants import Constants
-from .convolutions import pack_convolution_weights
 from .hoist import hoist_constants
 from .matmuls import arrange_matmul_weights
+from .packing import pack_convolution_weights
 
 
 def freeze(
