@@ -9,8 +9,12 @@ mod arguments;
 mod attention;
 mod blocks;
 mod caches;
+#[cfg(test)]
+mod convolution_tests;
 mod depthwise;
 mod dots;
+#[cfg(test)]
+mod doubled;
 mod formula;
 mod int4;
 mod matrix;

@@ -2,6 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::arguments::{Layout, Sizes};
+use super::doubled::Doubled;
 use super::formula::FormulaCode;
 use super::*;
 
@@ -17,12 +18,24 @@ const NO_FORMULA: FormulaCode = FormulaCode {
     unit: 1,
     pitched: 0,
 };
-const PLAIN: Description = Description {
+pub const PLAIN: Description = Description {
     right: NO_FORMULA,
     epilogue: NO_FORMULA,
     kind: Kind::Matmul,
     is_packed: 0,
 };
+
+/// An entry that this CPU runs, and the width of its panels.
+pub fn kernel(is_wide: bool) -> Option<(Entry, usize)> {
+    let narrow = entry_for("avx2")?;
+    Some(match is_wide {
+        true => (
+            entry_for("avx512").unwrap_or(entry::<Doubled>),
+            Avx512::COLUMNS,
+        ),
+        false => (narrow, Avx2::COLUMNS),
+    })
+}
 
 /// Small integers, so that every order of summing gives the same result.
 struct Operand {
@@ -98,8 +111,7 @@ proptest! {
         parts in 1..12_i64,
         is_wide: bool,
     ) {
-        let wide = entry_for("avx512").filter(|_| is_wide);
-        let Some(entry) = wide.or(entry_for("avx2")) else { return Ok(()) };
+        let Some((entry, _)) = kernel(is_wide) else { return Ok(()) };
         let mut operands = [
             Operand::new([batches, rows, columns], 0),
             Operand::new([batches, rows, depth], kinds[0]),
