@@ -53,14 +53,9 @@ def test_atens_backward_takes_what_the_kernels_leave():
     assert str(FLASH) not in stats.library_ops
 
 
-@pytest.mark.parametrize(
-    ("kind", "is_causal"), [({"queries": 3}, False), ({"dtype": torch.float64}, False), ({}, True)]
-)
-def test_other_attention_is_atens(kind, is_causal):
-    def attend(*tensors):
-        return F.scaled_dot_product_attention(*tensors, is_causal=is_causal)
-
-    assert assert_matches_eager(attend, *operands(**kind)).library_ops == {str(FLASH): 1}
+def test_float64_is_atens():
+    stats = assert_matches_eager(F.scaled_dot_product_attention, *operands(dtype=torch.float64))
+    assert stats.library_ops == {str(FLASH): 1}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

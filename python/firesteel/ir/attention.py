@@ -1,4 +1,4 @@
-"""Attention with a user's functions inside, as the target of a call that a target will compile."""
+"""Attention, as the target of a call that a target will compile."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ POSITIONS = ("batch", "head", "row", "column")
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Takes its tensors, then its sizes.
+    """Has a user's functions inside. It takes its tensors, then its sizes.
 
     | part | writes | reads |
     |---|---|---|
@@ -38,3 +38,14 @@ class Attention:
     score: Kernel
     mask: Kernel | None
     score_gradient: Kernel | None
+
+
+@dataclass(frozen=True, slots=True)
+class PlainAttention:
+    """Takes a query, a key and a value, `out` and `lse`, and a mask to add to the scores or None.
+
+    `lse` is a natural logarithm. In a row with every key masked out, it and `out` are zero.
+    """
+
+    scale: float
+    is_causal: bool  # Each row sees the keys up to its own position.

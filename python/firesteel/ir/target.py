@@ -89,6 +89,10 @@ class Target(ABC):
         """Whether it has a kernel for `flex_attention` in this type."""
         return False
 
+    def attends_plainly(self) -> bool:
+        """Whether it has a kernel for `PlainAttention` in float32."""
+        return False
+
     def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
         """Whether a matmul is quicker in float32, with conversions around it."""
         return False
@@ -103,6 +107,10 @@ class Target(ABC):
 
     def panel_width(self, weight: Sequence[int], groups: int) -> int | None:
         """Says how many filters its own kernel reads side by side, if this weight can lie so."""
+        return None
+
+    def matmul_panel_width(self, columns: int) -> int | None:
+        """Says the same for the columns of a matmul's float32 weight."""
         return None
 
     def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:

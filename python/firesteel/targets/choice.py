@@ -34,6 +34,9 @@ class Llvm(Target):
 
         return dtype is torch.float32 and not is_backward and has_extension_kernel()
 
+    def attends_plainly(self) -> bool:
+        return not self.options.check_kernels and self.attends(torch.float32, is_backward=False)
+
     def widens_matmul(self, dtype: torch.dtype, rows: int) -> bool:
         if dtype not in (*NARROW_FLOATS, torch.int8) or self.options.check_kernels:
             return False
@@ -56,6 +59,11 @@ class Llvm(Target):
         from .llvm.panels import panel_width
 
         return None if self.options.check_kernels else panel_width(weight, groups)
+
+    def matmul_panel_width(self, columns: int) -> int | None:
+        from .llvm.panels import matmul_panel_width
+
+        return None if self.options.check_kernels else matmul_panel_width(columns)
 
     def has_kernel_for(self, plan: Plan, step: Contraction) -> bool:
         from .llvm.contraction import fuses

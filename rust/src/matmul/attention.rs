@@ -1,8 +1,9 @@
-//! Attention over the blocks of scores that a mask lists. `targets/llvm/attention.py` launches it.
+//! Attention, over the keys that its mask may leave. `targets/llvm/attention.py` launches it.
 //!
-//! A task is a tile of rows of one head. It holds their scores in the listed blocks, side by side.
+//! A task is a tile of rows of one head. It holds their scores for those keys, side by side.
 //! Two generated kernels turn those into weights: the user's functions, and then a softmax.
 
+use std::iter::once;
 use std::mem::transmute;
 use std::ops::Range;
 
@@ -23,6 +24,19 @@ pub struct Description {
     integers: usize,
     /// What a launch returns if it cannot allocate.
     out_of_memory: usize,
+    keys: Keys,
+}
+
+/// Which keys a tile of rows meets.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(usize)]
+#[allow(dead_code)] // Python makes the values.
+enum Keys {
+    /// Those in the listed blocks. Only with these does the softmax take `peak`.
+    Listed,
+    All,
+    /// Those up to its last row.
+    Earlier,
 }
 
 /// A tensor by batch, head, row and column, in elements. A dim of size 1 has the stride 0.
@@ -59,6 +73,7 @@ struct Launch<'a> {
     sizes: &'a Sizes,
     modify: Entry,
     softmax: Entry,
+    keys: Keys,
     /// The arguments of `modify`.
     words: Vec<i64>,
 }
@@ -106,19 +121,29 @@ pub unsafe fn run<V: Vector>(
             sizes: &*sizes,
             modify: code(modify),
             softmax: code(softmax),
+            keys: (*description).keys,
             words: own
                 .map(|(first, count)| std::slice::from_raw_parts(first, count))
                 .concat(),
         };
         let mut scores = Vec::<f32>::new();
-        // In turn, since under a causal mask later rows take longer.
-        for task in (part..batches * heads * tiles).step_by(parts) {
+        // In turn, and each round in the other direction: under a causal mask later rows take longer.
+        let turn = |round: usize| round * parts + [part, parts - 1 - part][round % 2];
+        for task in (0..)
+            .map(turn)
+            .take_while(|&task| task < batches * heads * tiles)
+        {
             let at = [
                 task / tiles / heads,
                 task / tiles % heads,
                 task % tiles * tile,
             ];
-            let (height, runs) = (tile.min(rows - at[2]), launch.listed_columns(at));
+            let height = tile.min(rows - at[2]);
+            let runs = match launch.keys {
+                Keys::Listed => launch.listed_columns(at),
+                Keys::All => once(0..keys).collect(),
+                Keys::Earlier => once(0..keys.min(at[2] + height)).collect(),
+            };
             let total = runs.iter().map(Range::len).sum::<usize>();
             if scores.try_reserve(height * total).is_err() {
                 return out_of_memory as u32;
@@ -243,7 +268,11 @@ impl Launch<'_> {
         }
 
         let [lse, peak] = [LSE, PEAK].map(|tensor| self.matrix(tensor, at).data as usize);
-        let words = [scores.data as usize, lse, peak, rows, total].map(|word| word as i64);
+        let words = match self.keys {
+            Keys::Listed => [scores.data as usize, lse, peak, rows, total],
+            _ => [scores.data as usize, lse, rows, total, 0],
+        }
+        .map(|word| word as i64);
         // SAFETY: as in `run`. It keeps its weights where their scores were, and cannot fail.
         unsafe { (self.softmax)(words.as_ptr(), 0, 1) };
 

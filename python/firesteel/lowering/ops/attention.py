@@ -1,4 +1,4 @@
-"""Attention on the CPU. With one query, as in decoding, it is three loop kernels.
+"""Attention on the CPU: the target's fused kernel, or for one query three loop kernels.
 
 Those read the keys and values once, as ATen does, but start sooner and fuse with their neighbours.
 """
@@ -12,6 +12,7 @@ from ...ir.dtypes import compute_type
 from ...ir.math import exp, log, where
 from ...ir.plan import Argument, Ref, View
 from ..draft import Decline, Scalar
+from ..fused_attention import attend
 from ..op import Family, Op
 from ..shapes import require_broadcast, require_sizes, typical
 from .products import dot_product
@@ -22,13 +23,13 @@ lowers_any = Family()
 @lowers_any("_scaled_dot_product_flash_attention_for_cpu")
 def cpu_attention(op: Op, *args: Any, **kwargs: Any) -> Argument:
     try:
-        return _for_one_query(op, *args, **kwargs)
+        return _without_aten(op, *args, **kwargs)
     except Decline:
         op.abandon()
         return op.call("library", op.target, *args, **kwargs)
 
 
-def _for_one_query(
+def _without_aten(
     op: Op,
     query: View | Ref,
     key: View | Ref,
@@ -39,12 +40,20 @@ def _for_one_query(
     attn_mask: View | Ref | None = None,
     scale: Scalar | None = None,
 ) -> tuple[View, View]:
-    if dropout_p or is_causal or not isinstance(scale, int | float | None):
+    if dropout_p or not isinstance(is_causal, bool) or not isinstance(scale, int | float | None):
         raise Decline
     if isinstance(query, Ref) or isinstance(key, Ref) or isinstance(value, Ref):
         raise Decline
-    if isinstance(attn_mask, Ref) or not _is_one_query(query, key, value, attn_mask):
+    if isinstance(attn_mask, Ref):
         raise Decline
+    if is_causal or not _is_one_query(query, key, value, attn_mask):
+        return attend(op, query, key, value, attn_mask, is_causal, scale)
+    return _for_one_query(op, query, key, value, attn_mask, scale)
+
+
+def _for_one_query(
+    op: Op, query: View, key: View, value: View, attn_mask: View | None, scale: float | None
+) -> tuple[View, View]:
     batch, heads, _, width = query.sizes
     _, shared_heads, length, _ = key.sizes
     require_sizes(op, key.sizes, (batch, shared_heads, length, width))
