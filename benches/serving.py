@@ -118,7 +118,9 @@ def main() -> None:
             row = model, str(batch), *map(format_seconds, seconds.values()), f"{gains[-1]:.2f}x"
             table.add_row(*row)
             print(*row, flush=True)
-    table.caption = f"geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x"
+    table.caption = (
+        f"geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x"
+    )
     Console(width=140).print(table)
 
 

@@ -9,7 +9,7 @@ from ._compat.ops.operators import operator_name
 from .context.job import SITE, Job
 from .graph.passes import run_passes
 from .ir.dump import Dump
-from .lowering.called import is_called, packable_convolutions
+from .lowering.called import is_called, packable_weights
 from .lowering.decompositions import decompositions
 from .lowering.driver import lower
 from .runtime import Program
@@ -35,7 +35,7 @@ def _compile(gm: GraphModule, job: Job, trust_inputs: bool) -> Program:
     options, targets = job.options, targets_for(job.options)
     dump, phase = Dump(job.role), job.recorder.phase
     with phase("passes"):
-        prologue = run_passes(gm, job, targets, is_called, packable_convolutions)
+        prologue = run_passes(gm, job, targets, is_called, packable_weights)
         dump.graph(gm)
     with phase("lowering"):
         plan = lower(gm, options, targets, compile_subgraph)

@@ -9,7 +9,7 @@ from torch import nn
 
 import firesteel
 from firesteel import pipeline
-from firesteel.runtime import stamps
+from firesteel.runtime import pages, stamps
 from firesteel.runtime.prologue import Recipe
 from tests.support import assert_same, compiled, compiled_for_threads, recorded_results
 
@@ -127,7 +127,8 @@ def test_matmuls_of_one_input_are_joined_and_keep_their_strides():
     assert sum(firesteel.stats().library_ops.values()) == 1
 
 
-def test_wide_matmuls_keep_their_own_weights(folded):
+def test_wide_matmuls_keep_their_own_weights_where_checks_are_slow(folded, monkeypatch):
+    monkeypatch.setattr(pages, "can_watch", lambda: False)
     model = Gated(16)
     check(frozen(model), model, torch.randn(3, 16))
     assert [[x.shape for x in results] for results in folded] == [[(16,)]]

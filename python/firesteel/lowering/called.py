@@ -14,6 +14,8 @@ from .ops.products import is_matrix_by_vector
 from .ops.written_attention import attention, attention_backward
 from .table import find_lowering, tensors_of
 
+aten = torch.ops.aten
+
 
 def is_called(node: Node) -> bool:
     """Whether it is a library call or a fallback, whose operands and results are in memory."""
@@ -25,8 +27,15 @@ def is_called(node: Node) -> bool:
     return lowering in (None, *libraries, attention, attention_backward)
 
 
-def packable_convolutions(graph: Graph, targets: Targets) -> dict[Node, Packing]:
-    """Finds those whose weights are worth packing if they are frozen, and says how."""
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+def packable_weights(graph: Graph, targets: Targets) -> dict[Node, Packing]:
+    """Finds the convolutions and matmuls whose kernels pack their weights, and says how."""
+    nodes = graph.find_nodes(op="call_function", target=aten.convolution.default)
     layouts = choose_layouts(graph)
-    return {node: packing for node in nodes if (packing := packing_of(node, layouts, targets))}
+    found = {node: packing_of(node, layouts, targets) for node in nodes}
+    for target in (aten.mm.default, aten.addmm.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            result = node.meta["val"]
+            is_plain = result.dtype is torch.float32 and not node.kwargs and is_called(node)
+            if is_plain and isinstance(columns := result.size(1), int) and result.stride(1) == 1:
+                found[node] = targets(result.device).matmul_panel_width(columns)
+    return {node: packing for node, packing in found.items() if packing}

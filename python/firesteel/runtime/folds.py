@@ -29,9 +29,14 @@ def joined_columns(weights: Sequence[Tensor]) -> Tensor:
 
 
 def panels(filters: Tensor, width: int) -> Tensor:
-    """Lays filters out as [filter // width, row, column, channel, filter % width]."""
+    """Lays filters out as [filter // width, *window, channel, filter % width].
+
+    The last panel is filled up with zeros. A linear layer's filters have no window.
+    """
+    if missing := -len(filters) % width:
+        filters = torch.cat([filters, filters.new_zeros(missing, *filters.shape[1:])])
     return (
         filters.unflatten(0, (-1, width))
-        .permute(0, 3, 4, 2, 1)
+        .movedim((2, 1), (-2, -1))
         .clone(memory_format=torch.contiguous_format)
     )

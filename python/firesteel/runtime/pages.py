@@ -47,6 +47,10 @@ def watch(start: int, end: int) -> Watch | None:
     return None if tracker is None else tracker.watch(start, end)
 
 
+def can_watch() -> bool:
+    return _tracker_of(os.getpid()) is not None
+
+
 def is_mapped_shared(address: int) -> bool:
     """Says whether memory can be written through other pages, such as another process's."""
     try:

@@ -13,8 +13,8 @@ def _with_strides(weight: Tensor, *strides: int) -> Tensor:
     return weight.new_empty_strided(weight.shape, strides).copy_(weight)
 
 
-def _from_panels(panels: Tensor) -> Tensor:
-    return panels.permute(0, 4, 3, 1, 2).flatten(0, 1)
+def _from_panels(panels: Tensor, filters: int | None = None) -> Tensor:
+    return panels.movedim((-1, -2), (1, 2)).flatten(0, 1)[:filters]
 
 
 # Saved files use these names, so none may go or come to mean another layout.

@@ -87,7 +87,9 @@ class WeightTable:
             stored = self._by_memory.get(_memory_key(tensor))
             layouts["strides", tensor.stride()] = self._add(tensor) if stored is None else stored
         (name, _), number = next(iter(layouts.items()))
-        return number if name == "strides" else self._add(DerivedWeight("from_panels", number, ()))
+        if name == "strides":
+            return number
+        return self._add(DerivedWeight("from_panels", number, (len(tensor),)))
 
     def _add(self, entry: Tensor | DerivedWeight) -> int:
         self._entries.append(entry)

@@ -124,7 +124,10 @@ pub fn ahead_of<V: Vector>(fused: &Fused, next: &Product, steps: usize) -> Ahead
     match (&fused.right, fused.window) {
         (_, window) if fused.is_packed => {
             let (row, taps) = (4 * V::COLUMNS, window.map_or(1, |window| window.taps()));
-            let (pitch, panels) = (next.right.column * row as isize, next.columns / V::COLUMNS);
+            let (pitch, panels) = (
+                next.right.column * row as isize,
+                next.columns.div_ceil(V::COLUMNS),
+            );
             Ahead::runs(
                 next.right.data.cast(),
                 pitch,

@@ -10,6 +10,8 @@ from torch import nn
 import firesteel
 from firesteel import pipeline
 from firesteel._compat.machine import instruction_set
+from firesteel.runtime import pages
+from firesteel.runtime.prologue import Recipe
 from firesteel.targets.llvm import contraction, matrices
 from tests import support
 from tests.lowering.tracing import assert_matches_eager
@@ -32,7 +34,7 @@ def launches(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(contraction, "_SMALLEST_FUSED", 0)
     monkeypatch.setattr(matrices, "_FEWEST_FILTERS", 8)
-    monkeypatch.setattr(matrices, "instruction_set", lambda: "avx2")
+    monkeypatch.setattr(matrices, "_FEWEST_IN_A_GROUP", 8)
     monkeypatch.setattr("firesteel.targets.choice.instruction_set", lambda: "avx2")
     return support.recorded_results(monkeypatch, contraction, "own_call")
 
@@ -212,9 +214,9 @@ def test_frozen_filters_are_read_in_their_panels(dynamic, threads, launches):
 
     model = nn.Sequential(
         *layer(3, 64, (3, 5), stride=2, padding=2),
-        *layer(64, 128, 1),
-        *layer(128, 320, 3, padding=1),
-        *layer(320, 64, 1, stride=2),
+        *layer(64, 120, 1),
+        *layer(120, 300, 3, padding=1),
+        *layer(300, 64, 1, stride=2),
     )
     model = model.eval().to(memory_format=LAST)
     frozen = support.compiled(model, dynamic, freeze=True)
@@ -224,3 +226,44 @@ def test_frozen_filters_are_read_in_their_panels(dynamic, threads, launches):
             torch.testing.assert_close(frozen(x), model(x), atol=1e-5, rtol=1e-4)
     assert len(launches) == 4 and firesteel.stats().kernels == 0
     assert [call.args[2].rank for call in launches] == [5] * 4
+
+
+@pytest.mark.parametrize("depth, columns", [(40, 128), (8300, 70)])
+def test_a_frozen_linear_weight_is_packed_once(depth, columns, threads, launches, monkeypatch):
+    monkeypatch.setattr(pages, "can_watch", lambda: True)
+    folded = support.recorded_results(monkeypatch, Recipe, "compute")
+    layer = nn.Linear(depth, columns).requires_grad_(False)
+    layer.load_state_dict({"weight": integers(columns, depth), "bias": integers(columns)})
+
+    def forward(x, y):
+        return layer(x).relu(), layer(y)
+
+    args = integers(50, depth), integers(3, depth)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            support.compiled(forward, freeze=True)(*args), forward(*args), **EXACT
+        )
+    assert [[x.dim() for x in results] for results in folded] == [[3]]
+    assert len(launches) == 2 and all(launches) and firesteel.stats().kernels == 0
+
+
+@pytest.mark.parametrize("sizes", [(3, 48, 17, 15), (1, 40, 7, 61)])
+def test_an_epilogue_meets_each_result_of_a_square_once(sizes, threads, launches):
+    def layer(x, weight, bias):
+        return F.conv2d(x, weight, bias, padding=1) * 2 + x
+
+    x, channels = integers(*sizes).to(memory_format=LAST), sizes[1]
+    args = x, integers(channels, channels, 3, 3), integers(channels)
+    assert assert_matches_eager(layer, *args, **EXACT).kernels == 0 and all(launches)
+
+
+def test_squares_are_as_close_to_float64_as_eager_and_keep_outliers_under_their_windows():
+    x = torch.randn(2, 128, 14, 14).relu().to(memory_format=LAST)
+    weight = torch.randn(64, 128, 3, 3)
+    x[0, 5, 3, 4], x[1, 9, 8, 7], x[1, 0, 1, 1] = 1e30, torch.inf, 3e38
+    exact = F.conv2d(x.double(), weight.double(), padding=1)
+    got = support.compiled(lambda x, weight: F.conv2d(x, weight, padding=1))(x, weight)
+    eager, is_usual = F.conv2d(x, weight, padding=1), exact.abs() < 1e3
+    assert torch.equal(got.isinf(), eager.isinf()) and not got.isnan().any()
+    ours, theirs = ((y - exact)[is_usual].square().mean().sqrt() for y in (got, eager))
+    assert ours < 2 * theirs

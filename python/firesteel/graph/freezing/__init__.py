@@ -14,7 +14,7 @@ from .batch_norm import fold_batch_norms
 from .constants import Constants
 from .hoist import hoist_constants
 from .matmuls import arrange_matmul_weights
-from .packing import pack_convolution_weights
+from .packing import pack_weights
 
 
 def freeze(
@@ -26,5 +26,5 @@ def freeze(
     constants = Constants(gm.graph, weights)
     fold_batch_norms(gm.graph, constants)
     arrange_matmul_weights(gm.graph, constants)
-    pack_convolution_weights(find_packable(gm.graph), constants)
+    pack_weights(find_packable(gm.graph), constants)
     return hoist_constants(gm, constants)

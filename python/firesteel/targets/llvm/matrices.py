@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._compat.global_state import cpu_float32_is_exact
-from ..._compat.machine import instruction_set
 from ...ir.kernel import Index
 from ...ir.plan import Contraction, Plan, Sliding, View, product
 from .extension import ExtensionJob, has_extension_kernel
@@ -47,10 +46,7 @@ def convolves(weight: Sequence[int], groups: int) -> bool:
     """Whether the kernel takes a channels-last convolution with a weight of these sizes."""
     filters, channels, *window = weight
     taps = math.prod(window)
-    # With AVX-512, it has not been measured against the library's.
-    if instruction_set() != "avx2" or not has_extension_kernel():
-        return False
-    if taps > _MOST_TAPS or not cpu_float32_is_exact():
+    if not has_extension_kernel() or taps > _MOST_TAPS or not cpu_float32_is_exact():
         return False
     if channels == 1 and filters == groups:
         return filters >= _FEWEST_COLUMNS

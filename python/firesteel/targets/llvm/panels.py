@@ -12,6 +12,7 @@ from ...ir.contraction import coordinates_of, formula_for, over_elements
 from ...ir.kernel import Index
 from ...ir.layout import row_major
 from ...ir.plan import Contraction, Plan, View, product
+from .extension import has_extension_kernel
 from .matrices import Matrices, as_matrices, convolves
 
 # As `Vector::COLUMNS` and `MOST_PACKED_TERMS` in rust/src/matmul.
@@ -21,11 +22,15 @@ _MOST_TERMS = 8192
 
 def panel_width(weight: Sequence[int], groups: int) -> int | None:
     """Says how many filters of a convolution lie in a panel. None if they cannot lie so."""
-    filters, *terms = weight
-    width = _WIDTHS.get(instruction_set())
-    if not width or groups != 1 or filters % width or math.prod(terms) > _MOST_TERMS:
+    if groups != 1 or math.prod(weight[1:]) > _MOST_TERMS or not convolves(weight, groups):
         return None
-    return width if convolves(weight, groups) else None
+    return _WIDTHS[instruction_set()]
+
+
+def matmul_panel_width(columns: int) -> int | None:
+    """Says the same of a matmul's columns."""
+    width = _WIDTHS.get(instruction_set())
+    return width if width and columns >= width and has_extension_kernel() else None
 
 
 def in_panels(plan: Plan, step: Contraction) -> Matrices | None:
@@ -41,7 +46,7 @@ def in_panels(plan: Plan, step: Contraction) -> Matrices | None:
     )
     terms, columns = [weight.sizes[dim] for dim in down], weight.sizes[across]
     depth = product(terms)
-    if not isinstance(depth, int) or depth > _MOST_TERMS or columns % width != 0:
+    if not isinstance(depth, int) or (step.window and depth > _MOST_TERMS):
         return None
     copy = formula_for(step, weight) and over_elements(formula, weight, "store")
     if not copy or columns != matrices.result.sizes[2] or (step.window and step.window.groups > 1):
@@ -51,6 +56,8 @@ def in_panels(plan: Plan, step: Contraction) -> Matrices | None:
     within = dot([at[dim] for dim in down], steps, at[across] % width)
     if source.index != at[across] // width * width * depth + within:
         return None
+    if plan.buffers[source.buffer].view().numel != (columns + width - 1) // width * width * depth:
+        return None  # The kernel reads whole vectors of the last panel.
     strides: tuple[Index, ...] = (0, width, depth)
     panels = View(source.buffer, weight.dtype, weight.device, matrices.right.sizes, strides, 0)
     return matrices._replace(right=panels)
