@@ -72,8 +72,9 @@ class WeightTable:
         layouts = self._by_content.setdefault(_content(tensor), {})
         wanted = packing or ("strides", tensor.stride())
         if wanted not in layouts:
+            is_stored = wanted[0] == "panels" and _memory_key(tensor) in self._by_memory
             # oneDNN's own layouts differ among its versions, so no file holds one.
-            if wanted[0] == "onednn" or (self.derives and layouts):
+            if wanted[0] == "onednn" or is_stored or (self.derives and layouts):
                 source = self._unpacked(tensor, layouts)
                 layouts[wanted] = self._add(DerivedWeight(wanted[0], source, wanted[1]))
             else:
