@@ -2,7 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel._compat.machine import instruction_set
 from firesteel.lowering.ops import convolution
+from firesteel.targets.llvm import contraction
 from tests import support
 from tests.lowering.tracing import Lowered, assert_matches_eager
 
@@ -111,3 +113,12 @@ def test_dynamic_sizes():
     calls = [tensors(image, *weights) for image in ((3, 5, 8, 10), (4, 5, 11, 9), (2, 5, 12, 13))]
     stats = support.assert_all_match_eager(stack, calls, dynamic=None, rtol=1e-3, atol=1e-2)
     assert stats.graphs == 2
+
+
+@pytest.mark.skipif(instruction_set() not in ("avx2", "avx512"), reason="it has no kernel")
+@pytest.mark.parametrize("padding, last", [((1, 1), ()), ((0, 2), (0,)), ((2, 1), (0, 1))])
+def test_a_wide_window_of_three_and_its_inputs_gradient_go_by_squares(padding, last, monkeypatch):
+    launches = support.recorded_results(monkeypatch, contraction, "own_call")
+    operands = tensors((2, 49, 7, 10), (56, 49, 3, 3), (56,), last=last)
+    assert_matches_eager(lambda *args: F.conv2d(*args, padding=padding), *operands, **CLOSE)
+    assert len(launches) == 2 and all(launches)

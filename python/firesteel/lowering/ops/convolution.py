@@ -15,12 +15,13 @@ from torch.fx import Node
 from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.ops import onednn
 from ..._compat.tensors.examples import example_size
+from ...ir.kernel import Index
 from ...ir.plan import Argument, Ref, Sliding, View, leaves, product
 from ...ir.target import Packing, Targets
 from .. import depthwise, patches
 from ..contractions import contract
 from ..draft import Layouts
-from ..image_memory import laid
+from ..image_memory import fresh, laid
 from ..images import (
     CHANNELS_LAST,
     CONTIGUOUS,
@@ -49,6 +50,8 @@ _LEAST_WORK = 1 << 26
 _LONG_SUM = 512
 # oneDNN has a quick weight gradient for narrower depthwise windows. Wider ones outgrow registers.
 _DEPTHWISE_WIDTHS = range(4, 14)
+# The channels and filters for which Winograd's squares are well ahead of oneDNN.
+_SQUARES_CHANNELS = range(48, 1025)
 
 
 class _Traced(NamedTuple):
@@ -148,6 +151,9 @@ def convolution(op: Op, x: View, weight: View, bias: View | None, *settings: Arg
         return _convolve(op, x, weight, bias, *settings)
     traced = _Traced.of(op.node)
     geometry, result = traced.geometry, op.output()
+    if geometry and _goes_by_squares(op, traced) and (bias is None or bias.dtype is x.dtype):
+        _require_fit(op, x, weight, result, geometry, 1)
+        return _by_squares(op, x, weight, bias, geometry.padding, result.sizes)
     is_matmul = traced.is_matmul and (bias is None or bias.dtype is x.dtype)
     if is_matmul and geometry and not geometry.is_pointwise:
         # The target's own convolution needs no copy of the patches.
@@ -195,10 +201,47 @@ def _own_gradients(
     elif wanted[1] and is_depthwise and geometry.size[1] in _DEPTHWISE_WIDTHS:
         _require_fit(op, x, weight, grad, geometry, traced.groups)
         found[1] = depthwise.weight_gradient(op, grad, x, geometry, op.output(1))
+    if wanted[0] and found[0] is None and _goes_by_squares(op, traced):
+        _require_fit(op, x, weight, grad, geometry, 1)
+        padding = tuple(2 - margin for margin in geometry.padding)
+        found[0] = _by_squares(op, grad, _reversed(op, weight), None, padding, x.sizes)
     if wanted[2] and found[1] is not None:
         loop = op.loop(grad.sizes, inner=[0, 2, 3])
         found[2] = loop.write(loop.sum(loop.read(grad)), 2)
     return found
+
+
+def _goes_by_squares(op: Op, traced: _Traced) -> bool:
+    """Whether the target saves so many multiplications that transposing the images pays."""
+    geometry, sizes = traced.geometry, traced.weight.shape
+    if geometry is None or traced.groups != 1 or not all(isinstance(n, int) for n in sizes):
+        return False
+    if (geometry.size, geometry.stride, geometry.dilation) != ((3, 3), (1, 1), (1, 1)):
+        return False
+    is_wide = all(count in _SQUARES_CHANNELS for count in sizes[:2])
+    fits = max(geometry.padding) <= 2 and traced.is_heavy and is_image(traced.result)
+    return is_wide and fits and is_image(traced.x) and op.runs_on.convolves(sizes, 1)
+
+
+def _by_squares(
+    op: Op,
+    x: View,
+    weight: View,
+    bias: View | None,
+    padding: tuple[int, ...],
+    sizes: Sequence[Index],
+) -> View:
+    x, result = laid(op, x, CHANNELS_LAST), fresh(op, CHANNELS_LAST, sizes)
+    return contract(op, result, x, weight, bias, Sliding((1, 1), padding, (1, 1), 1))
+
+
+def _reversed(op: Op, weight: View) -> View:
+    """Makes the weight of the convolution that gives the input's gradient."""
+    result = fresh(op, CHANNELS_LAST, weight.sizes)
+    loop = op.loop(weight.sizes)
+    filter_, channel, row, column = loop.index
+    loop.store(result, loop.read(weight), [filter_, channel, 2 - row, 2 - column])
+    return result.permuted((1, 0, 2, 3))
 
 
 def _pays(op: Op, geometry: Geometry, result: View) -> bool:
