@@ -12,9 +12,10 @@ _UNTAGGED_LOOPS = frozenset(
     {"_to_copy", "convert_element_type", "cat", "sum", "mean", "_softmax", "_log_softmax"}
 )
 _CONTRACTIONS = frozenset({"convolution", "mm", "addmm", "bmm", "baddbmm"})
+_LONGEST_EPILOGUE = 8
 _BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
 # Like a view, each gives its result the storage layout of its first argument.
-_LAYOUT_AnyERS = frozenset({"slice_scatter", "select_scatter", "diagonal_scatter", "copy"})
+_LAYOUT_KEEPERS = frozenset({"slice_scatter", "select_scatter", "diagonal_scatter", "copy"})
 
 
 def feeds_only_kernels(node: Node) -> bool:
@@ -33,9 +34,22 @@ def feeds_no_kernel(node: Node) -> bool:
     return all(reader.op == "output" or _name(reader) in _CONTRACTIONS for reader in readers)
 
 
+def follows_contraction(node: Node) -> bool:
+    """Whether it may be computed inside a matmul or a convolution, as their epilogue."""
+    for _ in range(_LONGEST_EPILOGUE):
+        if _name(node) in _CONTRACTIONS:
+            return True
+        is_pointwise = is_operator(node.target) and torch.Tag.pointwise in node.target.tags
+        is_light = is_pointwise or _is_view(node) or "batch_norm" in _name(node)
+        if not is_light or not node.all_input_nodes:
+            break
+        node = node.all_input_nodes[0]
+    return False
+
+
 def is_read_by_address(node: Node) -> bool:
     """Whether an op may look at the storage around its elements."""
-    return any(_name(reader) in _BY_ADDRESS for reader in _readers(node, _LAYOUT_AnyERS))
+    return any(_name(reader) in _BY_ADDRESS for reader in _readers(node, _LAYOUT_KEEPERS))
 
 
 def _readers(node: Node, through: Collection[str] = ()) -> Iterator[Node]:

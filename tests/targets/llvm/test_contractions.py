@@ -267,3 +267,40 @@ def test_squares_are_as_close_to_float64_as_eager_and_keep_outliers_under_their_
     assert torch.equal(got.isinf(), eager.isinf()) and not got.isnan().any()
     ours, theirs = ((y - exact)[is_usual].square().mean().sqrt() for y in (got, eager))
     assert ours < 2 * theirs
+
+
+@pytest.mark.parametrize(
+    "function, kernels",
+    [
+        (lambda a, b, c: torch.cat([a @ b, (a @ c).relu()], 1), 0),
+        (lambda a, b, c: torch.cat([a @ b[:, :19], a @ c, (b @ c).abs()], 1), 0),
+        (lambda a, b, c: torch.cat([a[:5], (p := a @ b) + 1, a @ c, p[:3]]), 2),
+        (lambda a, b, c: torch.cat([a[:, :7], a @ b], 1), 1),
+        (lambda a, b, c: torch.cat([(p := a @ b), p @ c], 1), 1),
+        (lambda a, b, c: torch.cat([(a @ b) * (p := c @ c), p[:, :9]], 1), 1),
+    ],
+)
+def test_products_are_written_straight_into_a_cat(function, kernels, threads):
+    args = [integers(24, 24) for _ in range(3)]
+    assert assert_matches_eager(function, *args, **EXACT).kernels <= kernels
+
+
+def test_convolutions_are_written_straight_into_a_cat(threads, launches):
+    def branches(x, point, square, depthwise):
+        outer = F.conv2d(x, depthwise, padding=2, groups=40)
+        return torch.cat([F.conv2d(x, point).relu(), F.conv2d(x, square, padding=1), outer], 1)
+
+    x = integers(2, 40, 9, 8).to(memory_format=LAST)
+    args = x, integers(24, 40, 1, 1), integers(48, 40, 3, 3), integers(40, 1, 5, 5)
+    assert assert_matches_eager(branches, *args, **EXACT).kernels == 0
+    assert len({call.args[0].buffer for call in launches}) == 1
+
+
+def test_a_later_write_to_the_same_place_stays_later():
+    def overwrite(a, b, c):
+        product, result = a @ b, torch.empty(24, 48)
+        result[:, :30] = c @ torch.cat([a, b[:, :6]], 1)
+        result[:, 24:] = product
+        return result
+
+    assert_matches_eager(overwrite, *[integers(24, 24) for _ in range(3)], **EXACT)

@@ -9,14 +9,15 @@ from ...ir.kernel import Index
 from ...ir.math import where
 from ...ir.plan import Let, View
 from ..op import Family, Op
-from ..readers import feeds_only_kernels
-from ..shapes import unsqueezed
+from ..readers import feeds_only_kernels, follows_contraction
+from ..shapes import typical, unsqueezed
 
 lowers = Family()
 
 # A masked map computes every piece at every point.
 _MOST_MASKED_PIECES = 3
 _MOST_JOINT_PIECES = 4
+_SHORTEST_ROW = 16  # Shorter ones share their cache lines.
 # Past this many, pieces of one shape share a kernel that is told where to write.
 _MOST_DISTINCT_KERNELS = 8
 
@@ -33,7 +34,8 @@ def cat(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
     if 1 < len(pieces) <= _MOST_MASKED_PIECES and feeds_only_kernels(op.node):
         return _as_masked_map(op, placed, dim)
     is_interleaved = result.sizes[dim] * result.strides[dim] != result.numel
-    if is_interleaved and len(pieces) <= _MOST_JOINT_PIECES and len({x.sizes for x in pieces}) == 1:
+    is_even = len(pieces) <= _MOST_JOINT_PIECES and len({x.sizes for x in pieces}) == 1
+    if is_interleaved and is_even and not _takes_results(op, pieces[0].sizes[dim], dim):
         # One pass over the result. A pass for each piece would fetch its neighbours' memory too.
         loop = op.loop(pieces[0].sizes)
         for piece, start in placed:
@@ -48,6 +50,13 @@ def cat(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
 def stack(op: Op, tensors: Sequence[View], dim: int = 0) -> View:
     dim %= op.output().rank
     return cat(op, [unsqueezed(x, dim) for x in tensors], dim)
+
+
+def _takes_results(op: Op, length: Index, dim: int) -> bool:
+    """Whether contractions may write their rows straight into it, each with a kernel of its own."""
+    is_by_rows = op.output().strides[dim] == 1 and typical(op, length) >= _SHORTEST_ROW
+    is_cpu = op.device.type == "cpu"
+    return is_by_rows and is_cpu and all(map(follows_contraction, op.node.all_input_nodes))
 
 
 def _as_masked_map(op: Op, placed: list[tuple[View, Index]], dim: int) -> View:

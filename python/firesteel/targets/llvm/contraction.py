@@ -3,13 +3,15 @@
 The launch is laid out as `rust/src/matmul/arguments.rs` reads it.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import torch
 
 from ...ir.contraction import formula_for, origins_of
 from ...ir.kernel import Index, Kernel
-from ...ir.plan import Call, Contraction, Plan, View, reads, writes
+from ...ir.layout import layout_of
+from ...ir.plan import Call, Contraction, Plan, View, writes
 from ...ir.target import Generated, KernelRequest, KernelTable
 from .extension import compile_callee, extension_kernel, has_extension_kernel
 from .formulas import LineKernel, epilogue_kernel, operand_kernel
@@ -90,28 +92,24 @@ def _fused(plan: Plan, step: Contraction) -> _Fused | None:
         right = matrices.left.restrided(right.sizes, (0, int(by_columns), int(not by_columns)))
         matrices = matrices._replace(right=right)
     if step.epilogue:
-        sums = matrices.result
-        place = None if step.keeps_result else _overwritten(plan, step.epilogue, sums)
-        place = place or sums.buffer
-        if not (epilogue := epilogue_kernel(step.epilogue, sums, place)):
+        free = () if step.keeps_result else _overwritten(plan, step.epilogue)
+        if not (found := epilogue_kernel(step.epilogue, matrices.result, free)):
             return None
-        result = View(place, sums.dtype, sums.device, sums.sizes, sums.strides, sums.offset)
-        matrices = matrices._replace(result=result)
+        epilogue, matrices = found[0], matrices._replace(result=found[1])
     return _Fused(matrices, operand, epilogue, packed is not None)
 
 
-def _overwritten(plan: Plan, epilogue: Kernel, sums: View) -> str | None:
-    """Finds a buffer that the epilogue fills just where the sums lie, and so can hold them."""
+def _overwritten(plan: Plan, epilogue: Kernel) -> list[str]:
+    """Lists the buffers that can hold the sums: the epilogue only stores to them, once a point."""
     accesses = list(epilogue.accesses())
-    (index,) = [instr.attr.index for instr in accesses if instr.attr.buffer == sums.buffer]
-    loaded = set(map(plan.storage, reads(epilogue)))
-    for store in accesses:
-        name = store.attr.buffer
-        fits = (store.op, store.dtype, store.attr.index) == ("store", sums.dtype, index)
-        is_alone = sum(instr.attr.buffer == name for instr in accesses) == len(store.args) == 1
-        if fits and is_alone and plan.storage(name) not in loaded:
-            return name
-    return None
+    uses = Counter(plan.storage(instr.attr.buffer) for instr in accesses)
+    return [
+        store.attr.buffer
+        for store in accesses
+        if store.op == "store"
+        and uses[plan.storage(store.attr.buffer)] == len(store.args) == 1
+        and layout_of(store.attr.index, epilogue.outer)
+    ]
 
 
 def _layout(x: View) -> list[Index]:

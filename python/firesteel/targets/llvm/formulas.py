@@ -5,6 +5,7 @@ and so holds no size of the contraction: layers of any width share it.
 """
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -57,14 +58,25 @@ def operand_kernel(formula: Kernel, lines: View, has_groups: bool) -> LineKernel
     return None
 
 
-def epilogue_kernel(epilogue: Kernel, sums: View, place: str) -> LineKernel | None:
-    """Builds the kernel for a block of finished sums, which lie in the buffer named `place`."""
+def epilogue_kernel(
+    epilogue: Kernel, sums: View, free: Collection[str]
+) -> tuple[LineKernel | None, View] | None:
+    """Builds the kernel for a block of finished sums, and says where they are to lie.
+
+    That is where it stores to one of the `free` buffers, if it can be. A copy then needs no kernel.
+    """
     kernel, unit = _over_lines(epilogue, sums, "load"), _unit(sums.sizes[-1])
     if not kernel or not (streams := _streams(kernel, sums, unit)):
         return None
-    for access, stream in streams.items():
-        streams[access] = stream._replace(buffer=place) if stream.buffer == sums.buffer else stream
-    return _line_kernel(kernel, streams, unit, None)
+    stores = (streams[instr.attr] for instr in kernel.accesses() if instr.attr.buffer in free)
+    place = next((x for x in stores if x.dtype is sums.dtype and x.layout[-1] == unit), None)
+    if place is not None:
+        streams = {at: place if x.buffer == sums.buffer else x for at, x in streams.items()}
+        offset, *strides, _ = place.layout
+        sums = View(place.buffer, sums.dtype, sums.device, sums.sizes, (*strides, 1), offset)
+        if [instr.op for instr in kernel.body] == ["load", "store"]:
+            return None, sums
+    return _line_kernel(kernel, streams, unit, None), sums
 
 
 def _unit(length: Index) -> int:
