@@ -119,6 +119,6 @@ def test_dynamic_sizes():
 @pytest.mark.parametrize("padding, last", [((1, 1), ()), ((0, 2), (0,)), ((2, 1), (0, 1))])
 def test_a_wide_window_of_three_and_its_inputs_gradient_go_by_squares(padding, last, monkeypatch):
     launches = support.recorded_results(monkeypatch, contraction, "own_call")
-    operands = tensors((2, 49, 7, 10), (56, 49, 3, 3), (56,), last=last)
+    operands = tensors((2, 129, 5, 6), (136, 129, 3, 3), (136,), last=last)
     assert_matches_eager(lambda *args: F.conv2d(*args, padding=padding), *operands, **CLOSE)
     assert len(launches) == 2 and all(launches)

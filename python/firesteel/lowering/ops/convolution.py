@@ -50,8 +50,9 @@ _LEAST_WORK = 1 << 26
 _LONG_SUM = 512
 # oneDNN has a quick weight gradient for narrower depthwise windows. Wider ones outgrow registers.
 _DEPTHWISE_WIDTHS = range(4, 14)
-# The channels and filters for which Winograd's squares are well ahead of oneDNN.
-_SQUARES_CHANNELS = range(48, 1025)
+# The channels and filters for which Winograd's squares are ahead of oneDNN, and those for which
+# they also make up for transposing the images.
+_SQUARES_CHANNELS, _SQUARES_CONTIGUOUS = range(48, 1025), range(128, 1025)
 
 
 class _Traced(NamedTuple):
@@ -212,13 +213,14 @@ def _own_gradients(
 
 
 def _goes_by_squares(op: Op, traced: _Traced) -> bool:
-    """Whether the target saves so many multiplications that transposing the images pays."""
+    """Whether the target's own kernel is the quickest, by taking fewer multiplications."""
     geometry, sizes = traced.geometry, traced.weight.shape
     if geometry is None or traced.groups != 1 or not all(isinstance(n, int) for n in sizes):
         return False
     if (geometry.size, geometry.stride, geometry.dilation) != ((3, 3), (1, 1), (1, 1)):
         return False
-    is_wide = all(count in _SQUARES_CHANNELS for count in sizes[:2])
+    is_turned = op.node in op.draft.layouts.channels_last or order_of(traced.x) == CHANNELS_LAST
+    is_wide = all(n in (_SQUARES_CHANNELS if is_turned else _SQUARES_CONTIGUOUS) for n in sizes[:2])
     fits = max(geometry.padding) <= 2 and traced.is_heavy and is_image(traced.result)
     return is_wide and fits and is_image(traced.x) and op.runs_on.convolves(sizes, 1)
 
