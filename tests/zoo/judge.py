@@ -25,7 +25,7 @@ _TOLERANCE = 1e-3
 # Past that, a tensor may be this many times as far from the float64 result as eager's is.
 _LEEWAY = 10
 # Rounding may put one of a million values on the other side of a ReLU's kink, which changes the
-# gradients by much. A fault would show on other pictures too, so this many are tried.
+# gradients by much. A fault shows in the same tensor on each of this many pictures.
 _DRAWS = 5
 
 
@@ -52,6 +52,10 @@ class Verdict:
         if self.failure:
             return "torch fails" if self.torch_failure else "failed"
         return "matches"
+
+    @property
+    def differs(self):
+        return self.failure.startswith(("result ", "buffer ", "gradient "))
 
     @property
     def has_break(self):
@@ -96,13 +100,14 @@ def compare(verdict, model, inputs, backend="firesteel"):
             got = _step(compiled, inputs)
         stats = firesteel.stats()
         verdict.graphs, verdict.fallbacks = stats.graphs, sorted(stats.fallback_ops)
-        verdict.failure = difference(got, want, functools.cache(lambda: _exact(model, inputs)))
-        for seed in range(1, _DRAWS if verdict.failure.startswith("gradient") else 0):
-            torch.manual_seed(seed)
-            others = _with_floats(torch.randn_like, inputs)
-            if not difference(_step(compiled, others), _step(eager, others), dict):
-                verdict.failure = ""
-                break
+        found = dict(differences(got, want, functools.cache(lambda: _exact(model, inputs))))
+        for seed in range(1, _DRAWS):
+            if found and all(name.startswith("gradient") for name in found):
+                torch.manual_seed(seed)
+                others = _with_floats(torch.randn_like, inputs)
+                again = dict(differences(_step(compiled, others), _step(eager, others), dict))
+                found = {name: text for name, text in found.items() if name in again}
+        verdict.failure = next((f"{name}: {text}" for name, text in found.items()), "")
     except Exception as error:
         verdict.failure = brief(error)
     if backend == "firesteel" and not (verdict.failure or verdict.graphs):
@@ -181,10 +186,11 @@ def _watching(verdict):
         log.setLevel(level)
 
 
-def difference(got, want, exact):
-    """The first thing that differs, or "". `exact()` gives the float64 run."""
-    if got.keys() != want.keys():
-        return f"only one has {sorted(got.keys() ^ want.keys())[0]}"
+def differences(got, want, exact):
+    """Yields the name of each value that differs, and how. `exact()` gives the float64 run."""
+    if unpaired := sorted(got.keys() ^ want.keys()):
+        yield unpaired[0], "only one of the two has it"
+        return
     # A gradient that is zero on paper is all rounding, of terms as large as the other gradients.
     sizes = [_size(x) for name, x in want.items() if name.startswith("gradient") and x is not None]
     noise = 1e-6 * max(sizes, default=0)
@@ -195,7 +201,8 @@ def difference(got, want, exact):
         if name.startswith("gradient") and theirs is None and not ours.any():
             continue  # AOTAutograd gives zeros to what only an unused output depends on.
         if _facts(ours) != _facts(theirs):
-            return f"{name}: {_facts(ours)}, but in eager {_facts(theirs)}"
+            yield name, f"{_facts(ours)}, but in eager {_facts(theirs)}"
+            continue
         if not torch.is_tensor(theirs):
             continue
         allowed = _TOLERANCE * _size(theirs) + (noise if name.startswith("gradient") else 1e-7)
@@ -204,8 +211,7 @@ def difference(got, want, exact):
         truth = exact().get(name)
         is_known = torch.is_tensor(truth) and truth.shape == theirs.shape
         if not (is_known and _distance(ours, truth) <= _LEEWAY * _distance(theirs, truth)):
-            return f"{name}: off by {error:.3g}, where the largest is {_size(theirs):.3g}"
-    return ""
+            yield name, f"off by {error:.3g}, where the largest is {_size(theirs):.3g}"
 
 
 def _is_inexact(tensor):

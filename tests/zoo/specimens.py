@@ -4,7 +4,6 @@ import copy
 import importlib
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
 LIBRARIES = ("transformers", "timm", "diffusers")
@@ -40,7 +39,7 @@ def build(name):
         first = None
         for inputs in choices:
             try:
-                _try(model, inputs)
+                _try(copy.deepcopy(model), inputs)  # It may keep state that cannot be copied.
             except Exception as error:
                 first = first or brief(error)
             else:
@@ -66,10 +65,9 @@ def _woken(model):
     return model
 
 
-def _try(model: nn.Module, inputs):
+def _try(model, inputs):
     results = [x for x in tree_leaves(model(**copy.deepcopy(inputs))) if torch.is_tensor(x)]
     trained = [x for x in results if x.requires_grad]
     if not trained or any(x.isnan().any() for x in trained):
         raise ValueError("no output has a gradient, or one is NaN")
     torch.autograd.backward(trained, [torch.ones_like(x) for x in trained])
-    model.zero_grad()

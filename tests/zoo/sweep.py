@@ -29,7 +29,8 @@ def sweep(models, args):
     for done, verdict in enumerate(_verdicts(models, "firesteel", args), 1):
         if verdict.failure:
             (peer,) = _verdicts([verdict.model], "aot_eager", args)
-            verdict.torch_failure = peer.failure
+            # An error in torch is no excuse for a wrong number.
+            verdict.torch_failure = peer.failure if peer.differs or not verdict.differs else ""
         with args.results.open("a") as results:
             results.write(json.dumps(dataclasses.asdict(verdict)) + "\n")
         print(f"[{done}/{len(models)}] {verdict.model}: {verdict.outcome}", file=sys.stderr)

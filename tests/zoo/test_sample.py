@@ -7,7 +7,7 @@ import torch
 
 from tests.regions.support import Block, rows, stack
 from tests.zoo.__main__ import main
-from tests.zoo.judge import Verdict, compare, difference, judge
+from tests.zoo.judge import Verdict, compare, differences, judge
 from tests.zoo.report import exception
 
 SAMPLE = ["transformers/qwen3", "timm/mlp_mixer", "diffusers/PixArtTransformer2DModel"]
@@ -31,12 +31,21 @@ def test_a_wrong_result_fails():
     assert exception(verdict_on(model)).startswith("failed: result 0: off by")
 
 
+def test_a_gradient_that_is_wrong_for_every_input_fails():
+    def body(block, x):
+        y = block.linear(x)
+        return y + (y - y.detach()) * torch.compiler.is_dynamo_compiling()
+
+    assert exception(verdict_on(Block(body))).startswith("failed: gradient linear.weight: off by")
+
+
 def test_a_wrong_gradient_fails_and_rounding_does_not():
     exact = {"gradient 0": torch.ones(3), "gradient 1": torch.zeros(3)}
     rounded = {name: x + 1e-7 for name, x in exact.items()}
-    assert difference(rounded, exact, lambda: exact) == ""
+    assert not dict(differences(rounded, exact, lambda: exact))
     for wrong in (torch.full((3,), 0.01), torch.full((3,), torch.nan), torch.zeros(1), None):
-        assert "gradient 1" in difference(exact | {"gradient 1": wrong}, rounded, lambda: exact)
+        found = dict(differences(exact | {"gradient 1": wrong}, rounded, lambda: exact))
+        assert list(found) == ["gradient 1"]
 
 
 def test_layers_that_are_traced_one_by_one_do_not_share():
