@@ -34,6 +34,7 @@ def sweep(models, args):
         with args.results.open("a") as results:
             results.write(json.dumps(dataclasses.asdict(verdict)) + "\n")
         print(f"[{done}/{len(models)}] {verdict.model}: {verdict.outcome}", file=sys.stderr)
+    gc.unfreeze()  # Or Triton reports the frozen objects as leaks at exit.
 
 
 def _verdicts(models, backend, args):
