@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -133,3 +134,39 @@ def test_long_sums_keep_their_precision(columns):
     else:
         launch(f"outer(i0={columns}), inner(j0={rows})", body, x, result)
     torch.testing.assert_close(result, x[0] * rows, rtol=1e-6, atol=0)
+
+
+def paired(function, a, b, name="f32"):
+    result = torch.empty_like(a)
+    body = f"store(p2[i0], {function}(load({name}, p0[i0]), load({name}, p1[i0])))"
+    launch(f"outer(i0={len(a)})", body, a, b, result)
+    return result
+
+
+@pytest.mark.parametrize("dtype, name", [(torch.float32, "f32"), (torch.float64, "f64")])
+def test_the_remainder_and_the_next_float_are_exact(dtype, name):
+    torch.manual_seed(0)
+    kind = torch.finfo(dtype)
+    edges = [0.0, kind.tiny * kind.eps, kind.tiny, 0.1, 1, 3, 1 / kind.eps, kind.max, math.inf]
+    edges = torch.tensor([*edges, *[-x for x in edges], math.nan], dtype=dtype)
+    a, b = torch.cartesian_prod(edges, edges).T
+    # Multiples and their neighbours, whose quotients round to whole numbers.
+    units = torch.randn(3000, dtype=dtype) * 10.0 ** torch.randint(-40, 20, (3000,)).to(dtype)
+    near = units * (2 ** (torch.rand(3000, dtype=dtype) * (2 - math.log2(kind.eps)))).round()
+    a = torch.cat([a, near, near.nextafter(0 * near), near.nextafter(2 * near), near * 0.77])
+    b = torch.cat([b, units.repeat(4)])
+    with numpy.errstate(all="ignore"):
+        exact = torch.from_numpy(numpy.fmod(a.numpy(), b.numpy()))
+    assert_same_floats(paired("rem", a, b, name), exact)
+    assert_same_floats(paired("nextafter", a, b, name), a.nextafter(b))
+
+
+def test_logaddexp_is_near_the_exact_value():
+    edges = torch.tensor(
+        [-math.inf, -3e38, -104.0, -20, -1e-3, 0, 0.7, 30, 3e38, math.inf, math.nan]
+    )
+    a, b = torch.cartesian_prod(*[torch.cat([edges, torch.linspace(-9, 9, 50)])] * 2).T.contiguous()
+    exact = torch.logaddexp(a.double(), b.double()).float()
+    torch.testing.assert_close(
+        paired("logaddexp", a, b), exact, equal_nan=True, rtol=4e-7, atol=2e-7
+    )

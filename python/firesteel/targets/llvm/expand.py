@@ -14,12 +14,19 @@ from ...ir.kernel import Instr, Kernel, const
 from ...ir.ops import IDENTITIES
 from ...ir.value import Value, apply, where
 from . import narrow
-from .functions import FLOAT32, exp_of_nonpositive
+from .functions import FLOAT32, exp_of_nonpositive, fmod, logaddexp, nextafter
 from .indices import fits_32_bits
 from .isa import Cpu
 from .products import is_fusing_product
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
+_OF_TWO = {
+    ("rem", torch.float32): fmod,
+    ("rem", torch.float64): fmod,
+    ("nextafter", torch.float32): nextafter,
+    ("nextafter", torch.float64): nextafter,
+    ("logaddexp", torch.float32): logaddexp,
+}
 
 
 def expanded(kernel: Kernel, cpu: Cpu) -> Kernel:
@@ -53,6 +60,8 @@ class _Expander:
         if dtype is torch.float32 and op in FLOAT32 and self.cpu.has_fma:
             shorter = op == "exp" and _is_less_its_maximum(body, args[0])
             return (exp_of_nonpositive if shorter else FLOAT32[op])(Value.at(body, args[0]))
+        if self.cpu.has_fma and (function := _OF_TWO.get((op, dtype))):
+            return function(*[Value.at(body, arg) for arg in args])
         if not self.cpu.has_fma and is_fusing_product(body.instrs, instr):
             return Value.at(body, args[0]) * Value.at(body, args[1])
         if op == "index" and fits_32_bits(attr):

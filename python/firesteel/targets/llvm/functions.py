@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...ir.kernel import Instr
-from ...ir.math import copysign, fma, maximum, minimum, where
+from ...ir.math import apply, copysign, fma, maximum, minimum, where
 from ...ir.value import Value
 
 # fmt: off
@@ -183,6 +183,30 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _circular("cos", 1, x)
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    gap = where(a != b, abs(a - b), 0)  # Equal infinities have no difference.
+    return maximum(a, b) + log1p(exp_of_nonpositive(-gap))
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """Computes it exactly, in either type. The quotient is right, or one too large."""
+    size, unit = abs(a), abs(b)
+    count = apply("trunc", size / unit)
+    rest = fma(-count, unit, size)
+    usual = copysign(where(rest < 0, rest + unit, rest), a)
+    is_hard = ~((count < 1 / torch.finfo(a.dtype).eps) & (unit < math.inf))
+    args = (is_hard.position, usual.position, a.position, b.position)
+    return Value(a.body, Instr("rescue", a.dtype, args, "fmod"))
+
+
+def nextafter(a: Value, b: Value) -> Value:
+    """Steps the bits of a float32 or a float64."""
+    bits = a.bits_as(torch.int32 if a.dtype is torch.float32 else torch.int64)
+    stepped = (bits + where((a < b) ^ (a < 0), bits.like(1), -1)).bits_as(a.dtype)
+    moved = where(a == 0, copysign(bits.like(1).bits_as(a.dtype), b), stepped)
+    return where((a < b) | (b < a), moved, where(a == b, b, a + b))
 
 
 FLOAT32: dict[str, Callable[[Value], Value]] = {

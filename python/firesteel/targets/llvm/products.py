@@ -51,14 +51,12 @@ def with_distant_rows(kernel: Kernel, hints: Mapping[str, int], may_repeat: bool
 
 
 def _matrices(kernel: Kernel) -> int:
-    """Counts the matrices that it reads row by row. Zero unless it only takes dot products."""
+    """Counts the matrices that it reads row by row. Zero unless it takes a dot product."""
     body = kernel.body
     if len(kernel.inner) != 1 or not kernel.outer or any(x.op in ("scan", "scatter") for x in body):
         return 0
     terms = [body[instr.args[0]] for instr in body if instr.op == "reduce"]
-    if not terms or not all(
-        is_fusing_product(body, term) or is_product_of_bytes(body, term) for term in terms
-    ):
+    if not any(is_fusing_product(body, term) or is_product_of_bytes(body, term) for term in terms):
         return 0
     (along,), row = kernel.inner, kernel.outer[-1]
     loads = [instr.attr.index for instr in body if instr.op == "load"]
