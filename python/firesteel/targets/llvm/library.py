@@ -8,7 +8,7 @@ from .writer import SIZES, Val, Writer
 _SLEEF = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "pow"), "u10"),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "atan2"), "u10"),
-    **dict.fromkeys(("tanh", "atanh", "erf"), "u10"),
+    **dict.fromkeys(("tanh", "atanh", "erf", "lgamma"), "u10"),
     "erfc": "u15",
     "hypot": "u05",
 }
