@@ -78,6 +78,10 @@ def minimax(low, high, count, target, weight):
     return found, rest.abs().max().item()
 
 
+def _erfc_factor(t):
+    return torch.special.erfcx(2 / t - 2) / t
+
+
 # For each polynomial: its range, its length, what it stands for, and what turns its error into
 # the relative error of the result.
 FITS = {
@@ -86,6 +90,7 @@ FITS = {
     "_EXP2M1": (-0.5, 0.5, 6, lambda r: (r * LN2).expm1() / r, lambda r: r / (r * LN2).expm1()),
     "_LOG": (-0.293, 0.4143, 8, lambda f: (f.log1p() - f) / f**2, lambda f: f**2 / f.log1p()),
     "_ERF": (0, 4, 8, lambda x: x.erfc().log2() / x, lambda x: LN2 * x * x.erfc() / x.erf()),
+    "_ERFC": (0.165, 1, 10, _erfc_factor, lambda t: 1 / _erfc_factor(t)),
     "_SIN": (0, 0.63, 3, lambda s: (s.sqrt().sin() / s.sqrt() - 1) / s, lambda s: s),
     "_COS": (0, 0.63, 4, lambda s: (s.sqrt().cos() - 1) / s, lambda s: s / s.sqrt().cos()),
 }

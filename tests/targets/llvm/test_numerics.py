@@ -12,7 +12,7 @@ from firesteel.targets.llvm.functions import FLOAT32
 from firesteel.targets.llvm.isa import CPUS, host
 from tests.ir.kernels import case
 
-ULPS = {"exp": 2.5, "tanh": 3, "erf": 3.5, "log2": 2.5}  # The others are within 2.
+ULPS = {"exp": 2.5, "tanh": 3, "erf": 3.5, "erfc": 7, "log2": 2.5}  # The others are within 2.
 CONVERTERS = [host()] if host().is_arm else [host(), CPUS["sse2"]]
 
 

@@ -24,6 +24,9 @@ _LOG = (-0.499999911, 0.333339483, -0.250017822, 0.199621335, -0.165700614, 0.14
 # log2(erfc(x)) / x, from 0 to 4.
 _ERF = (-1.62790704, -0.918444693, -0.148321569, 0.0278522093, -0.000265111361, -0.00182816689,
         0.000557353662, -5.97538274e-05)
+# erfc(x) exp(x^2) / t, in powers of t = 2 / (2 + x), from 0 to 10.1.
+_ERFC = (0.282065362, 0.282838911, 0.23880595, 0.22474511, -0.0958957896, 0.416567713, -0.664156377,
+         0.42439279, -0.12127474, 0.0119110513)
 # (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2, in powers of r^2, within a quarter of pi.
 _SIN = (-0.166666538, 0.00833210163, -0.000195067958)
 _COS = (-0.5, 0.0416666456, -0.00138872967, 2.44298644e-05)
@@ -121,6 +124,15 @@ def erf(x: Value) -> Value:
     return copysign(fma(-(r * scale), _polynomial(r, _EXP2M1), 1 - scale), x)
 
 
+def erfc(x: Value) -> Value:
+    size = minimum(abs(x), 10.1)
+    t, square = 2 / (2 + size), size * size
+    factor = t * _polynomial(t, _ERFC)
+    # What squaring rounds away would show in the exponential.
+    tail = fma(factor, fma(-size, size, square), factor) * exp_of_nonpositive(-square)
+    return where(x == 0, 1, where(x < 0, 2 - tail, tail))
+
+
 def _with_sign_of(size: Value, x: Value) -> Value:
     """Computes `copysign`, for a `size` whose sign bit is clear."""
     sign = x.bits_as(torch.int32) & -(1 << 31)
@@ -211,5 +223,5 @@ def nextafter(a: Value, b: Value) -> Value:
 
 FLOAT32: dict[str, Callable[[Value], Value]] = {
     function.__name__: function
-    for function in (exp, exp2, expm1, tanh, erf, log, log2, log1p, sin, cos)
+    for function in (exp, exp2, expm1, tanh, erf, erfc, log, log2, log1p, sin, cos)
 }
