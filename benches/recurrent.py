@@ -11,7 +11,7 @@ from firesteel.bench.probes import compare
 from firesteel.bench.timing import format_seconds, interleave, seconds_per_call
 
 # The batch and the width.
-SIZES = ((1, 64), (1, 256), (32, 256), (64, 512))
+SIZES = ((1, 16), (1, 64), (1, 256), (16, 64), (32, 256), (64, 512))
 
 
 def step(call: Callable[..., tuple], model: torch.nn.Module, x: torch.Tensor, training: bool):

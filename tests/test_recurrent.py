@@ -73,9 +73,9 @@ def test_dropout_lies_between_layers_in_training(kind):
     assert_same(*results, **CLOSE)
 
 
-@pytest.mark.parametrize(("width", "op"), [(19, "lstm_steps"), (200, "mkldnn_rnn_layer")])
+@pytest.mark.parametrize(("width", "op"), [(23, "lstm_steps"), (200, "mkldnn_rnn_layer")])
 def test_an_lstms_size_chooses_its_kernel_and_large_inputs_saturate(width, op):
-    model, x = nn.LSTM(3, width), torch.randn(5, 2, 3)
+    model, x = nn.LSTM(3, width), torch.randn(5, 6, 3)
     x[0] *= 1000
     ours = compiled(model)
     assert_same(step(ours, model, x), step(model, model, x), rtol=1e-3, atol=1e-3)

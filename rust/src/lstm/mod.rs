@@ -1,10 +1,10 @@
 //! The loop over time of a small LSTM layer, for which a call of oneDNN takes longer to set up than
 //! to run. The gates lie as in torch: input, forget, candidate, output.
 
+mod product;
 pub mod python;
 
-/// The rows of a matrix that one pass over a row of the product takes.
-const ROWS: usize = 8;
+use product::add_product;
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -57,20 +57,20 @@ pub struct Backward<'a> {
     pub of_driven: &'a mut [f32],
 }
 
-/// Compiles a function for AVX2 too. Both forms round alike.
+/// Compiles a function for AVX2 too.
 macro_rules! widest {
     ($name:ident, $body:ident, $arrays:ty) => {
         pub fn $name(layer: Layer, arrays: $arrays) {
             #[cfg(target_arch = "x86_64")]
-            if is_x86_feature_detected!("avx2") {
-                #[target_feature(enable = "avx2")]
+            if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+                #[target_feature(enable = "avx2,fma")]
                 fn wide(layer: Layer, arrays: $arrays) {
-                    $body(layer, arrays);
+                    $body::<true>(layer, arrays);
                 }
-                // SAFETY: this CPU has the feature.
+                // SAFETY: this CPU has the features.
                 return unsafe { wide(layer, arrays) };
             }
-            $body(layer, arrays);
+            $body::<{ cfg!(target_arch = "aarch64") }>(layer, arrays);
         }
     };
 }
@@ -79,14 +79,14 @@ widest!(forward, run_forward, Forward<'_>);
 widest!(backward, run_backward, Backward<'_>);
 
 #[inline(always)]
-fn run_forward(layer: Layer, arrays: Forward<'_>) {
+fn run_forward<const FMA: bool>(layer: Layer, arrays: Forward<'_>) {
     let (width, states) = (layer.width, layer.states());
     let mut hidden = arrays.hidden.to_vec();
     let mut gates = vec![0.0; 4 * states];
     for step in 0..layer.length {
         let at = layer.time(step) * states;
         gates.copy_from_slice(&arrays.driven[4 * at..][..4 * states]);
-        add_product(&mut gates, &hidden, arrays.weight, width, 4 * width);
+        add_product::<FMA>(&mut gates, &hidden, arrays.weight, width, 4 * width);
         for (row, gates) in gates.chunks_exact_mut(4 * width).enumerate() {
             let cell = &mut arrays.cell[row * width..][..width];
             let hidden = &mut hidden[row * width..][..width];
@@ -109,7 +109,7 @@ fn run_forward(layer: Layer, arrays: Forward<'_>) {
 }
 
 #[inline(always)]
-fn run_backward(layer: Layer, arrays: Backward<'_>) {
+fn run_backward<const FMA: bool>(layer: Layer, arrays: Backward<'_>) {
     let (width, states) = (layer.width, layer.states());
     for step in (0..layer.length).rev() {
         let at = layer.time(step) * states;
@@ -142,7 +142,7 @@ fn run_backward(layer: Layer, arrays: Backward<'_>) {
             }
         }
         arrays.of_hidden.fill(0.0);
-        add_product(arrays.of_hidden, of_gates, arrays.weight, 4 * width, width);
+        add_product::<FMA>(arrays.of_hidden, of_gates, arrays.weight, 4 * width, width);
     }
 }
 
@@ -152,39 +152,6 @@ fn quarters(gates: &mut [f32], width: usize) -> [&mut [f32]; 4] {
     let (second, rest) = rest.split_at_mut(width);
     let (third, rest) = rest.split_at_mut(width);
     [first, second, third, &mut rest[..width]]
-}
-
-/// Adds `left @ right`, where `right` has `depth` rows of `width`, and reads `right` once, in order.
-#[inline(always)]
-fn add_product(sums: &mut [f32], left: &[f32], right: &[f32], depth: usize, width: usize) {
-    let whole = depth - depth % ROWS;
-    for first in (0..whole).step_by(ROWS) {
-        add_rows::<ROWS>(sums, &left[first..], &right[first * width..], depth, width);
-    }
-    for first in whole..depth {
-        add_rows::<1>(sums, &left[first..], &right[first * width..], depth, width);
-    }
-}
-
-#[inline(always)]
-fn add_rows<const N: usize>(
-    sums: &mut [f32],
-    left: &[f32],
-    right: &[f32],
-    depth: usize,
-    width: usize,
-) {
-    let rows: [&[f32]; N] = std::array::from_fn(|k| &right[k * width..][..width]);
-    for (row, sums) in sums.chunks_exact_mut(width).enumerate() {
-        let factors: [f32; N] = std::array::from_fn(|k| left[row * depth + k]);
-        for (i, sum) in sums.iter_mut().enumerate() {
-            let mut part = factors[0] * rows[0][i];
-            for k in 1..N {
-                part += factors[k] * rows[k][i];
-            }
-            *sum += part;
-        }
-    }
 }
 
 #[inline(always)]

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 _ONEDNN_LSTM = 2
 # Up to this batch times the squared width, one thread's loop is quicker than oneDNN.
-LARGEST_OWN_LSTM = 1 << 16
+LARGEST_OWN_LSTM = 1 << 17
 
 # Takes the input, the first states, the weights and whether time runs backwards. Gives the output
 # and the last states.

@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 # This thread numbers its nodes in order. One that accumulates into a leaf has the largest number.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
+_untracked_view = torch.ops.aten._unsafe_view.default._op
 _ACCUMULATE = vars(torch._C._functions)["AccumulateGrad"]
 
 # Where a tensor's gradient arrives: a node and which of its results, or None and a leaf's `id`.
@@ -47,11 +48,13 @@ def edges_behind(edge: Edge) -> list[Edge]:
 
 
 def history_alone(tensor: torch.Tensor) -> torch.Tensor:
-    """Make a tensor without memory, whose gradient goes to this one and has its shape."""
-    with torch.enable_grad():
-        alias: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
-    alias.data = tensor.new_empty(0)
-    return alias
+    """In a function's forward: make a tensor without memory, whose gradient goes to this one."""
+    torch._C._set_grad_enabled(True)
+    try:
+        alias: torch.Tensor = _untracked_view(tensor, tensor.shape)
+    finally:
+        torch._C._set_grad_enabled(False)
+    return alias.set_()
 
 
 def wanted_gradients(node: Any) -> list[int]:
