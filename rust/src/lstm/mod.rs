@@ -4,7 +4,7 @@
 mod product;
 pub mod python;
 
-use product::add_product;
+use product::{add_product, plus_product};
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -92,12 +92,12 @@ fn run_forward<const FMA: bool>(layer: Layer, arrays: Forward<'_>) {
             let hidden = &mut hidden[row * width..][..width];
             let [input, forget, candidate, output] = quarters(gates, width);
             for i in 0..width {
-                (input[i], forget[i]) = (sigmoid(input[i]), sigmoid(forget[i]));
-                (candidate[i], output[i]) = (tanh(candidate[i]), sigmoid(output[i]));
+                (input[i], forget[i]) = (sigmoid::<FMA>(input[i]), sigmoid::<FMA>(forget[i]));
+                (candidate[i], output[i]) = (tanh::<FMA>(candidate[i]), sigmoid::<FMA>(output[i]));
             }
             for i in 0..width {
                 cell[i] = forget[i] * cell[i] + input[i] * candidate[i];
-                hidden[i] = output[i] * tanh(cell[i]);
+                hidden[i] = output[i] * tanh::<FMA>(cell[i]);
             }
         }
         arrays.output[at..][..states].copy_from_slice(&hidden);
@@ -130,7 +130,7 @@ fn run_backward<const FMA: bool>(layer: Layer, arrays: Backward<'_>) {
             );
             let of_cell = &mut arrays.of_cell[start..][..width];
             for i in 0..width {
-                let (total, squashed) = (given[i] + later[i], tanh(cell[i]));
+                let (total, squashed) = (given[i] + later[i], tanh::<FMA>(cell[i]));
                 of_output[i] = total * squashed * output[i] * (1.0 - output[i]);
                 of_cell[i] += total * output[i] * (1.0 - squashed * squashed);
             }
@@ -155,41 +155,44 @@ fn quarters(gates: &mut [f32], width: usize) -> [&mut [f32]; 4] {
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (2.0 + exp_minus_one(-x))
+fn sigmoid<const FMA: bool>(x: f32) -> f32 {
+    1.0 / (2.0 + exp_minus_one::<FMA>(-x))
 }
 
 #[inline(always)]
-fn tanh(x: f32) -> f32 {
-    let grown = exp_minus_one(2.0 * x.abs());
+fn tanh<const FMA: bool>(x: f32) -> f32 {
+    let grown = exp_minus_one::<FMA>(2.0 * x.abs());
     (grown / (grown + 2.0)).copysign(x)
 }
 
 /// Has no branch or call, so that loops over it become vectors. It stays finite, and keeps NaN.
 #[inline(always)]
-fn exp_minus_one(x: f32) -> f32 {
+fn exp_minus_one<const FMA: bool>(x: f32) -> f32 {
     // Adding this rounds to an integer, and leaves that in the lowest bits.
     const ROUNDER: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
     let x = x.clamp(-87.0, 87.0);
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = plus_product::<FMA>(ROUNDER, x, std::f32::consts::LOG2_E);
     let twos = shifted - ROUNDER;
-    let rest = x - twos * LN_2_HIGH - twos * LN_2_LOW;
+    let rest = plus_product::<FMA>(plus_product::<FMA>(x, twos, -LN_2_HIGH), twos, -LN_2_LOW);
     let mut series = 1.0 / 5040.0;
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0] {
-        series = series * rest + 1.0 / factorial;
+        series = plus_product::<FMA>(1.0 / factorial, series, rest);
     }
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    power * (series * rest) + (power - 1.0)
+    plus_product::<FMA>(power - 1.0, power, series * rest)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{sigmoid, tanh};
-
     #[test]
     fn activations_are_accurate_and_keep_nan() {
+        check(super::sigmoid::<false>, super::tanh::<false>);
+        check(super::sigmoid::<true>, super::tanh::<true>);
+    }
+
+    fn check(sigmoid: fn(f32) -> f32, tanh: fn(f32) -> f32) {
         let near_zero = (1..60).map(|n| 0.5_f32.powi(n));
         for x in (-800..800_i16)
             .map(|n| f32::from(n) / 10.0)

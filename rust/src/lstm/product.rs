@@ -63,6 +63,7 @@ impl<const FMA: bool> Strip<'_, FMA> {
             for (row, sums) in tile.iter_mut().enumerate() {
                 sums.copy_from_slice(&self.sums[row * width + self.column..][..COLUMNS]);
             }
+            #[allow(clippy::needless_range_loop)] // It indexes each of the rows.
             for k in 0..count {
                 let mut right = [0.0; COLUMNS];
                 right.copy_from_slice(&self.right[k * width + self.column..][..COLUMNS]);
@@ -85,11 +86,12 @@ fn add_multiple<const FMA: bool, const N: usize>(
     row: [f32; N],
 ) -> [f32; N] {
     for i in 0..N {
-        sums[i] = if FMA {
-            factor.mul_add(row[i], sums[i])
-        } else {
-            factor * row[i] + sums[i]
-        };
+        sums[i] = plus_product::<FMA>(sums[i], factor, row[i]);
     }
     sums
+}
+
+#[inline(always)]
+pub fn plus_product<const FMA: bool>(sum: f32, a: f32, b: f32) -> f32 {
+    if FMA { a.mul_add(b, sum) } else { a * b + sum }
 }
