@@ -54,7 +54,7 @@ def history_alone(tensor: torch.Tensor) -> torch.Tensor:
         alias: torch.Tensor = _untracked_view(tensor, tensor.shape)
     finally:
         torch._C._set_grad_enabled(False)
-    return alias.set_()
+    return alias.set_()  # type: ignore[call-overload]
 
 
 def wanted_gradients(node: Any) -> list[int]:
