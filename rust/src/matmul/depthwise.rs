@@ -2,6 +2,7 @@
 
 use super::arguments::Fused;
 use super::blocks::{SCRATCH_ELEMENTS, pieces, scratch};
+use super::caches;
 use super::matrix::Product;
 use super::vector::Vector;
 use super::window::Window;
@@ -12,7 +13,15 @@ const WAITING: usize = 2048;
 /// # Safety
 /// As for `entry`. The channels of a pixel are adjacent in the image.
 pub unsafe fn convolve<V: Vector>(fused: &Fused, window: &Window, product: &Product) {
-    let widest = (SCRATCH_ELEMENTS / (window.taps() + 1) / V::COLUMNS - 1) * V::COLUMNS;
+    // Each pixel reads all weights of a block. If they overflow the first cache, blocks are made so
+    // narrow that it also holds the pixels under the window.
+    let fitting = caches::first_level() / size_of::<f32>() / window.taps();
+    let widest = match product.columns <= fitting {
+        true => fitting,
+        false => fitting / 4,
+    };
+    let room = (SCRATCH_ELEMENTS / (window.taps() + 1) / V::COLUMNS - 1) * V::COLUMNS;
+    let widest = widest.next_multiple_of(V::COLUMNS).min(room);
     for columns in pieces(product.columns, widest, V::COLUMNS) {
         let block = product.part(0..product.rows, columns);
         // SAFETY: the caller's promise. The block's taps fit in this thread's scratch memory.
