@@ -80,7 +80,7 @@ def window_attention():
     return WindowAttention(), torch.randn(3, 1, 4, LENGTH, 64).unbind()
 
 
-def measure(model: str, batch: int, exports: Path, rounds: int) -> dict[str, float]:
+def measure(model: str, batch: int, exports: Path, rounds: int, saves: bool) -> dict[str, float]:
     """Times each contender in a fresh process, in turns. Gives the median seconds of a call."""
     export = exports / f"{quote(model, safe='')}-{batch}"
     with ExitStack() as stack:
@@ -99,6 +99,13 @@ def measure(model: str, batch: int, exports: Path, rounds: int) -> dict[str, flo
         for name in PEERS:
             workers[name].create(f"{JOBS}:Server", name, export)
             workers[name].call("prepare")
+        if saves:
+            with start_worker(folder := scratch / "saved") as maker:
+                maker.create(f"{JOBS}:Maker", model, "firesteel", folder, batch)
+                maker.call("make")
+            workers["saved"] = stack.enter_context(start_worker(folder))
+            workers["saved"].create(f"{JOBS}:Server", "firesteel", folder)
+            workers["saved"].call("prepare")
         timers = {name: partial(worker.call, "time", 0.25) for name, worker in workers.items()}
         return {name: statistics.median(x) for name, x in interleave(timers, rounds).items()}
 
@@ -109,18 +116,25 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--exports", type=Path, default=ROOT / "benches/results/exports")
+    parser.add_argument("--saved", action="store_true", help="also time `firesteel.save`'s file")
     options = parser.parse_args()
-    table, gains = Table("model", "batch", "firesteel", *PEERS, "over the better"), []
+    gains: dict[str, list[float]] = {name: [] for name in ["firesteel", *["saved"] * options.saved]}
+    table = Table("model", "batch", *PEERS, *gains, caption="In brackets: over the better peer")
     for model in options.models:
         for batch in options.batches:
-            seconds = measure(model, batch, options.exports.resolve(), options.rounds)
-            gains.append(min(seconds[name] for name in PEERS) / seconds["firesteel"])
-            row = model, str(batch), *map(format_seconds, seconds.values()), f"{gains[-1]:.2f}x"
+            seconds = measure(
+                model, batch, options.exports.resolve(), options.rounds, options.saved
+            )
+            row = [model, str(batch), *[format_seconds(seconds[name]) for name in PEERS]]
+            for name, own in gains.items():
+                own.append(min(seconds[peer] for peer in PEERS) / seconds[name])
+                row.append(f"{format_seconds(seconds[name])} ({own[-1]:.2f}x)")
             table.add_row(*row)
             print(*row, flush=True)
-    table.caption = (
-        f"geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x"
-    )
+    for title, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
+        table.add_row(
+            title, "", *[""] * len(PEERS), *[f"{summary(x):.2f}x" for x in gains.values()]
+        )
     Console(width=140).print(table)
 
 
