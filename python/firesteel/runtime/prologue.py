@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .._compat.runtime import mark_boxed
+from .._core.checksum import Stamp
 from .replay import Boxed
-from .stamps import Fingerprint
+from .stamps import stamp_of
 from .tensors import conform, require_memory
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -59,7 +60,8 @@ def _filled(argument: object, values: list[Any]) -> Any:
 
 class _Entry(NamedTuple):
     results: list[Tensor]
-    stamps: list[Fingerprint]
+    identities: tuple[int, ...]
+    stamps: list[Stamp]
     # Each removes the entry when a weight's memory is freed.
     watches: list["weakref.ref[torch.UntypedStorage]"]
 
@@ -72,18 +74,31 @@ class _Memo:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _Entry] = {}  # By the weights' memory.
+        self._keys: dict[tuple[int, ...], Hashable] = {}  # By their identities, which is quicker.
 
     def results(self, weights: list[Tensor]) -> list[Tensor]:
+        identities = tuple(map(id, weights))
+        if (found := self._kept(self._keys.get(identities), weights)) is not None:
+            return found
         key = tuple([(id(x.untyped_storage()), x.storage_offset()) for x in weights])
+        if (found := self._kept(key, weights)) is None:
+            return self._renew(key, weights)
+        self._keys[identities] = key
+        return found
+
+    def _kept(self, key: Hashable, weights: list[Tensor]) -> list[Tensor] | None:
         entry = self._entries.get(key)
-        if entry is not None and all(map(Fingerprint.holds_for, entry.stamps, weights)):
+        if entry is not None and all(map(Stamp.holds_for, entry.stamps, weights)):
             return entry.results
-        del entry
-        return self._renew(key, weights)
+        return None
+
+    def _forget(self, key: Hashable) -> None:
+        if (entry := self._entries.pop(key, None)) is not None:
+            self._keys.pop(entry.identities, None)
 
     def _renew(self, key: Hashable, weights: list[Tensor]) -> list[Tensor]:
-        self._entries.pop(key, None)
+        self._forget(key)
         require_memory(*weights)
         if any(weight.is_inference() for weight in weights):
             return self._recipe.compute(weights)
@@ -91,12 +106,13 @@ class _Memo:
 
         def forget(_: object) -> None:
             if (memo := own()) is not None:
-                memo._entries.pop(key, None)
+                memo._forget(key)
 
         # Stamped first, so that a write during the computation is seen by the next call.
-        stamps = [Fingerprint(weight) for weight in weights]
+        stamps = [stamp_of(weight) for weight in weights]
         watches = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        entry = self._entries[key] = _Entry(self._recipe.compute(weights), stamps, watches)
+        entry = _Entry(self._recipe.compute(weights), tuple(map(id, weights)), stamps, watches)
+        self._entries[key], self._keys[entry.identities] = entry, key
         return entry.results
 
 

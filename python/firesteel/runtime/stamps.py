@@ -10,8 +10,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from .._compat.tensors.examples import version_of
-from .._core.checksum import checksum
+from .._compat.tensors.examples import VERSION_ATTRIBUTE
+from .._core.checksum import Stamp
 from . import pages
 from .tensors import span_of
 
@@ -19,30 +19,14 @@ from .tensors import span_of
 WATCHED_FROM_BYTES = 32 << 10
 
 
-class Fingerprint:
-    """Tells whether a tensor is as it was. It does not keep the tensor alive."""
-
-    __slots__ = ("_address", "_checksums", "_identity", "_unwatched", "_version", "_watch")
-
-    def __init__(self, weight: Tensor) -> None:
-        self._identity = id(weight)
-        self._version = version_of(weight)
-        self._address = start = weight.data_ptr()
-        end = start + span_of(weight) * weight.itemsize
-        self._watch = watch = _watch_whole_pages(weight, start, end)
-        spans = [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
-        self._unwatched = [_memory(*span) for span in spans if span[0] < span[1]]
-        self._checksums = [*map(checksum, self._unwatched)]
-
-    def holds_for(self, weight: Tensor) -> bool:
-        return (
-            id(weight) == self._identity
-            and version_of(weight) == self._version
-            # Only now is the memory known to be alive.
-            and weight.data_ptr() == self._address
-            and [*map(checksum, self._unwatched)] == self._checksums
-            and (self._watch is None or self._watch.is_clean())
-        )
+def stamp_of(weight: Tensor) -> Stamp:
+    """Records a weight that was not made in inference mode."""
+    start = weight.data_ptr()
+    end = start + span_of(weight) * weight.itemsize
+    watch = _watch_whole_pages(weight, start, end)
+    spans = [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
+    unwatched = [_memory(*span) for span in spans if span[0] < span[1]]
+    return Stamp(weight, VERSION_ATTRIBUTE, unwatched, watch.is_clean if watch else None)
 
 
 def _watch_whole_pages(weight: Tensor, start: int, end: int) -> pages.Watch | None:
