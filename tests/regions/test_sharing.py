@@ -15,6 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.regions.groups import layer_ids
 from tests.regions.support import (
     WIDTH,
     Block,
@@ -792,3 +793,14 @@ def test_an_attribute_that_a_class_computes_follows_each_change():
     ours.size = eager.size = 2
     for _ in range(2):
         torch.testing.assert_close(compiled(rows(), ours), widths(rows(), eager))
+
+
+def test_a_norm_that_holds_its_activation_is_no_layer():
+    class Activated(nn.BatchNorm1d):
+        def __init__(self):
+            super().__init__(4)
+            self.activation = nn.ReLU()
+
+    layers = [nn.Sequential(nn.Linear(4, 4), Activated()) for _ in range(3)]
+    assert not layer_ids(nn.Sequential(*[part for layer in layers for part in layer]))
+    assert sorted(layer_ids(nn.Sequential(*layers))) == sorted(map(id, layers))
