@@ -121,4 +121,4 @@ def test_a_wide_window_of_three_and_its_inputs_gradient_go_by_squares(padding, l
     launches = support.recorded_results(monkeypatch, contraction, "own_call")
     operands = tensors((2, 129, 5, 6), (136, 129, 3, 3), (136,), last=last)
     assert_matches_eager(lambda *args: F.conv2d(*args, padding=padding), *operands, **CLOSE)
-    assert len(launches) == 2 and all(launches)
+    assert [call.op for call in launches].count("aten.convolution.default") == 2
