@@ -46,8 +46,8 @@ def enlarged(call, factor):
 
 def realistic(call, elements):
     """Grows a call until a tensor has half so many elements, or it is slow. None if it cannot."""
-    for step in itertools.count(1):
-        larger = enlarged(call, round(1.4**step + 0.5))
+    for step in itertools.count():
+        larger = enlarged(call, math.ceil(1.4**step))
         start = time.process_time()
         try:
             results = larger.function(*larger.args, **larger.kwargs)
@@ -56,7 +56,7 @@ def realistic(call, elements):
         is_slow = step > 2 and time.process_time() - start > _LONG_ENOUGH
         if is_slow or 2 * _largest((larger[1:], results)) >= elements:
             return larger
-        if _largest(larger[1:]) == _largest(call[1:]):
+        if step and _largest(larger[1:]) == _largest(call[1:]):
             return None
 
 

@@ -19,6 +19,11 @@ def test_a_sample_that_cannot_grow_is_left_out():
     assert speed.realistic(Call(torch.neg, (torch.ones(2, 3),), {}), 1000).args[0].numel() > 6
 
 
+def test_a_sample_that_is_large_already_does_not_grow():
+    x = torch.ones(5, 5, 5, 5)
+    assert speed.realistic(Call(torch.neg, (x,), {}), 1000).args[0].shape == x.shape
+
+
 def test_only_slow_ops_that_take_long_enough_are_listed():
     times = {"slow": (1e-3, 4e-3), "quick": (4e-3, 1e-3), "view": (1e-6, 3e-5)}
     records = [
