@@ -10,6 +10,7 @@ from .channels_last import choose_layouts
 from .ops.attention import cpu_attention
 from .ops.convolution import convolution, convolution_backward, packing_of
 from .ops.library import library_call, matmul, matmul_of_bytes
+from .ops.packed_weights import int4_matmul, int8_matmul
 from .ops.products import is_matrix_by_vector
 from .ops.written_attention import attention, attention_backward
 from .table import find_lowering, tensors_of
@@ -24,7 +25,7 @@ def is_called(node: Node) -> bool:
     if (lowering := find_lowering(node)) is matmul:
         return not is_matrix_by_vector(node)
     libraries = (library_call, matmul_of_bytes, cpu_attention, convolution, convolution_backward)
-    return lowering in (None, *libraries, attention, attention_backward)
+    return lowering in (None, *libraries, attention, attention_backward, int4_matmul, int8_matmul)
 
 
 def packable_weights(graph: Graph, targets: Targets) -> dict[Node, Packing]:
