@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import firesteel
 from firesteel.aot import bits
 from firesteel.errors import CompileError
+from firesteel.graph import attention
 from tests.support import compiled
 
 slow = pytest.mark.slow
@@ -267,6 +268,22 @@ def test_what_autograd_is_told_holds_at_every_order(function):
 def test_linear_algebra_that_checks_for_errors():
     model = Applying(lambda x: torch.linalg.solve(x.t() @ x + torch.eye(4), x.t()).t())
     assert_trains_like_eager(penalty, model, rows(3, 4))
+
+
+@slow
+def test_attention_that_was_recognised_needs_no_input(monkeypatch):
+    monkeypatch.setattr(attention, "SHORTEST", 1)
+    monkeypatch.setattr(attention, "FEWEST_SCORES", 1)
+
+    def attend(x):
+        x = x + torch.randn_like(x)
+        return (x.sin() @ x.cos().mT / 2).softmax(-1) @ x.tanh()
+
+    def compile(model):
+        return compiled(model, eager_random=True)
+
+    assert_trains_like_eager(penalty, Applying(attend), rows(2, 3, 4), compile=compile)
+    assert any("attention" in name for name in firesteel.stats().library_ops)
 
 
 def test_the_modes_around_forward_count_and_not_those_around_backward():

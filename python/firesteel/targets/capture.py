@@ -74,7 +74,7 @@ def _obstacle(call: Call) -> str | None:
     name = target.__name__.partition(".")[0]
     if name == "_local_scalar_dense" or torch.Tag.data_dependent_output in target.tags:
         return f"{call.op} reads a tensor's value on the CPU"
-    if torch.Tag.dynamic_output_shape in target.tags and call.kind == "fallback":
+    if torch.Tag.dynamic_output_shape in target.tags and call.kind != "glue":
         return f"the size of what {call.op} returns may depend on data"
     if "efficient_attention" in name and _argument(call, "dropout_p"):
         # Its seed is on the GPU while capturing and otherwise on the CPU, and backward must agree.

@@ -1,5 +1,6 @@
 """A block's graph, as Dynamo made it, in a form that holds no trace and that pickles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -92,13 +93,12 @@ def _checked_backward(module: GraphModule, node: Node) -> Node | None:
     forward, backward = node.all_input_nodes[:2]
     graphs = [attrgetter(str(x.target))(module).graph for x in (forward, backward)]
     results, saved = graphs[0].output_node().args[0]
-    results = results if isinstance(results, tuple | list) else [results]
     # torch 2.11 returns the values in between too, and drops their gradients.
     gradients = graphs[1].find_nodes(op="placeholder")
-    returned = [x for x, gradient in zip(results, gradients) if gradient.users]
+    returned = [x for x, gradient in zip(_listed(results), gradients) if gradient.users]
     inputs, found = graphs[0].find_nodes(op="placeholder"), graphs[1].output_node().args[0]
     # Its history is cut where no first derivative needs it.
-    if any(y is None and x in saved and _requires_grad(x) for x, y in zip(inputs, found)):
+    if any(y is None and x in saved and _requires_grad(x) for x, y in zip(inputs, _listed(found))):
         raise NotDifferentiable(
             "an autograd.Function in it saves an input that it gives no gradient"
         )
@@ -112,6 +112,10 @@ def _checked_backward(module: GraphModule, node: Node) -> Node | None:
                 "an autograd.Function in it saves a tensor that is neither an input nor an output"
             )
     return backward
+
+
+def _listed(values: object) -> Sequence[object]:
+    return values if isinstance(values, tuple | list) else [values]
 
 
 def _requires_grad(node: Node) -> bool:

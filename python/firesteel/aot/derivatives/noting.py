@@ -34,6 +34,7 @@ from .formulas import is_formula
 from .listing import Listing, NotDifferentiable, list_graph
 from .names import Name, input_name, name_values, shrunk_name, state_name
 from .origin import Holding, Origin
+from .turns import is_turn, turned_by
 
 _NAME = "firesteel_name"
 
@@ -78,10 +79,24 @@ class Notes:
         tensors = {at: x for at, x in results if isinstance(example_of(x), torch.Tensor)}
         self._saved = {at: _saved_name(node) for at, node in tensors.items()}
         self._shrunk: dict[Name, Shrinking] = {}
+        self._turned: dict[int, Name] = {}
+        for at, node in tensors.items():
+            turns = []
+            while (name := _saved_name(node)) is None and is_turn(node):
+                turns.append(node)
+                node = node.all_input_nodes[0]
+            if turns and name is not None and name not in self._shrunk:
+                self._saved[at], self._shrunk[name] = shrunk_name(name), turned_by(turns)
+                self._turned[at] = name
 
     def read_shrunk(self, shrunk: Mapping[int, Shrinking]) -> None:
         for at, shrinking in shrunk.items():
-            if (name := self._saved[at]) is not None:
+            if at in self._turned:
+                self._saved[at] = None
+                del self._shrunk[self._turned[at]]
+            elif (name := self._saved[at]) in self._shrunk:
+                self._saved[at] = None
+            elif name is not None:
                 self._saved[at] = shrunk_name(name)
                 self._shrunk[name] = shrinking
 

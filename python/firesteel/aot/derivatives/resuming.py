@@ -105,7 +105,8 @@ class Resumption:
         given = self._tensor(shrunk_name(name), example(small))
         while after.prev is not node:
             self._graph.erase_node(after.prev)
-        restored = shrinking.restore(Inserter(node), given)
+        insert = Inserter(node)
+        restored = insert.laid_out_as(shrinking.restore(insert, given), example(node))
         for user in users:
             user.replace_input_with(node, restored)
 
