@@ -212,18 +212,22 @@ impl<'a> Patches<'a> {
             let (left, wide) = across.reach(self.pixel.column);
             let is_inside = (high.len(), wide.len()) == (down.taps, across.taps);
             // Most tiles lie in one line of the result, and reach over no edge.
-            if self.by_lines && is_inside && self.pixel.column + count <= self.whole_until {
+            if is_inside && self.pixel.column + count <= self.whole_until {
                 let corner = self.pixel.image as isize * window.image_step + top + left;
                 let step = across.stride as isize * across.image_step;
                 for row in 0..down.taps {
-                    let first =
-                        (self.image).wrapping_offset(corner + row as isize * down.tap_step());
-                    let start = |at| MaybeUninit::new(first.wrapping_offset(at as isize * step));
-                    *self.runs.add(row) = std::array::from_fn(start);
+                    let first = corner + row as isize * down.tap_step();
+                    for tap in 0..in_line {
+                        let first =
+                            (self.image).wrapping_offset(first + tap as isize * across.tap_step());
+                        let start =
+                            |at| MaybeUninit::new(first.wrapping_offset(at as isize * step));
+                        *self.runs.add(row * in_line + tap) = std::array::from_fn(start);
+                    }
                 }
                 self.pixel.column += count - 1;
                 window.advance(&mut self.pixel);
-                return std::slice::from_raw_parts(self.runs, down.taps);
+                return std::slice::from_raw_parts(self.runs, down.taps * in_line);
             }
             let mut room = self.spare.add(line);
             for number in 0..count {

@@ -34,7 +34,6 @@ def launches(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(contraction, "_SMALLEST_FUSED", 0)
     monkeypatch.setattr(matrices, "_FEWEST_FILTERS", 8)
-    monkeypatch.setattr(matrices, "_FEWEST_IN_A_GROUP", 8)
     monkeypatch.setattr("firesteel.targets.choice.instruction_set", lambda: "avx2")
     return support.recorded_results(monkeypatch, contraction, "own_call")
 

@@ -11,8 +11,8 @@ from .extension import ExtensionJob, has_extension_kernel
 
 # As in rust/src/matmul.
 _MOST_TAPS, _MOST_TERMS = 288, 576
-# With fewer filters, or fewer channels in a block, the library's kernel is quicker.
-_FEWEST_FILTERS, _FEWEST_IN_A_GROUP, _SHORTEST_RUN = 16, 32, 16
+# With fewer filters in a group, or fewer channels in a block, the library's kernel is quicker.
+_FEWEST_FILTERS, _SHORTEST_RUN = 16, 16
 # The kernel computes a whole vector of columns, so most of its work on a narrower result is wasted.
 _FEWEST_COLUMNS = 8
 _SMALL = 1 << 12  # With so few multiplications, the cost of the call is all that counts.
@@ -51,8 +51,7 @@ def convolves(weight: Sequence[int], groups: int) -> bool:
     if channels == 1 and filters == groups:
         return filters >= _FEWEST_COLUMNS
     has_long_runs = taps * min(channels, _SHORTEST_RUN) <= _MOST_TERMS
-    fewest = _FEWEST_FILTERS if groups == 1 else _FEWEST_IN_A_GROUP * groups
-    return has_long_runs and filters >= fewest and filters % groups == 0
+    return has_long_runs and filters >= _FEWEST_FILTERS * groups and filters % groups == 0
 
 
 def _as_batch(x: View) -> View:
