@@ -13,6 +13,7 @@ from torch import nn
 import firesteel
 from firesteel.runtime import Program, load, native
 from firesteel.runtime.actions import Drop, Invoke, NewTensor, RunKernel
+from firesteel.runtime.checks import require_order
 from firesteel.runtime.direct import Direct
 from firesteel.runtime.expressions import Variable, apply
 from firesteel.runtime.gathering import gatherer
@@ -170,3 +171,13 @@ def test_held_tensors_are_fetched_in_their_order():
     first, second, third = (SimpleNamespace(table={"a": n, 0: -n}) for n in (1, 2, 3))
     gather = gatherer(LinkedCall(4, held, {}, (), ()))
     assert gather((first, "x", second, third)) == [None, "x", None, None, 2, -2, -1, 3, -3, 2]
+
+
+def test_a_check_of_sizes_waits_for_no_kernel(monkeypatch):
+    seen = []
+    monkeypatch.setattr(native, "empty_strided_cpu", lambda sizes, *_: torch.zeros(sizes))
+    check = Invoke(Variable("check"), ((1, 2), "RuntimeError", "out of order"), {}, None)
+    actions = [new("y", 9), RunKernel("double", ("x", "y"), (9,)), check]
+    marks = ((0, lambda result: seen.append(result.clone())),)
+    (result,) = chained([block_of(actions, marks=marks, check=require_order)] * 2)(torch.ones(9))
+    assert not seen[0].any() and (result == 4).all()

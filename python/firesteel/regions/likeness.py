@@ -164,7 +164,12 @@ class _Writer:
             return
         # Dynamo itself tells subclasses apart by `==` of what they are made from.
         expected = self._constant(_settings_of(self._footprint.words, tensor))
-        self._refuse_if(f"{self._constant(_differs)}({self._words}, {name}, {expected})")
+        differs = f"{self._constant(_differs)}({self._words}, {name}, {expected})"
+        if attributes := _plain_attributes(tensor):
+            # Equal attributes flatten alike, and are much quicker to compare.
+            known = ", ".join(map(self._constant, attributes))
+            differs = f"not {self._constant(_has_attributes)}({name}, {known}) and {differs}"
+        self._refuse_if(differs)
         for key in inner:
             self._part(getattr(tensor, key), f"{name}.{key}", (*path, Hop("attribute", key)))
 
@@ -246,6 +251,26 @@ def _settings_of(words: frozenset[str], tensor: Any) -> tuple[object, ...]:
     inner, context = tensor.__tensor_flatten__()
     read = [(key, x) for key, x in vars(tensor).items() if key in words and key not in inner]
     return inner, context, [(key, id(x) if torch.is_tensor(x) else x) for key, x in read]
+
+
+def _plain_attributes(tensor: Any) -> tuple[object, ...] | None:
+    """Give what `_has_attributes` takes, if a subclass is only its tensors and its settings."""
+    (inner, context), attributes = tensor.__tensor_flatten__(), vars(tensor)
+    settings = {*map(id, context.values())} if type(context) is dict else set()
+    names = [key for key in attributes if key not in inner]
+    values = [attributes[key] for key in names]
+    is_plain = all(x is None or type(x) in _ATOMS or id(x) in settings for x in values)
+    if not is_plain or fields_of(type(tensor)) or any(map(torch.is_tensor, values)):
+        return None
+    return tuple(attributes), names, values
+
+
+def _has_attributes(tensor: Any, keys: tuple[str, ...], names: list[str], values: object) -> bool:
+    attributes = tensor.__dict__
+    try:
+        return tuple(attributes) == keys and [*map(attributes.get, names)] == values
+    except (RuntimeError, ValueError):
+        return False
 
 
 def _differs(words: frozenset[str], tensor: torch.Tensor, expected: tuple[object, ...]) -> bool:

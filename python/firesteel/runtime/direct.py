@@ -1,7 +1,8 @@
 """A block that runs without AOTAutograd's wrappers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from .._compat.runtime import increment_versions
 from .replay import Boxed
@@ -16,10 +17,14 @@ class Direct:
     written: tuple[int, ...]
     # For each result with sizes that vary, its position and the function that tells Dynamo so.
     marks: tuple[tuple[int, Callable[[object], None]], ...]
+    # For each input that wraps tensors, as a quantised weight does, the names of those it gives.
+    opened: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
 
     def __call__(self, args: list[object]) -> Sequence[object]:
         if self.written:
             increment_versions([args[at] for at in self.written])
+        for at in sorted(self.opened, reverse=True):
+            args[at : at + 1] = [operator.attrgetter(name)(args[at]) for name in self.opened[at]]
         results = self.run(args)
         for at, mark in self.marks:
             mark(results[at])

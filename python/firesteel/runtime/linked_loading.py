@@ -68,7 +68,7 @@ def _run_one(block: Runnable, watcher: FindWatcher, always_watch: bool) -> Run:
 
     if direct is None or always_watch:
         return run_block
-    bare = direct if direct.written or direct.marks else direct.run
+    bare = direct if direct.written or direct.marks or direct.opened else direct.run
 
     def run_directly(*args: object) -> Sequence[object]:
         return run_block(*args) if is_profiling() else bare([*args])
@@ -188,16 +188,24 @@ class _LiveLinker(Linker):
         run, memos = (run.run, run.memos) if isinstance(run, WithPrologue) else (run, [])
         if (runner := runner_of(run)) is None:
             return False
+        if direct.written:
+            self._aside(increment_versions, None, [args[at] for at in direct.written])
+        sources = [*use.inputs]
+        for at, paths in sorted(direct.opened.items(), reverse=True):
+            names = tuple([f"inner{at}_{number}" for number in range(len(paths))])
+            getter = self._constant(Aside(operator.attrgetter(*paths)))
+            self.invoke(getter, names if len(names) > 1 else names[0], args[at])
+            args[at : at + 1] = map(Variable, names)
+            sources[at : at + 1] = [sources[at]] * len(names)
+            dead += names
         for memo, recipe in memos:
             names = tuple([f"frozen{len(args) + at}" for at in range(len(recipe.results))])
-            is_made = any(type(use.inputs[at]) is Made for at in recipe.weights)
+            is_made = any(type(sources[at]) is Made for at in recipe.weights)
             # It reads the weights, which a kernel that is yet to run might write.
             function = memo.results if self._has_written or is_made else Aside(memo.results)
             self.invoke(self._constant(function), names, [args[at] for at in recipe.weights])
             args += map(Variable, names)
             dead += names
-        if direct.written:
-            self._aside(increment_versions, None, [args[at] for at in direct.written])
         self.enter(self._constant(runner), args, tuple(map(name_of, use.outputs)) or None, dead)
         for at, mark in direct.marks:
             if use.outputs[at] in self._returned:

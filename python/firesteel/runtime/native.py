@@ -29,6 +29,7 @@ from .actions import (
     RunKernel,
     Strided,
 )
+from .checks import require_order
 from .expressions import FUNCTIONS, Apply, Expression, Variable, apply
 from .program import Program
 from .tensors import HUGE_PAGE, conform, empty_bytes, empty_huge, require_memory, with_strides
@@ -85,6 +86,8 @@ def _step(
                 return "enter", results, known, _arguments(args[0]), dead
             if isinstance(known, Aside):
                 return "check", results, _result(known.function, *args), mark
+            if known is require_order:
+                return "check", results, _result(known, *args), mark
             if known is with_strides and len(args) == 2 and results == str(args[0]):
                 return _mending_strides(results, *args)
             keywords = _argument(kwargs) if kwargs else None

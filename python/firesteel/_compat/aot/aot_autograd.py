@@ -16,7 +16,11 @@ from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.aot_autograd_result import serialize_graph_module
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._functorch._aot_autograd.schemas import AOTAutogradCacheInfo, OutputType
+from torch._functorch._aot_autograd.schemas import (
+    AOTAutogradCacheInfo,
+    OutputType,
+    SubclassCreationMeta,
+)
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_log
@@ -63,6 +67,18 @@ def _marker(dims: object) -> _Mark:
     return lambda result: _mark_dynamic(result, dims)
 
 
+def _wraps(meta: object) -> bool:
+    return isinstance(meta, SubclassCreationMeta)
+
+
+def _inner_paths(meta: Any) -> tuple[str, ...]:
+    """Lists the dotted names of all that a subclass holds, in the order of the graph's inputs."""
+    paths: list[str] = []
+    for name, inner in meta.attrs.items():
+        paths += [f"{name}.{path}" for path in _inner_paths(inner)] if _wraps(inner) else [name]
+    return tuple(paths)
+
+
 class CompiledGraph(OutputCode):
     """The only type of callable that AOTAutograd keeps in a record. Subclasses are boxed."""
 
@@ -101,25 +117,43 @@ class Record:
         own = [tensor for _, tensor in (*parameters, *module.named_buffers(remove_duplicate=False))]
         return lambda *args: boxed([*own, *args])
 
-    def chores(self) -> tuple[tuple[int, ...], tuple[tuple[int, _Mark], ...]] | None:
+    def chores(
+        self,
+    ) -> tuple[tuple[int, ...], tuple[tuple[int, _Mark], ...], dict[int, tuple[str, ...]]] | None:
         """What `wrap` does around the graph if autograd and autocast are off.
 
-        These are the inputs whose version counters rise, and the results whose dynamic dims are
-        marked. None if it does more.
+        These are the inputs whose version counters rise, the results whose dynamic dims are
+        marked, and the inputs that are unwrapped. None if it does more.
         """
         facts = self._result.runtime_metadata
-        if len(self.graphs) > 1 or not self.only_launches() or facts.num_outputs_aliased:
+        if len(self.graphs) > 1 or self._does_more() or facts.num_outputs_aliased:
+            return None
+        written = tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
+        opened = {} if self._result.maybe_subclass_meta is None else self._opened_inputs()
+        if opened is None or not opened.keys().isdisjoint(self.written_inputs()):
             return None
         outputs = enumerate(facts.output_info if facts.dynamic_outputs else ())
         marks = [(at, _marker(x.dynamic_dims)) for at, x in outputs if x.dynamic_dims is not None]
-        return tuple(facts.mutated_graph_handled_indices_seen_by_autograd), tuple(marks)
+        return written, tuple(marks), opened
+
+    def _opened_inputs(self) -> dict[int, tuple[str, ...]] | None:
+        """Names the tensors inside each input that wraps some. None if the graph takes more."""
+        facts, program = self._result.runtime_metadata, self.graphs[0].program
+        inputs, outputs = facts.subclass_inp_meta, facts.subclass_fw_graph_out_meta
+        opened = {at: _inner_paths(x) for at, x in enumerate(inputs) if _wraps(x)}
+        count = len(inputs) - len(opened) + sum(map(len, opened.values()))
+        count += sum(len(recipe.results) for recipe in program.prologue)
+        fits = (count, len(outputs)) == (len(program.inputs), len(program.outputs))
+        return opened if fits and not any(map(_wraps, outputs)) else None
 
     def only_launches(self) -> bool:
         """Whether a CUDA graph of a call misses nothing but the raising of version counters."""
+        return self._result.maybe_subclass_meta is None and not self._does_more()
+
+    def _does_more(self) -> bool:
         result, facts = self._result, self._result.runtime_metadata
-        return not (
+        return bool(
             result.sanitized_aot_config.num_params_buffers
-            or result.maybe_subclass_meta is not None
             or self.merges_inputs()
             or facts.num_mutated_inp_runtime_indices
             or facts.is_rng_op_functionalized
