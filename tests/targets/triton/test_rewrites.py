@@ -165,6 +165,16 @@ def test_one_row_by_quantised_weights(rows, depth):
     assert_matches_eager(lambda x, w: F.linear(x, w.to(x.dtype)), x, levels, options=TRITON)
 
 
+def test_a_pool_shares_the_scale_of_what_it_pads():
+    def pooled(x, scale):
+        scaled = (x * scale[:, None, None]).relu()
+        return F.max_pool2d(scaled, 3, 2, 1), F.avg_pool2d(x + scale[:, None, None], 3, 1, 1)
+
+    torch.manual_seed(0)
+    x = torch.randn(1, 8, 6, 6, dtype=BF16).to(memory_format=torch.channels_last)
+    assert_matches_eager(pooled, x, torch.randn(8, dtype=BF16), options=TRITON)
+
+
 def test_dropout_is_part_of_the_kernel_around_it(plans):
     x = torch.ones(64, 256, requires_grad=True)
     y = compiled(lambda x: F.dropout(x * 3, 0.25) + 1, **TRITON)(x)

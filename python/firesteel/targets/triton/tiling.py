@@ -11,7 +11,7 @@ from ...ir.collisions import commutes
 from ...ir.kernel import Index, Instr, Kernel, is_total
 from ...ir.plan import product
 from ...ir.rows import dependencies
-from .rewrites import with_half_open_ranges, without_exact_roundings
+from .rewrites import with_half_open_ranges, with_shared_loads, without_exact_roundings
 from .shortcuts import with_shortcuts
 from .unpacking import with_unpacking_unrolled
 
@@ -61,7 +61,7 @@ def tile(kernel: Kernel, hints: Mapping[str, int], deterministic: bool) -> Tilin
     body = Body()
     body.splice(kernel.body, mapping)
     tiled = with_half_open_ranges(Kernel(tiles, row, tuple(body.instrs), kernel.device))
-    tiled = with_shortcuts(without_exact_roundings(tiled))
+    tiled = with_shortcuts(without_exact_roundings(with_shared_loads(tiled)))
 
     along = sum(size for run, size in runs.items() if _follows_row(run, inner, extents))
     streams = [i for i in kernel.accesses() if isinstance(i.attr.index, Expr)]
