@@ -77,7 +77,11 @@ def _path(listing: list[_Instruction], program: int) -> list[_Instruction]:
         runs = _value(known, conditions[0]) if conditions and runs else runs
         target = int(address, 16) // 16
         if runs is None and target < at:
-            raise ValueError(f"the count of a loop at {address} depends on more than constants")
+            # Its counter began at what was not worked out. From zero, it is off by a step at most.
+            guard = instruction.guard.lstrip("!")
+            tests = [i for i in listing[target:at] if "ISETP" in i.op and i.operands[0] == guard]
+            counter = next(i.operands[2] for i in reversed(tests) if "EX" not in i.modifiers)
+            known[counter], runs = 0, 1
         if runs or (runs is None and _is_slow_path(listing, at, target)):
             at = target
     raise ValueError(f"the loop around {16 * at:#x} does not end")

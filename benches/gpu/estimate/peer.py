@@ -55,7 +55,7 @@ def estimate(model: Callable, step: Callable[[Callable], object], with_code: boo
     torch.compiler.reset()
     with (
         _described_device(),
-        config.patch(fx_graph_cache=False, compile_threads=1),
+        config.patch(fx_graph_cache=False, compile_threads=1, use_static_cuda_launcher=False),
         torch._functorch.config.patch(
             force_non_lazy_backward_lowering=True, enable_autograd_cache=False
         ),
@@ -173,7 +173,7 @@ def _storage(graph: GraphLowering, name: str) -> str:
 
 
 def _with_code(launch: Launch, source: str, extents: list[int]) -> Launch:
-    tuner, shape, binary = _compiled(source.replace("KERNEL_NAME", "kernel"))
+    tuner, shape, binary = _compiled(re.sub(r"Placeholder\.\w+_NAME", "kernel", source))
     names = [name for name in tuner.fn.arg_names if name.endswith("numel")]
     grid = GridExpr.from_meta(tuner.inductor_meta, shape)
     programs = math.prod(grid.eval_slow({**config_to_dict(shape), **dict(zip(names, extents))}))
@@ -184,5 +184,5 @@ def _with_code(launch: Launch, source: str, extents: list[int]) -> Launch:
 @functools.cache
 def _compiled(source: str):
     """Inductor would time a few block shapes. This takes the first."""
-    tuner = PyCodeCache.load(source.replace("DESCRIPTIVE_NAME", "kernel")).kernel
+    tuner = PyCodeCache.load(source).kernel
     return tuner, tuner.configs[0], tuner._precompile_config(tuner.configs[0]).kernel
