@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .tensors import empty_huge
+
 
 def batch_norm(
     weight: Tensor,
@@ -35,8 +37,5 @@ def panels(filters: Tensor, width: int) -> Tensor:
     """
     if missing := -len(filters) % width:
         filters = torch.cat([filters, filters.new_zeros(missing, *filters.shape[1:])])
-    return (
-        filters.unflatten(0, (-1, width))
-        .movedim((2, 1), (-2, -1))
-        .clone(memory_format=torch.contiguous_format)
-    )
+    turned = filters.unflatten(0, (-1, width)).movedim((2, 1), (-2, -1))
+    return empty_huge((turned.numel(),), (1,), turned.dtype).view(turned.shape).copy_(turned)
