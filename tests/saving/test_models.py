@@ -398,3 +398,14 @@ def test_a_static_cache_carries_over_from_call_to_call(path):
     loaded = saved(step, path, tokens, shapes=({1: Dim("length", max=8)},))
     parts = [loaded(part) for part in tokens.split([5, 1, 1], 1)]
     torch.testing.assert_close(torch.cat(parts, 1), model(tokens).logits)
+
+
+def test_the_baseline_takes_its_weights_from_panels_that_are_not_full(path, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(4, 70, 3), nn.Flatten(), nn.Linear(280, 70)).eval()
+    x = torch.randn(3, 4, 4, 4).to(memory_format=torch.channels_last)
+    firesteel.save(model, path, (x,))
+    for name in (runnable_instruction_sets()[0], runnable_instruction_sets()[-1]):
+        monkeypatch.setattr(
+            "firesteel.saving.loader.runnable_instruction_sets", lambda name=name: [name]
+        )
+        torch.testing.assert_close(firesteel.load(path)(x), model(x).detach())
