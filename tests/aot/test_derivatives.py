@@ -352,9 +352,38 @@ class Sine(torch.autograd.Function):
         return x.sin()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx, gradient):
         return gradient * ctx.saved_tensors[0]
+
+
+class PartlyConstant(Cubed):
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.no_grad():
+            scale = ctx.saved_tensors[0].cos()
+        return gradient * scale
+
+
+class WhollyConstant(Cubed):
+    backward = staticmethod(torch.no_grad()(Cubed.backward))
+
+
+class Once(Cubed):
+    backward = staticmethod(torch.autograd.function.once_differentiable(Cubed.backward))
+
+
+class Asking(Cubed):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (2 if torch.is_grad_enabled() else 3)
+
+
+@pytest.mark.parametrize("kind", [PartlyConstant, WhollyConstant, Once, Asking])
+def test_a_backward_that_minds_the_grad_mode_is_differentiated_once_only(kind):
+    x, function = rows(3).requires_grad_(), compiled(lambda x: kind.apply(x))
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (function, kind.apply)))
+    with pytest.raises(CompileError, match="sets or reads the grad mode"):
+        slope(function(x), x)
 
 
 class Scaled(torch.autograd.Function):

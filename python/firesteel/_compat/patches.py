@@ -132,6 +132,12 @@ class Patch(Row, enum.Enum):
         Duration.FRAME,
         "Dynamo replaces some calls by their results, such as a rank, with no guard",
     )
+    CONTEXT_CALL = (
+        f"{_VARIABLES}.torch:TorchCtxManagerClassVariable",
+        "call_function",
+        Duration.FRAME,
+        "`no_grad` in a custom backward leaves no node, and matters to a second derivative",
+    )
     RESUME = (
         f"{_DYNAMO}.resume_execution:ContinueExecutionCache",
         "lookup",

@@ -21,6 +21,7 @@ from ..internals import signature_with
 from ..patches import Patch
 from ..tensors import fake_results
 from .calls import CallHandler, guarding_global_hooks, guarding_strictly, handling_calls
+from .grad_mode_uses import marking_grad_mode_uses
 from .gradient_calls import gradient_calls_traced
 from .picked_items import guarding_picked_items, picking_items
 from .recurrent import recurrent_layers_traced
@@ -64,7 +65,8 @@ class PendingFrame:
                 picking = picking_items(compiler) if self._may_be_another_layer() else []
                 for context in (*handling_calls(handler, compiler), *picking):
                     stack.enter_context(context)
-            stack.enter_context(guarding_global_hooks())
+            for context in (guarding_global_hooks(), *marking_grad_mode_uses()):
+                stack.enter_context(context)
             return self._compile_frame(*self._call.args, **self._call.kwargs)
 
     def _may_be_another_layer(self) -> bool:

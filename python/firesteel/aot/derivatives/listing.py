@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 
 from ..._compat.aot.subgraph_calls import higher_order_name
 from ..._compat.dynamo import nodes
+from ..._compat.dynamo.grad_mode_uses import uses_grad_mode
 from ..._compat.tensors.examples import example_of, fixed_number
 from ...context.job import SITE
 
@@ -61,6 +62,10 @@ def list_graph(module: GraphModule, is_backward: bool = False) -> Listing:
         op, target = node.op, node.target
         if op == "call_module":
             raise NotDifferentiable("it calls a module that was not traced")
+        if is_backward and uses_grad_mode(node):
+            raise NotDifferentiable(
+                "the backward of an autograd.Function in it sets or reads the grad mode"
+            )
         # Dynamo traced it without gradients, but under `create_graph` it runs with them.
         if is_backward and target is nodes.SET_GRAD_ENABLED:
             continue
