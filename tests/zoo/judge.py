@@ -105,7 +105,8 @@ def compare(verdict, model, inputs, backend="firesteel"):
             if found and all(name.startswith("gradient") for name in found):
                 torch.manual_seed(seed)
                 others = _with_floats(torch.randn_like, inputs)
-                again = dict(differences(_step(compiled, others), _step(eager, others), dict))
+                exact = functools.cache(functools.partial(_exact, model, others))
+                again = dict(differences(_step(compiled, others), _step(eager, others), exact))
                 found = {name: text for name, text in found.items() if name in again}
         verdict.failure = next((f"{name}: {text}" for name, text in found.items()), "")
     except Exception as error:
