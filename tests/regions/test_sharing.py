@@ -804,3 +804,21 @@ def test_a_norm_that_holds_its_activation_is_no_layer():
     layers = [nn.Sequential(nn.Linear(4, 4), Activated()) for _ in range(3)]
     assert not layer_ids(nn.Sequential(*[part for layer in layers for part in layer]))
     assert sorted(layer_ids(nn.Sequential(*layers))) == sorted(map(id, layers))
+
+
+@pytest.mark.parametrize(
+    ("body", "traces"),
+    [
+        (lambda block, x, table: block.linear(x) + table, 2),  # The first takes no gradient.
+        (lambda block, x, table: block.linear(x) + table * (1 + table.persistent), 4),
+    ],
+)
+def test_a_layer_may_be_given_a_buffer(body, traces):
+    def loop(model, x):
+        for layer in model.layers:
+            x = layer(x, model.table)
+        return x
+
+    model = stack(body, loop)
+    model.table = nn.Buffer(rows())
+    assert check(model, rows()).count("tanh") == traces

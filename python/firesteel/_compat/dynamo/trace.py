@@ -80,7 +80,9 @@ class Trace:
         real = self.real_input(self.node(tensor))
         if isinstance(real, torch.SymInt):
             return False
-        own = [name for name in getattr(real, "__dict__", ()) if not name.startswith("_")]
+        # `nn.Buffer` sets `persistent`. Like a private name, it counts only if the layer reads it.
+        names = getattr(real, "__dict__", {}).keys() - {"persistent"}
+        own = [name for name in names if not name.startswith("_")]
         # `requires_grad_` stores a `grad`, which no shared layer may ask for anyway.
         stored = self.output.side_effects.store_attr_mutations.get(tensor, {})
         return bool(own or stored.keys() - {"grad"})
