@@ -40,7 +40,9 @@ def inputs(where, query, key, value_width=None, dtype=torch.float32, trains=True
 def binary_of(part, gpu, monkeypatch):
     monkeypatch.setattr(device, "describe", lambda where: device.Gpu(*gpu))
     tensors = [dataclasses.replace(x, device=torch.device("cuda:0")) for x in part.tensors]
-    generated = attention.compile_attention(dataclasses.replace(part, tensors=tuple(tensors)))
+    generated = attention.compile_attention(
+        dataclasses.replace(part, tensors=tuple(tensors)), attention.AttentionWriter
+    )
     return generated.kernel.variants[0].binary
 
 
@@ -122,7 +124,9 @@ def test_the_gradient_of_a_captured_tensor_takes_the_dense_form(where):
 def described(monkeypatch):
     seen, compile_attention = [], attention.compile_attention
     monkeypatch.setattr(
-        attention, "compile_attention", lambda a: seen.append(a) or compile_attention(a)
+        attention,
+        "compile_attention",
+        lambda a, *rest: seen.append(a) or compile_attention(a, *rest),
     )
     return seen
 

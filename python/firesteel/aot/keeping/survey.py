@@ -100,14 +100,15 @@ def _frontier(finder: CutFinder, usual: _Point) -> list[tuple[float, float, list
 
     The price at which two cuts tie leads to one between them, if there is any.
     """
-    found = []
+    found: dict[int, tuple[float, float, list[Node]]] = {}
 
     def cut_at(price: float) -> _Point | None:
         if (chosen := finder.saved_at(price)) is None:
             return None
         saved, cost = finder.outcome(chosen)
-        found.append((price, cost, saved))
-        return _Point(finder.size_of(saved), cost)
+        if (size := finder.size_of(saved)) < usual.size:
+            found.setdefault(size, (price, cost, saved))
+        return _Point(size, cost)
 
     if (least := cut_at(_HIGHEST_PRICE)) is None or least.size >= usual.size:
         return []
@@ -116,10 +117,13 @@ def _frontier(finder: CutFinder, usual: _Point) -> list[tuple[float, float, list
         if not gaps:
             break
         _, small, large = heapq.heappop(gaps)
-        middle = cut_at(max(small.cost - large.cost, 1) / (large.size - small.size))
-        if middle and small.size < middle.size < large.size:
-            heapq.heappush(gaps, (small.size - middle.size, small, middle))
-            heapq.heappush(gaps, (middle.size - large.size, middle, large))
-        elif middle:
-            found.pop()
-    return found
+        price = max(small.cost - large.cost, 1) / (large.size - small.size)
+        middle = cut_at(price)
+        # The usual cut has other rules. It may beat all of these near it, and so hide them.
+        if large is usual and middle and middle.size <= small.size:
+            middle = cut_at(price / 2)
+        if middle and small.size < middle.size and (middle.size < large.size or large is usual):
+            for low, high in ((small, middle), (middle, large)):
+                if low.size < usual.size:
+                    heapq.heappush(gaps, (low.size - min(high.size, usual.size), low, high))
+    return [*found.values()]
