@@ -20,7 +20,8 @@ from . import lstm_steps
 aten = torch.ops.aten
 
 _ONEDNN_LSTM = 2
-# Up to this batch times the squared width, one thread's loop is quicker than oneDNN.
+# Up to this batch times the squared width, one thread's loop trains quicker than oneDNN. That
+# infers much faster than it trains, so inference has an eighth of this limit.
 LARGEST_OWN_LSTM = 1 << 17
 
 # Takes the input, the first states, the weights and whether time runs backwards. Gives the output
@@ -71,7 +72,8 @@ def _is_trained(*tensors: Tensor) -> bool:
 def _lstm_layer(
     x: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool
 ) -> Sequence[Tensor]:
-    if guard_or_false(x.shape[1] * weights[1].shape[1] ** 2 <= LARGEST_OWN_LSTM):
+    largest = LARGEST_OWN_LSTM // (1 if _is_trained(x, *states, *weights) else 8)
+    if guard_or_false(x.shape[1] * weights[1].shape[1] ** 2 <= largest):
         return _small_lstm_layer(x, states, weights, reverse)
     of_input, of_state, *biases = (weight.contiguous() for weight in weights)
     zeros = x.new_zeros(len(of_input))
