@@ -9,6 +9,7 @@ from torch import nn
 
 import firesteel
 from firesteel import pipeline
+from firesteel.graph.freezing import packing
 from firesteel.runtime import pages, stamps
 from firesteel.runtime.prologue import Recipe
 from tests.support import assert_same, compiled, compiled_for_threads, recorded_results
@@ -348,3 +349,10 @@ def test_threads_may_fold_at_once():
     for thread in threads:
         thread.join()
     torch.testing.assert_close(results, [[model(x) for model in models]] * 4)
+
+
+def test_a_large_matrix_is_not_held_twice(folded, monkeypatch):
+    monkeypatch.setattr(packing, "LARGEST_MATRIX_BYTES", 64 * 64 * 4 - 1)
+    model = nn.Linear(64, 64)
+    check(frozen(model), model, torch.randn(32, 64))
+    assert not folded

@@ -15,6 +15,10 @@ from .constants import Constants
 
 aten = torch.ops.aten
 
+# A second copy of a larger one is too dear for what it gains. A head that is tied to an embedding
+# needs both forms, and each process that loads a saved model would hold the packed one.
+LARGEST_MATRIX_BYTES = 32 << 20
+
 
 def pack_weights(packable: Mapping[Node, Packing], constants: Constants) -> None:
     made: dict[Node, Node] = {}
@@ -41,7 +45,9 @@ def pack_weights(packable: Mapping[Node, Packing], constants: Constants) -> None
 def _gains(weight: Node, is_convolution: bool) -> bool:
     if not is_convolution:
         # A checksum of the weight at every call would take longer than packing it does.
-        return example(weight).size(0) > 1 and pages.can_watch()
+        matrix = example(weight)
+        is_small = example_size(matrix.numel()) * matrix.itemsize <= LARGEST_MATRIX_BYTES
+        return matrix.size(0) > 1 and is_small and pages.can_watch()
     _, channels, *window = example(weight).shape
     # A depthwise weight is too small for its layout to matter. That of a 1 x 1 window gains too
     # little to be held twice for it.
