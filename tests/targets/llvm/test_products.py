@@ -8,13 +8,7 @@ from firesteel._compat.machine import using_instruction_set
 from firesteel.targets.llvm import function, products
 from tests import support
 from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
-
-EXACT = {"atol": 0, "rtol": 0}
-
-
-def integers(*sizes, dtype=torch.float32):
-    """Their sums are exact in any order."""
-    return torch.randint(-3, 4, sizes).to(dtype)
+from tests.targets.llvm.test_contractions import EXACT, integers
 
 
 @pytest.fixture(autouse=True)

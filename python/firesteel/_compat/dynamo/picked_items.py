@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch._dynamo import guards, variables
 from torch._dynamo.bytecode_transformation import create_binary_subscr
-from torch._dynamo.source import AttrSource, LocalSource
+from torch._dynamo.source import AttrSource, get_local_source_name
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lazy import LazyConstantVariable
 from torch._guards import ChainedSource, Source
@@ -91,7 +91,7 @@ def _slot_picked(tx: Translator, slots: Variable, index: Variable) -> object | N
         return None
     if index.peek_type() is not int or not isinstance(index.source, AttrSource):
         return None
-    if not (_is_local(index.source) and _is_local(slots.source)):
+    if get_local_source_name(index.source) is None or get_local_source_name(slots.source) is None:
         return None
     if type(slots.realize()) is not variables.ListVariable:
         return None
@@ -106,9 +106,3 @@ def _slot_picked(tx: Translator, slots: Variable, index: Variable) -> object | N
     item = items[number]
     is_plain = hasattr(item, "__dict__") and not (callable(item) or isinstance(item, torch.Tensor))
     return item if is_plain else None
-
-
-def _is_local(source: Source | None) -> bool:
-    while isinstance(source, ChainedSource):
-        source = source.base
-    return type(source) is LocalSource
