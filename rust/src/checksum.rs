@@ -1,11 +1,15 @@
-//! A hash of memory that takes about as long as reading it, and the check of a tensor against one.
+//! A hash of memory that takes about as long as reading it, and the check of tensors against it.
 
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::PyList;
 use xxhash_rust::xxh3::xxh3_128;
+
+use crate::launch::tensors::{Direct, data_pointer};
+use crate::prefetch::{LINE_BYTES, prefetch};
+
+const BYTES_AHEAD: usize = 1024;
 
 #[pyfunction]
 fn checksum(memory: PyBuffer<u8>) -> PyResult<u128> {
@@ -20,65 +24,59 @@ fn checksum(memory: PyBuffer<u8>) -> PyResult<u128> {
     Ok(xxh3_128(bytes))
 }
 
-/// What a tensor was. Each call checks hundreds of these, and finds none of them in a cache.
+/// Where some tensors lay, and checksums of their memory. Each call checks hundreds of tensors,
+/// and finds none of them in a cache.
 #[pyclass(frozen, module = "firesteel._core.checksum")]
-struct Stamp {
-    identity: usize,
-    /// The attribute that counts its writes.
-    counter: Py<PyString>,
-    version: i64,
-    address: usize,
+struct Checksums {
+    /// The identity and the address of each.
+    tensors: Vec<(usize, i64)>,
     /// The address, the length and the checksum of each span.
     spans: Vec<(usize, usize, u128)>,
-    is_rest_clean: Option<Py<PyAny>>,
+    direct: Option<Direct>,
 }
 
 #[pymethods]
-impl Stamp {
+impl Checksums {
     #[new]
     fn new(
-        tensor: &Bound<'_, PyAny>,
-        counter: Py<PyString>,
+        tensors: Vec<Bound<'_, PyAny>>,
         spans: Vec<PyBuffer<u8>>,
-        is_rest_clean: Option<Py<PyAny>>,
+        direct: Option<Direct>,
     ) -> PyResult<Self> {
+        let placed = |x: &Bound<'_, PyAny>| Ok((x.as_ptr() as usize, data_pointer(x, None)?));
         let measured =
             |span: PyBuffer<u8>| Ok((span.buf_ptr() as usize, span.len_bytes(), checksum(span)?));
         Ok(Self {
-            identity: tensor.as_ptr() as usize,
-            version: tensor.getattr(&counter)?.extract()?,
-            counter,
-            address: address_of(tensor)?,
+            tensors: tensors.iter().map(placed).collect::<PyResult<_>>()?,
             spans: spans.into_iter().map(measured).collect::<PyResult<_>>()?,
-            is_rest_clean,
+            direct,
         })
     }
 
-    fn holds_for(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        // An inference tensor that has taken the object's place has no count.
-        let version = || tensor.getattr(&self.counter).ok()?.extract().ok();
-        let is_same = tensor.as_ptr() as usize == self.identity
-            && version() == Some(self.version)
-            && address_of(tensor)? == self.address;
-        // SAFETY: the spans are the tensor's memory, which has just been seen to be alive.
-        let is_unchanged = |&(start, length, sum): &(usize, usize, u128)| unsafe {
-            xxh3_128(std::slice::from_raw_parts(start as *const u8, length)) == sum
-        };
-        if !(is_same && self.spans.iter().all(is_unchanged)) {
+    fn hold_for(&self, tensors: &Bound<'_, PyList>) -> PyResult<bool> {
+        if tensors.len() != self.tensors.len() {
             return Ok(false);
         }
-        match &self.is_rest_clean {
-            Some(ask) => ask.bind(tensor.py()).call0()?.is_truthy(),
-            None => Ok(true),
+        // The starts of the spans take the longest to arrive.
+        self.spans.iter().for_each(|span| prefetch(span.0));
+        for (tensor, &(identity, address)) in tensors.iter().zip(&self.tensors) {
+            if tensor.as_ptr() as usize != identity
+                || data_pointer(&tensor, self.direct.as_ref())? != address
+            {
+                return Ok(false);
+            }
         }
+        Ok(self.spans.iter().enumerate().all(|(at, &(start, length, sum))| {
+            if let Some(&(next, length, _)) = self.spans.get(at + 1) {
+                (next..next + length.min(BYTES_AHEAD)).step_by(LINE_BYTES).for_each(prefetch);
+            }
+            // SAFETY: the spans are the tensors' memory, which has just been seen to be alive.
+            unsafe { xxh3_128(std::slice::from_raw_parts(start as *const u8, length)) == sum }
+        }))
     }
 }
 
-fn address_of(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
-    (tensor.call_method0(intern!(tensor.py(), "data_ptr"))?).extract()
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Stamp>()?;
+    module.add_class::<Checksums>()?;
     module.add_function(wrap_pyfunction!(checksum, module)?)
 }

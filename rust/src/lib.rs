@@ -8,7 +8,9 @@ mod launch;
 mod lstm;
 #[cfg(target_arch = "x86_64")]
 mod matmul;
+mod prefetch;
 mod pytree;
+mod snapshot;
 
 use pyo3::prelude::*;
 
@@ -16,13 +18,14 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 #[pymodule]
 fn _core(core: &Bound<'_, PyModule>) -> PyResult<()> {
-    let parts: [(&str, Register); 6] = [
+    let parts: [(&str, Register); 7] = [
         ("checksum", checksum::register),
         ("graph", graph::python::register),
         ("index", index::python::register),
         ("launch", launch::python::register),
         ("lstm", lstm::python::register),
         ("pytree", pytree::python::register),
+        ("snapshot", snapshot::register),
     ];
     let imported = core.py().import("sys")?.getattr("modules")?;
     for (name, register) in parts {

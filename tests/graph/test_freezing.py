@@ -321,17 +321,15 @@ def test_with_gradients_nothing_is_frozen(folded):
     assert not folded
 
 
-def test_weights_made_in_inference_mode_are_not_frozen(folded):
-    ordinary, x = Gated(), torch.randn(3, 8)
+def test_weights_made_in_inference_mode_are_frozen_and_their_changes_seen(folded):
+    x = torch.randn(3, 8)
     with torch.inference_mode():
         model = Gated()
         ours = frozen(model)
         for _ in range(2):
             check(ours, model, x)
             model.up.weight.add_(1)
-        assert not folded
-        check(frozen(ordinary), ordinary, x)
-    assert folded
+        assert len(folded) == 2
 
 
 def test_threads_may_fold_at_once():

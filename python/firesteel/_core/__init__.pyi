@@ -1,3 +1,3 @@
-from . import checksum, graph, index, launch, lstm, pytree
+from . import checksum, graph, index, launch, lstm, pytree, snapshot
 
-__all__ = ["checksum", "graph", "index", "launch", "lstm", "pytree"]
+__all__ = ["checksum", "graph", "index", "launch", "lstm", "pytree", "snapshot"]

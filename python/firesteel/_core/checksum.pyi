@@ -1,24 +1,26 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self, final
 
 from torch import Tensor
 
-__all__ = ["Stamp", "checksum"]
+__all__ = ["Checksums", "checksum"]
 
 def checksum(memory: memoryview) -> int:
     """Hash contiguous bytes to 128 bits."""
 
 @final
-class Stamp:
-    """Tells whether a tensor is as it was. It does not keep the tensor alive."""
+class Checksums:
+    """Tells whether some tensors lie where they did, with some of their memory as it was.
+
+    It does not keep them alive.
+    """
 
     def __new__(
         cls,
-        tensor: Tensor,
-        counter: str,
+        tensors: Sequence[Tensor],
         spans: Sequence[memoryview],
-        is_rest_clean: Callable[[], bool] | None,
+        direct: tuple[int, int, list[type]] | None,
     ) -> Self:
-        """`counter` names the count of its writes. The spans are its memory, and none is empty."""
+        """The spans are the tensors' memory, and none is empty."""
 
-    def holds_for(self, tensor: Tensor) -> bool: ...
+    def hold_for(self, tensors: list[Tensor]) -> bool: ...

@@ -98,7 +98,7 @@ class Candidate:
         stand_in, likeness = detail.follow(self._sources.value(detail.source))
         if self._witness.member(likeness.text) != self.preamble.checks[old_name]:
             raise Differs(f"{detail.source.name} is built otherwise, or has other attributes")
-        self._reader.objects["check", old_name] = likeness.holds_for
+        self._reader.objects["check", old_name] = likeness.guard
         return stand_in
 
 

@@ -56,7 +56,7 @@ def entry_for(frame: PendingFrame, notes: TracingNotes, witness: Witness) -> byt
 
     layers: Mapping[str, LayerTrace] = getattr(output.kept, "by_global", {})
     live: dict[int, Hashable] = {id(x.code): ("code", at) for at, x in enumerate(notes.resumptions)}
-    live |= {id(known.likeness.holds_for): ("check", name) for name, known in layers.items()}
+    live |= {id(known.likeness.guard): ("check", name) for name, known in layers.items()}
     finder = _Finder(frame, notes, sources, [probe.subject for probe in probes])
     added = {
         name: AddedGlobal("layer", layers[name].recipe) if name in layers else finder.recipe(name)

@@ -1,4 +1,4 @@
-"""Whether a layer would trace as a stand-in did. This runs for every layer on every call."""
+"""Whether a layer would trace as a stand-in did."""
 
 import functools
 import struct
@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat.distributed.sharded import is_placement
+from .._compat.distributed.sharded import placement_types
 from .._compat.modules.tables import HOOK_STATE, TABLES, hook_roles, hooks_of
 from .._compat.tensors.examples import inner_names, plain_storage
 from ..runtime.linked import Hop
 from .anatomy import CONTAINERS, attributes_of, contents, dict_field, fields_of, read
 from .footprint import Footprint
 from .kv_cache import OwnIndex
+from .remembering import Remembering
 from .stand_in import LEFT_OUT, StandIn
 
 Path = tuple[Hop, ...]
@@ -31,6 +32,8 @@ class Likeness:
     # Takes the cache slot that the call was traced for, if any, a layer, and any number of sets
     # with the `id` of objects that may not be a part of it that the trace handled.
     holds_for: Callable[..., bool]
+    # The same, for layers that are checked again and again.
+    guard: Callable[..., bool]
     # These lead from a layer for which that holds to its counterparts of the stand-in's tensors,
     tensor_paths: tuple[Path, ...]
     # and of all that is compared.
@@ -54,10 +57,15 @@ def likeness_to(
     source = "\n    ".join(["def holds_for(index, layer, *others):", *writer.lines, "return True"])
     constants = [*writer.scope.values()]
     exec(compile(source, "<firesteel layer check>", "exec"), writer.scope)
+    holds_for, paths = writer.scope["holds_for"], (*writer.paths.values(), *writer.tables)
+    # A snapshot shows neither of these.
+    is_hidden = footprint.asks_for_leaves or writer.follows_references
+    handled_paths = [writer.paths[id(part)] for part in handled]
     return Likeness(
-        writer.scope["holds_for"],
+        holds_for,
+        holds_for if is_hidden else Remembering(holds_for, paths, handled_paths).holds_for,
         tuple(writer.paths[id(tensor)] for tensor in tensors),
-        (*writer.paths.values(), *writer.tables),
+        paths,
         frozenset(map(type, handled)),
         (source, constants),
     )
@@ -74,6 +82,7 @@ class _Writer:
         self.tables: list[Path] = []
         # The parts that code can tell from their equals, each once.
         self.distinct: list[object] = []
+        self.follows_references = False
         self._locals: dict[int, str] = {}
         self._own = stand_in.own
         self._footprint = footprint
@@ -110,7 +119,7 @@ class _Writer:
             self._value(part, expression)
         elif type(part) is weakref.ref:
             self._refuse_if(f"type(v := {expression}) is not {self._constant(weakref.ref)}")
-            name = f"r{len(self.lines)}"
+            name, self.follows_references = f"r{len(self.lines)}", True
             self.lines.append(f"{name} = v()")
             self._part(part(), name, (*path, Hop("field", _Target())))
         elif type(part) in CONTAINERS and not part and id(part) not in self._footprint.handled:
@@ -300,4 +309,4 @@ def equivalent(one: Any, other: Any) -> bool:
         return equivalent((one.start, one.stop, one.step), (other.start, other.stop, other.step))
     if kind is tuple:
         return len(one) == len(other) and all(map(equivalent, one, other))
-    return is_placement(one) and bool(one == other)
+    return kind in placement_types() and bool(one == other)

@@ -174,13 +174,13 @@ class Tracer:
         arguments = Reals(trace.tx).of([leaf for leaf in given.leaves if node_of(leaf)])
         if any(not known.footprint.words.isdisjoint(vars(x.value)) for x in arguments):
             raise CannotShare("it is given a tensor that carries attributes")
-        holds = functools.partial(likeness.holds_for, given.slot)
         inputs = [call.module.source.name]
         for others in filter(None, (known.rivals, of_types(arguments, likeness.handled_types))):
-            if not holds(layer, addresses_within(*(other.value for other in others))):
+            if not likeness.holds_for(given.slot, layer, addresses_within(*(x.value for x in others))):
                 raise CannotShare("it reaches a part of itself in another way too")
             sources = [other.source.name for other in others if other.source is not None]
             inputs.append(self._checks.value(addresses_within, sources))
+        holds = functools.partial(likeness.guard, given.slot)
         self._checks.add(
             call.module.source, holds, inputs, f"each {type(layer).__name__} is as it was traced"
         )

@@ -10,6 +10,7 @@ import functools
 import mmap
 import os
 import platform
+import resource
 import struct
 import sys
 import threading
@@ -49,6 +50,12 @@ def watch(start: int, end: int) -> Watch | None:
 
 def can_watch() -> bool:
     return _tracker_of(os.getpid()) is not None
+
+
+def fault_count() -> tuple[int, int]:
+    """Gives this process, and the number of page faults that all its threads have taken."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return os.getpid(), usage.ru_minflt + usage.ru_majflt
 
 
 def is_mapped_shared(address: int) -> bool:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from .._compat.runtime import mark_boxed
-from .._core.checksum import Stamp
 from .replay import Boxed
-from .stamps import stamp_of
+from .stamps import Stamp
 from .tensors import conform, require_memory
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -61,7 +60,7 @@ def _filled(argument: object, values: list[Any]) -> Any:
 class _Entry(NamedTuple):
     results: list[Tensor]
     identities: tuple[int, ...]
-    stamps: list[Stamp]
+    stamp: Stamp
     # Each removes the entry when a weight's memory is freed.
     watches: list["weakref.ref[torch.UntypedStorage]"]
 
@@ -89,7 +88,7 @@ class _Memo:
 
     def _kept(self, key: Hashable, weights: list[Tensor]) -> list[Tensor] | None:
         entry = self._entries.get(key)
-        if entry is not None and all(map(Stamp.holds_for, entry.stamps, weights)):
+        if entry is not None and entry.stamp.holds_for(weights):
             return entry.results
         return None
 
@@ -100,8 +99,6 @@ class _Memo:
     def _renew(self, key: Hashable, weights: list[Tensor]) -> list[Tensor]:
         self._forget(key)
         require_memory(*weights)
-        if any(weight.is_inference() for weight in weights):
-            return self._recipe.compute(weights)
         own = weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -109,9 +106,9 @@ class _Memo:
                 memo._forget(key)
 
         # Stamped first, so that a write during the computation is seen by the next call.
-        stamps = [stamp_of(weight) for weight in weights]
+        stamp = Stamp(weights)
         watches = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        entry = _Entry(self._recipe.compute(weights), tuple(map(id, weights)), stamps, watches)
+        entry = _Entry(self._recipe.compute(weights), tuple(map(id, weights)), stamp, watches)
         self._entries[key], self._keys[entry.identities] = entry, key
         return entry.results
 

@@ -10,8 +10,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from .._compat.tensors.examples import VERSION_ATTRIBUTE
-from .._core.checksum import Stamp
+from .._compat.native import direct_data_pointers
+from .._core.checksum import Checksums
 from . import pages
 from .tensors import span_of
 
@@ -19,14 +19,31 @@ from .tensors import span_of
 WATCHED_FROM_BYTES = 32 << 10
 
 
-def stamp_of(weight: Tensor) -> Stamp:
-    """Records a weight that was not made in inference mode."""
-    start = weight.data_ptr()
-    end = start + span_of(weight) * weight.itemsize
-    watch = _watch_whole_pages(weight, start, end)
-    spans = [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
-    unwatched = [_memory(*span) for span in spans if span[0] < span[1]]
-    return Stamp(weight, VERSION_ATTRIBUTE, unwatched, watch.is_clean if watch else None)
+class Stamp:
+    """Records some weights, and keeps none of them alive."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._watches: list[pages.Watch] = []
+        self._faults: object = None
+        spans = []
+        for weight in weights:
+            start = weight.data_ptr()
+            end = start + span_of(weight) * weight.itemsize
+            watch = _watch_whole_pages(weight, start, end)
+            spans += [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
+            self._watches += [watch] if watch else []
+        unwatched = [_memory(*span) for span in spans if span[0] < span[1]]
+        self._checksums = Checksums(weights, unwatched, direct_data_pointers())
+
+    def holds_for(self, weights: list[Tensor]) -> bool:
+        if not self._checksums.hold_for(weights):
+            return False
+        # The first write to a watched page is a page fault.
+        if self._watches and (faults := pages.fault_count()) != self._faults:
+            if not all([watch.is_clean() for watch in self._watches]):
+                return False
+            self._faults = faults
+        return True
 
 
 def _watch_whole_pages(weight: Tensor, start: int, end: int) -> pages.Watch | None:

@@ -5,4 +5,4 @@ mod memory;
 pub mod python;
 mod reader;
 mod runner;
-mod tensors;
+pub mod tensors;

@@ -15,11 +15,11 @@ def is_dtensor(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
-def is_placement(value: object) -> bool:
-    """Whether it is one of torch's own placements, which are constants that compare by value."""
+def placement_types() -> list[type]:
+    """List torch's own placements, which are constants that compare by value."""
     library = sys.modules.get("torch.distributed.tensor.placement_types")
     kinds = ("Shard", "Replicate", "Partial", "_StridedShard")
-    return library is not None and any(type(value) is getattr(library, name) for name in kinds)
+    return [] if library is None else [getattr(library, name) for name in kinds]
 
 
 def is_group_or_mesh(example: object) -> bool:

@@ -25,6 +25,7 @@ from .grad_mode_uses import marking_grad_mode_uses
 from .gradient_calls import gradient_calls_traced
 from .picked_items import guarding_picked_items, picking_items
 from .recurrent import recurrent_layers_traced
+from .shortcuts import add_shortcut
 
 _PARAMETERS = ("code", "globals", "locals", "builtins", "compiler_fn", "one_graph", "hooks")
 _MORE_PARAMETERS = ("closure", "export", "cache_entry", "cache_size", "compile_id", "package")
@@ -105,7 +106,11 @@ def _notice_frames() -> None:
         with guarding_strictly(backend.recompiles), ExitStack() as stack:
             for context in (*idle_work.in_a_frame(), guarding_picked_items()):
                 stack.enter_context(context)
-            return backend.serve(PendingFrame(compile_frame, call))
+            verdict = backend.serve(PendingFrame(compile_frame, call))
+        is_kept = call.arguments["package"] is None and not call.arguments["export"]
+        if verdict.guarded_code is not None and is_kept:
+            add_shortcut(verdict.guarded_code.guard_manager, backend.interrupts)
+        return verdict
 
     Patch.COMPILE_FRAME.for_good(compile_or_serve)
 

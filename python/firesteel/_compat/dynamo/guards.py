@@ -109,13 +109,11 @@ class Checks:
         def CHECKS_HOLD(builder: Any, guard: Any) -> None:
             scope = {**guards._get_closure_vars(), **self._functions, "G": builder.scope["G"]}
             exec("\n    ".join(["def check(L):", *self._lines, "return True"]), scope)
-            verdicts = _verdicts(scope["check"], self._interrupts, self._verdict_if_interrupted)
-            next(verdicts)
+            check = interruptible(scope["check"], self._interrupts, self._verdict_if_interrupted)
             # At the root, because Dynamo skips a subtree of guards whose dicts have not changed.
-            # The root holds a lock while it checks, so one thread at a time enters the generator.
             root = builder.guard_manager.root
             meaning = ", and ".join(sorted(self._meanings))  # Of several, each would be evaluated.
-            root.add_epilogue_lambda_guard(verdicts.send, [meaning], None)
+            root.add_epilogue_lambda_guard(check, [meaning], None)
 
         vars(CHECKS_HOLD)["checks"] = self
         return CHECKS_HOLD
@@ -137,6 +135,15 @@ def guard_denormals(builder: guards.GuardBuilder, guard: object) -> None:
         ["torch.set_flush_denormal is on"],
         closure_vars={"___flushes_denormals": flushes_denormals},
     )
+
+
+def interruptible(
+    check: Callable[[object], bool], interrupts: Interrupts, if_interrupted: bool = False
+) -> Callable[[object], bool]:
+    """Make a guard for a root. That holds a lock while it checks, so one thread enters at a time."""
+    verdicts = _verdicts(check, interrupts, if_interrupted)
+    next(verdicts)
+    return verdicts.send
 
 
 def _verdicts(

@@ -13,14 +13,13 @@ WEIGHT = "firesteel_weight"
 
 
 def is_weight(node: Node) -> bool:
-    """Whether a Dynamo input is a parameter or a buffer, and counts the writes to it."""
+    """Whether a Dynamo input is a parameter or a buffer."""
     argument = node.meta.get("grapharg")
     if argument is None or not argument.is_tensor:
         return node.meta.get(WEIGHT, False)
     table = getattr(getattr(argument.source, "base", None), "member", None)
     is_parameter = getattr(node.meta["example_value"], "_is_param", False)
-    is_held = is_parameter or table in ("_parameters", "_buffers")
-    return is_held and not argument.example.is_inference()
+    return is_parameter or table in ("_parameters", "_buffers")
 
 
 def traced_positions(graph: Graph, given: Collection[int]) -> frozenset[int]:

@@ -62,9 +62,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-VERSION_ATTRIBUTE = "_version"
-
-
 def version_of(tensor: torch.Tensor) -> int:
     """Count the writes to a tensor and its views. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
