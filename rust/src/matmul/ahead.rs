@@ -3,8 +3,7 @@
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
 use super::matrix::Matrix;
-
-const LINE_BYTES: usize = 64;
+use crate::prefetch::LINE_BYTES;
 
 pub struct Ahead {
     /// The matrix as runs of adjacent bytes, `pitch` apart.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::arguments::{Fused, Kind};
 use super::blocks::{self, pieces};
+use super::int4_row;
 use super::matrix::{Matrix, Product};
 use super::nibbles::{ScaleType, Settings, WIDEST_BLOCK, Weight, fetch_ahead_of, halves};
 use super::shares;
@@ -98,12 +99,20 @@ pub unsafe fn run<V: Vector>(
 }
 
 impl Matmul {
-    unsafe fn multiply<V: Vector>(&self, blocks: Range<usize>, spare: &mut Spare) {
+    unsafe fn multiply<V: Vector>(&self, mut blocks: Range<usize>, spare: &mut Spare) {
         let (width, is_short) = (self.weight.block_width, self.rows <= MOST_DIRECT_ROWS);
         // SAFETY: the caller's promise. A CPU with AVX-512 has AVX2 as well.
         unsafe {
             if is_short {
                 self.sum_groups(&mut spare.group_sums);
+            }
+            if self.rows == 1 && width == int4_row::WIDTH {
+                let whole = blocks.start..blocks.end.min(self.weight.columns / width);
+                let row = std::slice::from_raw_parts(self.left.data, self.weight.depth);
+                let (sums, result, room) = (&spare.group_sums, self.result.data, &mut spare.panels);
+                if int4_row::multiply(&self.weight, whole.clone(), row, sums, result, room) {
+                    blocks.start = blocks.start.max(whole.end);
+                }
             }
             for rows in pieces(self.rows, PANEL.1, 1) {
                 for block in blocks.clone() {

@@ -17,6 +17,7 @@ mod dots;
 mod doubled;
 mod formula;
 mod int4;
+mod int4_row;
 mod matrix;
 mod nibbles;
 mod pack;

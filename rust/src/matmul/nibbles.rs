@@ -8,6 +8,7 @@ use std::arch::x86_64::*;
 use std::ops::Range;
 
 use super::vector::Vector;
+use crate::prefetch::{LINE_BYTES, prefetch};
 
 pub const WIDEST_BLOCK: usize = 64;
 const BYTES_AHEAD: usize = 2048;
@@ -50,6 +51,35 @@ impl ScaleType {
     pub fn bytes(self) -> usize {
         if matches!(self, Self::Float32) { 4 } else { 2 }
     }
+
+    /// The scales and the zeros of four columns from each of two places.
+    ///
+    /// # Safety
+    /// The CPU has AVX2, and `first` points to the settings of those columns and the earlier ones.
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    pub unsafe fn widened(self, first: *const u8, columns: [usize; 2]) -> [__m256; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let low = first.add(2 * self.bytes() * columns[0]);
+            let high = first.add(2 * self.bytes() * columns[1]);
+            match self {
+                Self::Bfloat16 => {
+                    let bits = _mm256_loadu2_m128i(high.cast(), low.cast());
+                    let zeros = _mm256_and_si256(bits, _mm256_set1_epi32(-1 << 16));
+                    let scales = _mm256_slli_epi32::<16>(bits);
+                    [_mm256_castsi256_ps(scales), _mm256_castsi256_ps(zeros)]
+                }
+                Self::Float16 => evens_and_odds(
+                    _mm256_cvtph_ps(_mm_loadu_si128(low.cast())),
+                    _mm256_cvtph_ps(_mm_loadu_si128(high.cast())),
+                ),
+                Self::Float32 => {
+                    evens_and_odds(_mm256_loadu_ps(low.cast()), _mm256_loadu_ps(high.cast()))
+                }
+            }
+        }
+    }
 }
 
 impl Weight {
@@ -63,33 +93,37 @@ impl Weight {
         (self.levels).wrapping_add(block * self.block_width / 2 * self.depth)
     }
 
+    /// Where the scale and the zero of a block's first column lie.
+    #[inline(always)]
+    pub fn settings_of(&self, group: usize, block: usize) -> *const u8 {
+        let column = group * self.columns + block * self.block_width;
+        (self.scales).wrapping_add(column * 2 * self.scale_type.bytes())
+    }
+
+    /// Fetches what the work on the block before it would have.
+    pub fn fetch_start_of(&self, block: usize) {
+        let levels = self.levels_of(block) as usize;
+        (levels..levels + BYTES_AHEAD).step_by(LINE_BYTES).for_each(prefetch);
+        (0..self.depth / self.group).for_each(|group| self.fetch_settings(group, block));
+    }
+
+    #[inline(always)]
+    pub fn fetch_settings(&self, group: usize, block: usize) {
+        let first = self.settings_of(group, block) as usize;
+        let lines = self.block_width * 2 * self.scale_type.bytes() / LINE_BYTES;
+        (0..lines).for_each(|line| prefetch(first + line * LINE_BYTES));
+    }
+
     /// Widens a block's scales and zeros, and fetches those of the next.
     #[inline(never)]
     #[target_feature(enable = "avx2,f16c")]
     pub unsafe fn read_settings(&self, group: usize, block: usize, found: &mut Settings) {
-        let (columns, pair) = (self.columns_of(block), 2 * self.scale_type.bytes());
-        // SAFETY: the caller's promise. A prefetch of any address is harmless.
-        unsafe {
-            let first = (self.scales).add((group * self.columns + columns.start) * pair);
-            for at in (0..columns.len() / 8).map(|eighth| 8 * eighth) {
-                let place = first.add(at * pair);
-                _mm_prefetch::<_MM_HINT_T0>(place.wrapping_add(self.block_width * pair).cast());
-                let [scales, zeros] = match self.scale_type {
-                    ScaleType::Bfloat16 => {
-                        let bits = _mm256_loadu_si256(place.cast());
-                        let high = _mm256_and_si256(bits, _mm256_set1_epi32(-1 << 16));
-                        let low = _mm256_slli_epi32::<16>(bits);
-                        [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
-                    }
-                    ScaleType::Float16 => evens_and_odds(
-                        _mm256_cvtph_ps(_mm_loadu_si128(place.cast())),
-                        _mm256_cvtph_ps(_mm_loadu_si128(place.add(16).cast())),
-                    ),
-                    ScaleType::Float32 => evens_and_odds(
-                        _mm256_loadu_ps(place.cast()),
-                        _mm256_loadu_ps(place.add(32).cast()),
-                    ),
-                };
+        self.fetch_settings(group, block + 1);
+        let first = self.settings_of(group, block);
+        for at in (0..self.columns_of(block).len() / 8).map(|eighth| 8 * eighth) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let [scales, zeros] = self.scale_type.widened(first, [at, at + 4]);
                 _mm256_storeu_ps(found.scales.as_mut_ptr().add(at), scales);
                 _mm256_storeu_ps(found.zeros.as_mut_ptr().add(at), zeros);
             }
@@ -112,8 +146,7 @@ fn evens_and_odds(a: __m256, b: __m256) -> [__m256; 2] {
 
 #[inline(always)]
 pub fn fetch_ahead_of(levels: *const u8) {
-    // SAFETY: a prefetch of any address is harmless.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(levels.wrapping_add(BYTES_AHEAD).cast()) }
+    prefetch(levels as usize + BYTES_AHEAD)
 }
 
 /// The low halves and the high halves of `V::LANES` bytes.

@@ -16,6 +16,7 @@ from .isa import Cpu
 from .loops import Level, Visit, nest, run, share, steps_of, values_in
 from .point import KernelScope, Point
 from .products import with_distant_rows
+from .row_tiles import RowTileWriter, suits_tiles
 from .strategy import Strategy
 from .sweeps import RowWriter, is_repeatable
 from .transpose import TransposeWriter
@@ -37,7 +38,7 @@ class Function(NamedTuple):
 def write_function(request: KernelRequest, cpu: Cpu, is_shared: bool = True) -> Function:
     """Writes the function. Unless `is_shared`, one call does all of the work."""
     kernel = with_distant_rows(request.kernel, request.hints, is_repeatable(request.kernel.body))
-    kernel = expanded(kernel, cpu)
+    is_product, kernel = kernel is not request.kernel, expanded(kernel, cpu)
     strategy = Strategy(kernel, request.hints, cpu)
     w = Writer(cpu)
     frame = KernelScope(w, kernel)
@@ -48,7 +49,7 @@ def write_function(request: KernelRequest, cpu: Cpu, is_shared: bool = True) -> 
             w.return_if(empty, lambda: constant(0, "i32"))
     parts = _write_worth(point, strategy) if is_shared else 1
 
-    loops, visit = _arrange(point, strategy)
+    loops, visit = _arrange(point, strategy, is_product)
     w.store(frame.first_failure, constant(-1, "i32"))
     if parts is not None and parts <= 1:
         nest(point, loops, visit)
@@ -76,13 +77,17 @@ def _arguments(w: Writer, kernel: Kernel) -> dict[str, Val]:
     }
 
 
-def _arrange(point: Point, strategy: Strategy) -> tuple[list[Level], Visit]:
+def _arrange(point: Point, strategy: Strategy, is_product: bool) -> tuple[list[Level], Visit]:
     """Returns the outer loops, and what writes all that is inside them."""
     w, kernel, vector = point.w, strategy.kernel, strategy.vector
     rows = split_rows(kernel)
     loops = [Level(var) for var in kernel.outer if var != vector]
     if vector is None or vector in kernel.inner:
-        return loops, RowWriter(point, strategy, rows).write
+        writer = RowWriter(point, strategy, rows)
+        if is_product and suits_tiles(kernel, rows):
+            tiled = RowTileWriter(writer)
+            return [*loops[:-1], tiled.level], tiled.write
+        return loops, writer.write
     along = Level(vector, strategy.width(range(len(kernel.body))))
     if strategy.transposition is not None:
         turner = TransposeWriter(w, strategy, rows, along)

@@ -88,9 +88,12 @@ class RowWriter:
 
     def write(self, row: Point) -> None:
         """Writes all that happens at one outer point, or at one vector of them."""
+        self.sweep(row)
+        finish_row(row, self.rows)
+
+    def sweep(self, row: Point) -> None:
         for number, sweep in enumerate(self.rows.sweeps):
             self._write_sweep(row, number, sweep)
-        finish_row(row, self.rows)
 
     def _write_sweep(self, row: Point, number: int, sweep: Sweep) -> None:
         w, kernel, body = self.w, self.kernel, self.kernel.body
