@@ -326,10 +326,12 @@ def test_weights_made_in_inference_mode_are_frozen_and_their_changes_seen(folded
     with torch.inference_mode():
         model = Gated()
         ours = frozen(model)
-        for _ in range(2):
-            check(ours, model, x)
-            model.up.weight.add_(1)
-        assert len(folded) == 2
+        check(ours, model, x)
+        count = len(folded)
+        check(ours, model, x)
+        assert len(folded) == count > 0
+        model.up.weight.add_(1)
+        check(ours, model, x)
 
 
 def test_threads_may_fold_at_once():
