@@ -9,7 +9,8 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::launch::tensors::{Direct, data_pointer};
 use crate::prefetch::{LINE_BYTES, prefetch};
 
-const BYTES_AHEAD: usize = 1024;
+const SPANS_AHEAD: usize = 3;
+const BYTES_AHEAD: usize = 512;
 
 #[pyfunction]
 fn checksum(memory: PyBuffer<u8>) -> PyResult<u128> {
@@ -53,12 +54,20 @@ impl Checksums {
         })
     }
 
+    #[staticmethod]
+    fn joined(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> Self {
+        let parts = || parts.iter().map(Bound::get);
+        Self {
+            tensors: parts().flat_map(|x| &x.tensors).copied().collect(),
+            spans: parts().flat_map(|x| &x.spans).copied().collect(),
+            direct: parts().find_map(|x| Some(x.direct.as_ref()?.clone_ref(py))),
+        }
+    }
+
     fn hold_for(&self, tensors: &Bound<'_, PyList>) -> PyResult<bool> {
         if tensors.len() != self.tensors.len() {
             return Ok(false);
         }
-        // The starts of the spans take the longest to arrive.
-        self.spans.iter().for_each(|span| prefetch(span.0));
         for (tensor, &(identity, address)) in tensors.iter().zip(&self.tensors) {
             if tensor.as_ptr() as usize != identity
                 || data_pointer(&tensor, self.direct.as_ref())? != address
@@ -66,13 +75,19 @@ impl Checksums {
                 return Ok(false);
             }
         }
-        Ok(self.spans.iter().enumerate().all(|(at, &(start, length, sum))| {
-            if let Some(&(next, length, _)) = self.spans.get(at + 1) {
-                (next..next + length.min(BYTES_AHEAD)).step_by(LINE_BYTES).for_each(prefetch);
-            }
-            // SAFETY: the spans are the tensors' memory, which has just been seen to be alive.
-            unsafe { xxh3_128(std::slice::from_raw_parts(start as *const u8, length)) == sum }
-        }))
+        Ok(self
+            .spans
+            .iter()
+            .enumerate()
+            .all(|(at, &(start, length, sum))| {
+                if let Some(&(next, length, _)) = self.spans.get(at + SPANS_AHEAD) {
+                    (next..next + length.min(BYTES_AHEAD))
+                        .step_by(LINE_BYTES)
+                        .for_each(prefetch);
+                }
+                // SAFETY: the spans are the tensors' memory, which has just been seen to be alive.
+                unsafe { xxh3_128(std::slice::from_raw_parts(start as *const u8, length)) == sum }
+            }))
     }
 }
 

@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use rustc_hash::FxHashSet;
 
+use crate::launch::tensors::Direct;
 use crate::prefetch::{LINE_BYTES, prefetch};
 
 type Address = usize;
@@ -53,11 +54,15 @@ impl Snapshot {
         value_types: &Bound<'_, PyTuple>,
         tensor_type: &Bound<'_, PyType>,
         check_of_tensors: &Bound<'_, PyAny>,
+        direct: Option<Direct>,
     ) -> PyResult<Self> {
         let py = root.py();
         let (mut parts, mut pointers, mut lines) = (Vec::new(), Vec::new(), Vec::new());
         let (mut tensors, mut values) = (Vec::new(), Vec::new());
-        let dict_bytes: usize = py.get_type::<PyDict>().getattr("__basicsize__")?.extract()?;
+        let dict_bytes: usize = py
+            .get_type::<PyDict>()
+            .getattr("__basicsize__")?
+            .extract()?;
         let value_types: Vec<Bound<'_, PyType>> = value_types.extract()?;
         let most_pointers = POINTERS_A_PART * (wanted.len() + 64);
         let mut known = FxHashSet::from_iter([root.as_ptr() as Address]);
@@ -84,7 +89,10 @@ impl Snapshot {
             if let Ok(dict) = object.cast::<PyDict>() {
                 lines.extend(tables_of(dict, dict_bytes));
             } else if is_a(&object, tensor_type) {
-                lines.extend(implementation_of(&object));
+                if direct.is_some() {
+                    // SAFETY: the loader has checked where a tensor holds that.
+                    lines.extend(unsafe { implementation_of(&object) });
+                }
                 tensors.push(object.clone());
             }
             parts.push(Part {
@@ -116,7 +124,10 @@ impl Snapshot {
         let tensor = |&at: &Address| unsafe { Bound::from_borrowed_ptr(root.py(), at as *mut _) };
         let tensors: Vec<_> = self.tensors.iter().map(tensor).collect();
         let tensors = PyTuple::new(root.py(), tensors)?;
-        self.tensors_hold.bind(root.py()).call1(tensors)?.is_truthy()
+        self.tensors_hold
+            .bind(root.py())
+            .call1(tensors)?
+            .is_truthy()
     }
 
     fn lacks(&self, object: &Bound<'_, PyAny>) -> bool {
@@ -130,7 +141,10 @@ impl Snapshot {
         let (mut start, mut fetched) = (0, 0);
         self.parts.iter().all(|part| {
             let until = self.lines.len().min(part.lines_end as usize + LINES_AHEAD);
-            self.lines[fetched..until].iter().copied().for_each(prefetch);
+            self.lines[fetched..until]
+                .iter()
+                .copied()
+                .for_each(prefetch);
             let mut expected = self.pointers[start..part.pointers_end as usize].iter();
             (start, fetched) = (part.pointers_end as usize, until);
             let object = part.object as *mut ffi::PyObject;
@@ -189,7 +203,13 @@ fn is_a(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> bool {
 /// Guesses where a dict has its entries: behind its last pointer that is set. It is only fetched.
 fn tables_of(dict: &Bound<'_, PyDict>, dict_bytes: usize) -> impl Iterator<Item = Address> + use<> {
     // SAFETY: these words lie within the object.
-    let [keys, values] = unsafe { dict.as_ptr().byte_add(dict_bytes).cast::<[Address; 2]>().sub(1).read() };
+    let [keys, values] = unsafe {
+        dict.as_ptr()
+            .byte_add(dict_bytes)
+            .cast::<[Address; 2]>()
+            .sub(1)
+            .read()
+    };
     let (table, bytes) = match (dict.len(), values) {
         (0, _) => (keys, 0),
         (entries, 0) => (keys, LINE_BYTES + 20 * entries),
@@ -199,10 +219,20 @@ fn tables_of(dict: &Bound<'_, PyDict>, dict_bytes: usize) -> impl Iterator<Item 
     lines_of(table, bytes).chain([end])
 }
 
-/// The same for a tensor, whose first field points to what torch knows of it.
-fn implementation_of(tensor: &Bound<'_, PyAny>) -> impl Iterator<Item = Address> + use<> {
-    // SAFETY: a tensor is larger than a bare object.
-    lines_of(unsafe { tensor.as_ptr().add(1).cast::<Address>().read() }, 176)
+/// The same for a tensor, whose first field points to what torch knows of it. That starts with
+/// pointers to the storage and to autograd's part.
+///
+/// # Safety
+/// The tensor's class is one of `Direct`'s, or derives from one.
+unsafe fn implementation_of(tensor: &Bound<'_, PyAny>) -> impl Iterator<Item = Address> + use<> {
+    // SAFETY: the caller's promise.
+    let (start, [.., storage, autograd]) = unsafe {
+        let start = tensor.as_ptr().add(1).cast::<*const [Address; 4]>().read();
+        (start as Address, start.read())
+    };
+    let others =
+        lines_of(storage, 64).chain(lines_of(autograd, 192).filter(move |_| autograd != 0));
+    lines_of(start, 176).chain(others)
 }
 
 fn lines_of(start: Address, bytes: usize) -> impl Iterator<Item = Address> {

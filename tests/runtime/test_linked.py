@@ -37,6 +37,7 @@ class Layer(nn.Module):
 
 def python_calls(function, *args):
     events = []
+    function(*args)  # The second call takes the snapshots.
     gc.collect()
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:

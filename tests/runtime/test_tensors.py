@@ -13,7 +13,7 @@ from tests.support import assert_matches_eager, compiled
 @pytest.mark.parametrize("length", [1000, (1 << 20) + 5])
 def test_only_whole_pages_inside_a_large_result_are_advised(monkeypatch, length):
     advised = []
-    monkeypatch.setattr(tensors, "advise_huge_pages", lambda *pages: advised.append(pages))
+    monkeypatch.setattr(tensors, "madvise", lambda *pages: advised.append(pages[:2]))
     result = compiled(lambda x: x + 1)(torch.ones(length))
     assert len(advised) == (length > 1000)
     for start, size in advised:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import mmap
 
 import torch
 
@@ -29,9 +28,9 @@ def address_of(name: str) -> int | None:
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
-def advise_huge_pages(address: int, length: int) -> None:
-    """Ask for huge pages under this memory. A system that refuses is no error."""
-    _torch().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+def madvise(address: int, length: int, advice: int) -> None:
+    """A system that refuses is no error."""
+    _torch().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
 
 
 @functools.cache

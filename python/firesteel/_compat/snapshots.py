@@ -10,6 +10,7 @@ from torch import nn
 from torch._C._dynamo.guards import TensorGuards
 
 from .._core.snapshot import Snapshot as Snapshot
+from .native import direct_data_pointers
 
 # Checks compare these by value, so one that is freed must not leave its address to another.
 VALUE_TYPES = (int, float, complex, str, range, torch.device, torch.dtype)
@@ -19,7 +20,7 @@ _LONGEST_WAIT = 4096
 
 
 class Patience:
-    """Says when to take a snapshot: soon at first, and ever later for objects that keep changing."""
+    """Says when to take a snapshot: soon, and ever later for objects that keep changing."""
 
     def __init__(self, passes: int = 0) -> None:
         self._passes, self._wanted = passes, 2
@@ -33,7 +34,9 @@ class Patience:
         return True
 
 
-def snapshot_of(root: object, parts: Iterable[object], more_values: Iterable[type] = ()) -> Snapshot | None:
+def snapshot_of(
+    root: object, parts: Iterable[object], more_values: Iterable[type] = ()
+) -> Snapshot | None:
     """Records what these objects hold, and all but the elements of those that are tensors.
 
     None if the root does not lead to them all, or they cannot be recorded.
@@ -45,11 +48,13 @@ def snapshot_of(root: object, parts: Iterable[object], more_values: Iterable[typ
             if (settings := _settings_of(part)) is None:
                 return None
             wanted |= settings
-        elif type(part) is OrderedDict and part:
+        elif type(part) is OrderedDict and gc.get_referents(part):
             wanted[id(vars(part))] = vars(part)
     kept = (*VALUE_TYPES, *more_values)
     try:
-        snapshot = Snapshot(root, set(wanted), kept, torch.Tensor, _check_of)
+        snapshot = Snapshot(
+            root, set(wanted), kept, torch.Tensor, _check_of, direct_data_pointers()
+        )
     except (RuntimeError, ValueError):  # A tensor has no strides, or a container is huge.
         return None
     return None if any(map(snapshot.lacks, wanted.values())) else snapshot

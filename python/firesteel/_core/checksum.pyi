@@ -23,4 +23,6 @@ class Checksums:
     ) -> Self:
         """The spans are the tensors' memory, and none is empty."""
 
+    @staticmethod
+    def joined(parts: Sequence[Checksums]) -> Checksums: ...
     def hold_for(self, tensors: list[Tensor]) -> bool: ...

@@ -60,7 +60,7 @@ class Runner:
         steps: abc.Sequence[tuple[object, ...]],
         outputs: tuple[object, ...],
         constants: dict[str, object],
-        slack: int,
+        limits: tuple[int, int],
         scratch: abc.Callable[[int], object],
         direct: tuple[int, int, abc.Sequence[type]] | None,
     ) -> Self: ...

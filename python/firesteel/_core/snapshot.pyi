@@ -14,6 +14,7 @@ class Snapshot:
         value_types: tuple[type, ...],
         tensor_type: type,
         check_of_tensors: Callable[..., Callable[..., bool]],
+        direct: tuple[int, int, list[type]] | None,
     ) -> Self:
         """Looks into tuples, and into the objects whose `id` is wanted, as far as these reach.
 
@@ -23,4 +24,4 @@ class Snapshot:
 
     def holds_for(self, root: object) -> bool: ...
     def lacks(self, object: object) -> bool:
-        """Whether it is none of the objects that were looked into, as long as the snapshot holds."""
+        """Whether it is none of the objects that were looked into, while the snapshot holds."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
+from torch.nn import functional
 
 from .._compat.dynamo import nodes
 from .._compat.gpu.user_kernels import kernel_and_constants
@@ -167,6 +168,8 @@ def _written(node: Node, name: str) -> tuple[int | str, ...]:
     target, given = node.target, _all_arguments(node)
     if name.startswith(nodes.TRITON_CALL):
         return given
+    if target is functional.batch_norm and _argument(node, "training") is False:
+        return ()
     if any(part in name for part in _WRITE_STATE) or _argument(node, "max_norm") is not None:
         return given[1:] if node.args else given
     if isinstance(target, (nodes.Operator, nodes.OperatorPacket)):

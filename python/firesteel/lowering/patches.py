@@ -14,6 +14,7 @@ from .image_memory import fresh, laid
 from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, lies_in
 from .loop import Loop, both
 from .op import Op
+from .ops.products import matrix_by_vector
 from .shapes import typical
 
 # From this many pixels on, a matmul for each image is as quick as one for the whole batch.
@@ -181,4 +182,7 @@ def _multiply(op: Op, a: View, b: View, bias: View | None, target: View) -> None
     if target.strides[-1] != 1:
         a, b, target = _transposed(b), _transposed(a), _transposed(target)
         bias = bias and bias.restrided(bias.sizes[:1], bias.strides[:1])
-    contract(op, target, a, b, bias)
+    if target.sizes[-2] == 1:  # One pixel, as in a squeeze-and-excite.
+        matrix_by_vector(op, target, *filter(None, [bias]), a, b)
+    else:
+        contract(op, target, a, b, bias)

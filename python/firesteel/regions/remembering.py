@@ -34,7 +34,7 @@ class Remembering:
     def holds_for(self, index: int | None, layer: nn.Module, *others: Set[int]) -> bool:
         seen = self._seen.get(id(layer))
         if seen and seen.snapshot and seen.slot == index and seen.snapshot.holds_for(layer):
-            return not others or all([ids.isdisjoint(seen.handled) for ids in others])
+            return not others or all(ids.isdisjoint(seen.handled) for ids in others)
         if not self._compare(index, layer, *others):
             return False
         seen = seen or self._meet(layer)

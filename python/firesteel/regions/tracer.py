@@ -176,7 +176,9 @@ class Tracer:
             raise CannotShare("it is given a tensor that carries attributes")
         inputs = [call.module.source.name]
         for others in filter(None, (known.rivals, of_types(arguments, likeness.handled_types))):
-            if not likeness.holds_for(given.slot, layer, addresses_within(*(x.value for x in others))):
+            if not likeness.holds_for(
+                given.slot, layer, addresses_within(*(x.value for x in others))
+            ):
                 raise CannotShare("it reaches a part of itself in another way too")
             sources = [other.source.name for other in others if other.source is not None]
             inputs.append(self._checks.value(addresses_within, sources))

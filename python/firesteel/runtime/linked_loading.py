@@ -3,13 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Protocol
 
 import torch
 
 from .._compat.distributed.sharded import local_of
 from .._compat.runtime import increment_versions, is_profiling
-from .actions import Argument, Assign
+from .actions import Argument, Assign, Invoke
 from .direct import Direct
 from .expressions import FUNCTIONS, Apply, Variable
 from .gathering import gatherer
@@ -18,7 +19,7 @@ from .linking import Linker, name_of
 from .loading import load_unwatched, runner_of
 from .native import Aside
 from .program import Program
-from .prologue import WithPrologue
+from .prologue import JointMemo, Memo, WithPrologue
 from .replay import Boxed, Replayer
 from .training import TrainingReplayer
 from .watching import FindWatcher, call_watched
@@ -82,11 +83,14 @@ def _run_linked(
     watchers: Sequence[FindWatcher],
     always_watch: bool,
 ) -> Run:
-    @functools.cache
-    def watched() -> Boxed:
-        return load_unwatched(_LiveLinker(call, blocks, watchers).program())
+    is_frozen = any(program.prologue for block in blocks for program in block.programs)
 
-    plain = watched() if always_watch else load_unwatched(_LiveLinker(call, blocks).program())
+    def linked(watchers: Sequence[FindWatcher]) -> Boxed:
+        return load_unwatched(_LiveLinker(call, blocks, watchers).program(), is_frozen)
+
+    watched = functools.cache(lambda: linked(watchers))
+
+    plain = watched() if always_watch else linked(())
     gather, capture = gatherer(call), call.capture
 
     def run_blocks(*args: object) -> Sequence[object]:
@@ -121,12 +125,20 @@ class _LiveLinker(Linker):
         super().__init__(call)
         self._blocks, self._watchers = blocks, watchers
         self._inputs = [f"input{at}" for at in range(call.argument_count + len(call.held))]
+        self._given = set(map(Variable, self._inputs))
         self._returned = {x for x in call.results if type(x) is Made}
         self._computed: dict[Apply | Sizes, Variable] = {}
-        self._has_written = False
+        # Whether a kernel that is yet to run may write an input, and whether anything may have.
+        self._has_written = self._may_have_written = False
+        # The recipes that are looked up as the call starts, each with its weights and results.
+        self._early: list[tuple[Memo, list[Argument], tuple[str, ...]]] = []
 
     def program(self) -> Program:
         self.write_uses()
+        if self._early:
+            memos, weights, names = zip(*self._early)
+            lookup = self._constant(Aside(JointMemo(memos, [*map(len, weights)]).results))
+            self.actions.insert(0, Invoke(lookup, ([*chain(*weights)],), {}, (*chain(*names),)))
         outputs = tuple(map(self.operand, self.call.results))
         return Program(tuple(self._inputs), tuple(self.actions), outputs, self.constants)
 
@@ -171,6 +183,7 @@ class _LiveLinker(Linker):
         elif direct is not None and self._enter_directly(direct, use, args, dead):
             self._has_written |= bool(block.programs[0].written)
             return
+        self._may_have_written = True
         if direct is None:
             self.invoke(self._constant(callee), results, *args)
             self._drop(dead)
@@ -199,11 +212,18 @@ class _LiveLinker(Linker):
             sources[at : at + 1] = [sources[at]] * len(names)
             dead += names
         for memo, recipe in memos:
-            names = tuple([f"frozen{len(args) + at}" for at in range(len(recipe.results))])
+            names = tuple(
+                [f"frozen{len(self.actions)}_{len(args) + at}" for at in range(len(recipe.results))]
+            )
+            weights = [args[at] for at in recipe.weights]
             is_made = any(type(sources[at]) is Made for at in recipe.weights)
-            # It reads the weights, which a kernel that is yet to run might write.
-            function = memo.results if self._has_written or is_made else Aside(memo.results)
-            self.invoke(self._constant(function), names, [args[at] for at in recipe.weights])
+            is_given = all(map(self._given.__contains__, weights))
+            if is_given and not (self._has_written or self._may_have_written):
+                self._early.append((memo, weights, names))
+            else:
+                # It reads the weights, which a kernel that is yet to run might write.
+                function = memo.results if self._has_written or is_made else Aside(memo.results)
+                self.invoke(self._constant(function), names, weights)
             args += map(Variable, names)
             dead += names
         self.enter(self._constant(runner), args, tuple(map(name_of, use.outputs)) or None, dead)

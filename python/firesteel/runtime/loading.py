@@ -14,14 +14,14 @@ from .watching import Around, Stepper, current_watcher
 _RUNNER = "firesteel_runner"
 
 
-def load(program: Program) -> Boxed:
+def load(program: Program, is_frozen: bool = False) -> Boxed:
     """Makes a function that takes one list of inputs, and empties it so that they die early."""
-    return _Loaded(program).function()
+    return _Loaded(program, is_frozen).function()
 
 
-def load_unwatched(program: Program) -> Boxed:
+def load_unwatched(program: Program, is_frozen: bool) -> Boxed:
     """Loads a program that only calls others, and so has no step of its own to watch."""
-    return _Loaded(program).plain
+    return _Loaded(program, is_frozen).plain
 
 
 def runner_of(run: Boxed) -> Runner | None:
@@ -38,8 +38,8 @@ def load_replayed(program: Program) -> Boxed:
 
 
 class _Loaded:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, is_frozen: bool = False) -> None:
+        self._program, self._is_frozen = program, is_frozen or bool(program.prologue)
         self._constants = {name: _loaded(value) for name, value in program.constants.items()}
         self.plain = self._runner(lambda nested: nested.plain)
 
@@ -69,7 +69,7 @@ class _Loaded:
             name: callable_of(value) if isinstance(value, _Loaded) else value
             for name, value in self._constants.items()
         }
-        return runner_for(self._program, constants)
+        return runner_for(self._program, constants, self._is_frozen)
 
 
 def _loaded(constant: object) -> object:

@@ -29,6 +29,7 @@ from .actions import (
     RunKernel,
     Strided,
 )
+from .arenas import kept_arenas
 from .checks import require_order
 from .expressions import FUNCTIONS, Apply, Expression, Variable, apply
 from .program import Program
@@ -38,6 +39,8 @@ from .tensors import HUGE_PAGE, conform, empty_bytes, empty_huge, require_memory
 # It bounds what running kernels together adds to the peak, which matters most in training.
 SLACK = 2 * HUGE_PAGE
 TRAINING_SLACK = 1 << 15
+# A frozen model trades memory for time. The system zeroes the pages of each large tensor.
+_FROZEN_ARENA = 1 << 40
 
 _INTEGRAL = frozenset(
     ("add", "sub", "mul", "floordiv", "mod", "min", "max", "size", "stride", "storage_offset")
@@ -59,7 +62,7 @@ class Aside(NamedTuple):
     function: Callable[..., object]
 
 
-def runner_for(program: Program, constants: dict[str, object]) -> Runner:
+def runner_for(program: Program, constants: dict[str, object], is_frozen: bool) -> Runner:
     """Builds the runner of a program whose constants are loaded."""
     marks = {step.action: number for number, step in enumerate(program.steps)}
     pairs = enumerate(zip_longest(program.actions, program.actions[1:]))
@@ -68,7 +71,8 @@ def runner_for(program: Program, constants: dict[str, object]) -> Runner:
     ]
     slack = SLACK if program.role == "inference" else TRAINING_SLACK
     outputs, direct = _argument(program.outputs), direct_data_pointers()
-    return Runner(program.inputs, steps, outputs, constants, slack, empty_bytes, direct)
+    largest, arena = (_FROZEN_ARENA, kept_arenas().lend) if is_frozen else (slack, empty_bytes)
+    return Runner(program.inputs, steps, outputs, constants, (slack, largest), arena, direct)
 
 
 def _step(

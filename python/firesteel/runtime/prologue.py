@@ -6,6 +6,7 @@ It runs once, so it calls ATen's kernels and costs no time to compile.
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,8 @@ def _filled(argument: object, values: list[Any]) -> Any:
     return values[argument.number] if isinstance(argument, Slot) else argument
 
 
-class _Entry(NamedTuple):
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class _Entry:
     results: list[Tensor]
     identities: tuple[int, ...]
     stamp: Stamp
@@ -65,7 +67,7 @@ class _Entry(NamedTuple):
     watches: list["weakref.ref[torch.UntypedStorage]"]
 
 
-class _Memo:
+class Memo:
     """The results of one recipe, for each set of weights that is alive.
 
     It needs no lock: threads that miss together compute equal results, and one of them is kept.
@@ -77,6 +79,9 @@ class _Memo:
         self._keys: dict[tuple[int, ...], Hashable] = {}  # By their identities, which is quicker.
 
     def results(self, weights: list[Tensor]) -> list[Tensor]:
+        return self.entry(weights).results
+
+    def entry(self, weights: list[Tensor]) -> _Entry:
         identities = tuple(map(id, weights))
         if (found := self._kept(self._keys.get(identities), weights)) is not None:
             return found
@@ -86,17 +91,15 @@ class _Memo:
         self._keys[identities] = key
         return found
 
-    def _kept(self, key: Hashable, weights: list[Tensor]) -> list[Tensor] | None:
+    def _kept(self, key: Hashable, weights: list[Tensor]) -> _Entry | None:
         entry = self._entries.get(key)
-        if entry is not None and entry.stamp.holds_for(weights):
-            return entry.results
-        return None
+        return entry if entry is not None and entry.stamp.holds_for(weights) else None
 
     def _forget(self, key: Hashable) -> None:
         if (entry := self._entries.pop(key, None)) is not None:
             self._keys.pop(entry.identities, None)
 
-    def _renew(self, key: Hashable, weights: list[Tensor]) -> list[Tensor]:
+    def _renew(self, key: Hashable, weights: list[Tensor]) -> _Entry:
         self._forget(key)
         require_memory(*weights)
         own = weakref.ref(self)
@@ -106,15 +109,33 @@ class _Memo:
                 memo._forget(key)
 
         # Stamped first, so that a write during the computation is seen by the next call.
-        stamp = Stamp(weights)
+        stamp = Stamp.of(weights)
         watches = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
         entry = _Entry(self._recipe.compute(weights), tuple(map(id, weights)), stamp, watches)
         self._entries[key], self._keys[entry.identities] = entry, key
-        return entry.results
+        return entry
+
+
+class JointMemo:
+    """Gives the results of several recipes, after one check of all the weights that it last saw."""
+
+    def __init__(self, memos: Sequence[Memo], counts: Sequence[int]) -> None:
+        """Each recipe takes so many weights."""
+        self._parts = [*zip(memos, starmap(slice, pairwise(accumulate(counts, initial=0))))]
+        self._last: tuple[Stamp, list[weakref.ref[_Entry]]] | None = None
+
+    def results(self, weights: list[Tensor]) -> list[Tensor]:
+        if (last := self._last) is not None:
+            alive = [entry for reference in last[1] if (entry := reference())]
+            if len(alive) == len(self._parts) and last[0].holds_for(weights):
+                return [result for entry in alive for result in entry.results]
+        entries = [memo.entry(weights[part]) for memo, part in self._parts]
+        self._last = Stamp.joined([x.stamp for x in entries]), [*map(weakref.ref, entries)]
+        return [result for entry in entries for result in entry.results]
 
 
 # Graphs for other sizes, such as those of a prompt and of decoding, share their frozen weights.
-_memos: "weakref.WeakValueDictionary[str, _Memo]" = weakref.WeakValueDictionary()
+_memos: "weakref.WeakValueDictionary[str, Memo]" = weakref.WeakValueDictionary()
 
 
 class WithPrologue:
@@ -123,7 +144,7 @@ class WithPrologue:
     def __init__(self, run: Boxed, recipes: Sequence[Recipe]) -> None:
         self.run = run
         self.memos = [
-            (_memos.setdefault(repr((r.layouts, r.instructions, r.results)), _Memo(r)), r)
+            (_memos.setdefault(repr((r.layouts, r.instructions, r.results)), Memo(r)), r)
             for r in recipes
         ]
         mark_boxed(self)

@@ -22,25 +22,34 @@ WATCHED_FROM_BYTES = 32 << 10
 class Stamp:
     """Records some weights, and keeps none of them alive."""
 
-    def __init__(self, weights: list[Tensor]) -> None:
-        self._watches: list[pages.Watch] = []
+    def __init__(self, checksums: Checksums, watches: list[pages.Watch]) -> None:
+        self._checksums, self._watches = checksums, watches
         self._faults: object = None
-        spans = []
+
+    @classmethod
+    def of(cls, weights: list[Tensor]) -> "Stamp":
+        spans, watches = [], []
         for weight in weights:
             start = weight.data_ptr()
             end = start + span_of(weight) * weight.itemsize
             watch = _watch_whole_pages(weight, start, end)
             spans += [(start, watch.start), (watch.end, end)] if watch else [(start, end)]
-            self._watches += [watch] if watch else []
+            watches += [watch] if watch else []
         unwatched = [_memory(*span) for span in spans if span[0] < span[1]]
-        self._checksums = Checksums(weights, unwatched, direct_data_pointers())
+        return cls(Checksums(weights, unwatched, direct_data_pointers()), watches)
+
+    @classmethod
+    def joined(cls, stamps: list["Stamp"]) -> "Stamp":
+        """Makes the stamp of all their weights, in order."""
+        watches = [watch for stamp in stamps for watch in stamp._watches]
+        return cls(Checksums.joined([stamp._checksums for stamp in stamps]), watches)
 
     def holds_for(self, weights: list[Tensor]) -> bool:
         if not self._checksums.hold_for(weights):
             return False
         # The first write to a watched page is a page fault.
         if self._watches and (faults := pages.fault_count()) != self._faults:
-            if not all([watch.is_clean() for watch in self._watches]):
+            if not all(watch.is_clean() for watch in self._watches):
                 return False
             self._faults = faults
         return True

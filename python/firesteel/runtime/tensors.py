@@ -1,10 +1,11 @@
 """What programs call to make, check and mend tensors."""
 
+import mmap
 from collections.abc import Callable
 
 import torch
 
-from .._compat.native import TENSOR_QUERIES, address_of, advise_huge_pages, direct_data_pointers
+from .._compat.native import TENSOR_QUERIES, address_of, direct_data_pointers, madvise
 from .._compat.runtime import assert_layout, empty_strided_cpu, is_unallocated_zeros
 from .._compat.tensors.examples import storage_of
 from .._core.launch import MemoryCheck
@@ -17,12 +18,16 @@ HUGE_PAGE = 2 << 20
 def empty_huge(sizes: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
     """Allocates a large CPU tensor, whose fresh memory takes one page fault in place of 512."""
     tensor: torch.Tensor = empty_strided_cpu(sizes, strides, dtype)
-    # Only the pages that lie wholly inside it, so that the process holds no more than before.
+    advise(tensor, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def advise(tensor: torch.Tensor, advice: int) -> None:
+    """Advises Linux on the huge pages that lie wholly inside a dense tensor, and so on no other."""
     start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
     end = (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE * HUGE_PAGE
     if start < end:
-        advise_huge_pages(start, end - start)
-    return tensor
+        madvise(start, end - start, advice)
 
 
 def empty_bytes(count: int) -> torch.Tensor:

@@ -129,7 +129,7 @@ class SavedModel:
         program = self._resolved(decode(self._file.blob(blob), Program, self._gpu))
         try:
             with using_instruction_set(self._build.instruction_set):
-                return runtime.load(program)
+                return runtime.load(program, is_frozen=True)
         except (ValueError, TypeError, KeyError, OverflowError, SyntaxError) as error:
             raise BadFile(f"its program cannot run here: {error}") from None
 

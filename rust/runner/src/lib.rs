@@ -13,5 +13,5 @@ mod team;
 pub use expression::{Expression, Operator, Query};
 pub use host::{Entered, Fault, Frame, Host, HostProgram, Register, Value};
 pub use kernel::{Arity, Kernel};
-pub use program::{Numbers, Program, Step};
+pub use program::{Limits, Numbers, Program, Step};
 pub use team::{Pool, Queue, note_fork};

@@ -88,12 +88,20 @@ pub(crate) struct Stretch<K, C, B> {
 
 pub struct Program<K, C, B> {
     pub(crate) stretches: Vec<Stretch<K, C, B>>,
-    /// In bytes: the largest buffer in an arena, and the most that is allocated ahead of time.
-    pub(crate) slack: i64,
+    pub(crate) limits: Limits,
+}
+
+/// In bytes. They bound what running kernels together adds to the peak of memory.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The most that is allocated ahead of time.
+    pub slack: i64,
+    /// The largest buffer in an arena, and the most by which an arena is larger than it need be.
+    pub arena: i64,
 }
 
 impl<K, C, B> Program<K, C, B> {
-    pub fn new(steps: Vec<Step<K, C, B>>, slack: i64) -> Self {
+    pub fn new(steps: Vec<Step<K, C, B>>, limits: Limits) -> Self {
         let mut stretches = Vec::new();
         let mut open = Stretch::new();
         // What the open stretch may have changed, and so no size can be read from ahead of it.
@@ -123,7 +131,7 @@ impl<K, C, B> Program<K, C, B> {
             }
         }
         stretches.push(open.closed());
-        Self { stretches, slack }
+        Self { stretches, limits }
     }
 }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::arena::{self, Arena};
 use crate::host::object;
-use crate::program::Stretch;
+use crate::program::{Limits, Stretch};
 use crate::{Expression, Frame, Host, HostProgram, Numbers, Program, Queue, Register, Step, Value};
 
 /// The host sees no signal while a queue runs.
@@ -35,7 +35,7 @@ impl<K, C, B> Program<K, C, B> {
     ) -> Result<(), H::Error> {
         let mut stack = MaybeUninit::<Stack>::uninit();
         let mut pending = Pending {
-            slack: self.slack,
+            limits: self.limits,
             stack: stack.as_mut_ptr() as i64,
             scratch: None,
             queue: Queue::default(),
@@ -63,7 +63,7 @@ struct Scratch<Object> {
 
 /// The launches that are yet to run, and their memory. A call's blocks all share it.
 struct Pending<'a, H: Host> {
-    slack: i64,
+    limits: Limits,
     stack: i64,
     scratch: Option<Scratch<H::Object>>,
     queue: Queue<'a>,
@@ -122,7 +122,7 @@ impl<'a, H: Host<Call: 'a>> Run<'_, 'a, H> {
             let bytes = stretch.bytes_of(buffer).integer(self.host, self.frame)?;
             buffers.push((bytes, buffer.life.clone()));
         }
-        Ok(arena::plan(buffers.into_iter(), self.pending.slack))
+        Ok(arena::plan(buffers.into_iter(), self.pending.limits.arena))
     }
 
     fn with_arena(&mut self, stretch: &'a HostStretch<H>, arena: &Arena) -> Result<(), H::Error> {
@@ -143,7 +143,7 @@ impl<'a, H: Host<Call: 'a>> Run<'_, 'a, H> {
     fn memory_for(&mut self, bytes: i64) -> Result<i64, H::Error> {
         let pending = &mut *self.pending;
         if let Some(scratch) = &pending.scratch
-            && (0..=pending.slack).contains(&(scratch.bytes - bytes))
+            && (0..=pending.limits.arena).contains(&(scratch.bytes - bytes))
         {
             return Ok(scratch.address);
         }
@@ -170,7 +170,7 @@ impl<'a, H: Host<Call: 'a>> Run<'_, 'a, H> {
         if !pending.released.is_empty() {
             pending.early_bytes = pending.early_bytes.saturating_add(bytes);
         }
-        match pending.early_bytes > pending.slack {
+        match pending.early_bytes > pending.limits.slack {
             true => self.flush(),
             false => Ok(()),
         }

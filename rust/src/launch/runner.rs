@@ -1,6 +1,6 @@
 //! A loaded program, as a Python callable.
 
-use firesteel_runner::{Program, Register, Value};
+use firesteel_runner::{Limits, Program, Register, Value};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
@@ -32,13 +32,13 @@ impl Runner {
         steps: &Bound<'_, PyAny>,
         outputs: &Bound<'_, PyAny>,
         constants: &Bound<'_, PyDict>,
-        slack: u32,
+        limits: (i64, i64),
         scratch: Py<PyAny>,
         direct: Option<Direct>,
     ) -> PyResult<Self> {
-        let mut reader = Reader::default();
+        let (mut reader, (slack, arena)) = (Reader::default(), limits);
         let inputs = reader.each(inputs, Reader::register)?;
-        let program = Program::new(reader.each(steps, Reader::step)?, slack.into());
+        let program = Program::new(reader.each(steps, Reader::step)?, Limits { slack, arena });
         let outputs = reader.argument(outputs)?;
         let mut used = Vec::new();
         for (register, name) in reader.names.iter().enumerate() {

@@ -19,6 +19,16 @@ type Read = unsafe extern "C" fn(tensor: *const c_void, pointer: *mut i64) -> i3
 #[derive(FromPyObject)]
 pub struct Direct(usize, usize, Vec<Py<PyType>>);
 
+impl Direct {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self(
+            self.0,
+            self.1,
+            self.2.iter().map(|x| x.clone_ref(py)).collect(),
+        )
+    }
+}
+
 pub fn words_of(
     args: &Bound<'_, PyTuple>,
     (tensors, integers, floats): Arity,

@@ -214,14 +214,15 @@ unsafe fn multiply_block<V: Vector>(
             }
             for rows in tile::cut(height) {
                 let (row, tall) = (rows.start, rows.len());
-                let runs = patches
+                let (runs, shift) = patches
                     .as_mut()
-                    .map_or(&[][..], |patches| patches.next(tall));
+                    .map_or((&[][..], 0), |patches| patches.next(tall));
                 tile::compute::<V>(&mut Tile {
                     result: block.result.from(top + row, 0),
                     bias: block.bias.map(|bias| bias.from(top + row, 0)),
                     left: band.from(row, 0),
                     runs,
+                    shift,
                     panel,
                     pitch,
                     rows: tall,

@@ -36,12 +36,13 @@ fn widths() -> impl Strategy<Value = (usize, usize)> {
         (24..70_usize, 24..140_usize),
         (257..300_usize, 17..24_usize),
         (1..90_usize, Just(0)),
+        ((1..6_usize).prop_map(|vectors| 16 * vectors), Just(0)),
     ]
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 80,
+        cases: 160,
         rng_seed: RngSeed::Fixed(0),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -50,8 +51,8 @@ proptest! {
     #[test]
     fn shares_write_the_convolution(
         (channels, filters) in widths(),
-        (taps, stride) in prop_oneof![Just((3, 1)), (1..6_usize, 1..3_usize)],
-        [height, width] in [5..9_usize, 5..24_usize],
+        (taps, stride) in prop_oneof![Just((3, 1)), (1..8_usize, 1..3_usize)],
+        [height, width] in [7..10_usize, 7..34_usize],
         images in 1..3_usize,
         padding in 0..3_usize,
         is_packed: bool,

@@ -4,6 +4,7 @@ use super::arguments::Fused;
 use super::blocks::{SCRATCH_ELEMENTS, pieces, scratch};
 use super::caches;
 use super::matrix::Product;
+use super::strips::{self, Strip};
 use super::vector::Vector;
 use super::window::Window;
 
@@ -60,9 +61,11 @@ unsafe fn convolve_block<V: Vector>(
         let images = block.left.data.wrapping_add(block.first_column);
         let mut pixel = window.pixel(block.first_row);
         let whole_until = window.across.whole_until();
+        let by_strips =
+            strips::writer::<V>(&window.across).filter(|_| channels.is_multiple_of(V::LANES));
         let band = (WAITING / channels)
             .max(1)
-            .next_multiple_of(window.across.results.min(32));
+            .next_multiple_of(window.across.results.min(4 * strips::PIXELS));
         for top in (0..block.rows).step_by(band) {
             let height = band.min(block.rows - top);
             let mut row = top;
@@ -71,8 +74,27 @@ unsafe fn convolve_block<V: Vector>(
                 let (across, wide) = window.across.reach(pixel.column);
                 let steps = [window.down.tap_step(), window.across.tap_step()];
                 let corner = pixel.image as isize * window.image_step + down + across;
-                let first =
-                    corner + high.start as isize * steps[0] + wide.start as isize * steps[1];
+                let corner = corner + high.start as isize * steps[0];
+                let pixels = (window.across.results - pixel.column).min(top + height - row);
+                if let Some(write) = by_strips.filter(|_| pixels > strips::PIXELS / 2) {
+                    let strip = Strip {
+                        image: images.wrapping_offset(corner),
+                        steps,
+                        weights: packed.add(high.start * window.across.taps * pitch),
+                        pitches: [window.across.taps * pitch, pitch],
+                        lines: high.len(),
+                        inside: window.across.inside(pixel.column),
+                        bias: packed.add(taps * pitch),
+                        result: block.result.at(row, 0),
+                        result_step: block.result.row,
+                        pixels: pixels.min(strips::PIXELS),
+                    };
+                    write(&strip, channels);
+                    (row, pixel.column) = (row + strip.pixels, pixel.column + strip.pixels - 1);
+                    window.advance(&mut pixel);
+                    continue;
+                }
+                let first = corner + wide.start as isize * steps[1];
                 let mut sums = Sums {
                     image: images.wrapping_offset(first),
                     steps,

@@ -22,6 +22,7 @@ mod matrix;
 mod nibbles;
 mod pack;
 mod shares;
+mod strips;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -79,7 +80,9 @@ unsafe extern "C" fn entry<V: Vector>(
     let squares = (fused.window.filter(|_| kind == Kind::Convolution))
         .and_then(|window| winograd::squares(window, [sizes.rows, sizes.columns, sizes.depth]));
     let size = (size.0, squares.unwrap_or(size.1), size.2);
-    for (batch, rows, columns) in shares::share::<V>(size, part as usize, parts as usize) {
+    for (batch, rows, columns) in
+        shares::share::<V>(size, fused.is_packed, part as usize, parts as usize)
+    {
         if rows.is_empty() || columns.is_empty() {
             continue;
         }

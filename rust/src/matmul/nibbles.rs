@@ -103,7 +103,9 @@ impl Weight {
     /// Fetches what the work on the block before it would have.
     pub fn fetch_start_of(&self, block: usize) {
         let levels = self.levels_of(block) as usize;
-        (levels..levels + BYTES_AHEAD).step_by(LINE_BYTES).for_each(prefetch);
+        (levels..levels + BYTES_AHEAD)
+            .step_by(LINE_BYTES)
+            .for_each(prefetch);
         (0..self.depth / self.group).for_each(|group| self.fetch_settings(group, block));
     }
 

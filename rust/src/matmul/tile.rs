@@ -25,6 +25,8 @@ pub struct Tile<'a> {
     pub left: Matrix,
     /// If there are any, they take the place of `left`, and share the terms equally.
     pub runs: &'a [Run],
+    /// In elements. It is added to where they start.
+    pub shift: isize,
     /// Panels of `depth` rows, each of `Vector::COLUMNS` elements, that start `pitch` rows apart.
     pub panel: *const f32,
     pub pitch: usize,
@@ -223,7 +225,8 @@ unsafe fn sums_of_runs<V: Vector, const HEIGHT: usize, const WIDTH: usize>(
             (tile.depth as u32 / tile.runs.len() as u32) as usize,
         );
         for run in tile.runs {
-            let starts: [*const f32; HEIGHT] = std::array::from_fn(|row| run[row].assume_init());
+            let starts: [*const f32; HEIGHT] =
+                std::array::from_fn(|row| run[row].assume_init().offset(tile.shift));
             let mut term = 0;
             while term + UNROLL <= length {
                 tile.ahead.step();

@@ -54,6 +54,13 @@ impl Axis {
         (start * self.image_step, taps_within(-start).min(end)..end)
     }
 
+    /// The pixels that are inside the image, counted from a result's first tap.
+    #[inline(always)]
+    pub fn inside(&self, result: usize) -> Range<usize> {
+        let start = result * self.stride;
+        self.padding.saturating_sub(start)..(self.extent + self.padding).saturating_sub(start)
+    }
+
     /// The first result from which on the window reaches past the image's end.
     pub fn whole_until(&self) -> usize {
         let span = (self.taps - 1) * self.dilation;
@@ -166,6 +173,8 @@ pub struct Patches<'a> {
     /// A run of zeros, and then room for the lines that reach over an edge.
     spare: *mut f32,
     runs: *mut Run,
+    /// The pixel that the runs were made for, while those of its line after it can share them.
+    shared: Option<usize>,
 }
 
 impl<'a> Patches<'a> {
@@ -190,31 +199,40 @@ impl<'a> Patches<'a> {
             pixel: window.pixel(block.first_row),
             spare,
             runs,
+            shared: None,
         }
     }
 
-    /// The runs of the next `count` pixels.
+    /// The runs of the next `count` pixels, and a number of elements to add to each start.
     ///
     /// # Safety
     /// The pixels are the block's, and at most `ROWS`.
     #[inline(always)]
-    pub unsafe fn next(&mut self, count: usize) -> &[Run] {
+    pub unsafe fn next(&mut self, count: usize) -> (&[Run], isize) {
         let (window, channels) = (self.window, self.channels);
         let (down, across) = (&window.down, &window.across);
         let (line, in_line) = (
             across.taps * channels,
             if self.by_lines { 1 } else { across.taps },
         );
-        let runs = self.runs.cast::<*const f32>();
+        let (runs, column) = (self.runs.cast::<*const f32>(), self.pixel.column);
+        let step = across.stride as isize * across.image_step;
         // SAFETY: the caller's promise. Only taps that are inside the image are pointed at.
         unsafe {
+            let length = down.taps * in_line;
+            let is_before_edge = column + count <= self.whole_until;
+            if let Some(first) = self.shared.filter(|_| is_before_edge) {
+                self.pass(count);
+                let shift = (column - first) as isize * step;
+                return (std::slice::from_raw_parts(self.runs, length), shift);
+            }
+            self.shared = None;
             let (top, high) = down.reach(self.pixel.row);
             let (left, wide) = across.reach(self.pixel.column);
             let is_inside = (high.len(), wide.len()) == (down.taps, across.taps);
             // Most tiles lie in one line of the result, and reach over no edge.
-            if is_inside && self.pixel.column + count <= self.whole_until {
+            if is_inside && is_before_edge {
                 let corner = self.pixel.image as isize * window.image_step + top + left;
-                let step = across.stride as isize * across.image_step;
                 for row in 0..down.taps {
                     let first = corner + row as isize * down.tap_step();
                     for tap in 0..in_line {
@@ -225,9 +243,9 @@ impl<'a> Patches<'a> {
                         *self.runs.add(row * in_line + tap) = std::array::from_fn(start);
                     }
                 }
-                self.pixel.column += count - 1;
-                window.advance(&mut self.pixel);
-                return std::slice::from_raw_parts(self.runs, down.taps * in_line);
+                self.shared = Some(column);
+                self.pass(count);
+                return (std::slice::from_raw_parts(self.runs, length), 0);
             }
             let mut room = self.spare.add(line);
             for number in 0..count {
@@ -267,7 +285,15 @@ impl<'a> Patches<'a> {
                 }
                 window.advance(&mut self.pixel);
             }
-            std::slice::from_raw_parts(runs.cast(), down.taps * in_line)
+            (std::slice::from_raw_parts(self.runs, length), 0)
         }
+    }
+
+    /// Moves on past some pixels of one line.
+    #[inline(always)]
+    fn pass(&mut self, count: usize) {
+        self.pixel.column += count - 1;
+        self.window.advance(&mut self.pixel);
+        self.shared = self.shared.filter(|_| self.pixel.column > 0);
     }
 }

@@ -140,7 +140,7 @@ def guard_denormals(builder: guards.GuardBuilder, guard: object) -> None:
 def interruptible(
     check: Callable[[object], bool], interrupts: Interrupts, if_interrupted: bool = False
 ) -> Callable[[object], bool]:
-    """Make a guard for a root. That holds a lock while it checks, so one thread enters at a time."""
+    """Make a guard for a root. That checks under a lock, so one thread enters at a time."""
     verdicts = _verdicts(check, interrupts, if_interrupted)
     next(verdicts)
     return verdicts.send
