@@ -81,12 +81,32 @@ def test_ops_between_convolutions(turned):
     assert {"avg_pool2d", "cat", "constant_pad_nd"} <= turned()
 
 
-def test_batch_statistics_are_taken_in_the_traced_layout(turned):
-    def normalised(x, *weights):
-        return [F.batch_norm(conv(x, weight), None, None, training=True) for weight in weights]
+@pytest.mark.parametrize("options", [WHOLE, {}], ids=["whole", "blocks"])
+def test_a_residual_network_trains_channels_last(turned, options):
+    def layers(x, *weights):
+        for a, b in weights:
+            y = F.batch_norm(conv(x, a), None, None, training=True).relu()
+            x = (F.batch_norm(conv(y, b), None, None, training=True) + x).relu()
+        return x
 
-    assert_matches_eager(normalised, *operands(), options=WHOLE, **CLOSE)
-    assert not turned()
+    torch.manual_seed(0)
+    x = torch.randn(2, 16, 9, 10, requires_grad=True)
+    weights = [[torch.randn(16, 16, 3, 3, requires_grad=True) for _ in range(2)] for _ in range(4)]
+    assert_matches_eager(layers, x, *weights, options=options, rtol=1e-3, atol=1e-3)
+    assert {"relu", "native_batch_norm_backward", "convolution_backward"} <= turned()
+
+
+def test_a_copy_that_the_user_made_is_saved_in_place_of_the_original():
+    def convolved(x, a, b):
+        return conv(conv(x.contiguous(), a).relu(), b).sum()
+
+    x, a, b, _ = operands()
+    x, gradients = x.contiguous(memory_format=torch.channels_last), []
+    for function in (convolved, compiled(convolved)):
+        loss = function(given := x.clone(), a.requires_grad_(), b)
+        given.zero_()
+        gradients.append(torch.autograd.grad(loss, a))
+    torch.testing.assert_close(*gradients, **CLOSE)
 
 
 def test_reused_blocks_are_trained(turned):
@@ -96,9 +116,9 @@ def test_reused_blocks_are_trained(turned):
         return x
 
     x = operands()[0].requires_grad_()
-    weights = [[(torch.randn(4, 4, 3, 3) / 8).requires_grad_() for _ in range(4)] for _ in range(3)]
+    weights = [[(torch.randn(4, 4, 3, 3) / 8).requires_grad_() for _ in range(4)] for _ in range(6)]
     stats = assert_matches_eager(layers, x, *weights, rtol=1e-4, atol=1e-3)
-    assert (stats.blocks, stats.unique_blocks) == (3, 1)
+    assert (stats.blocks, stats.unique_blocks) == (6, 3)  # The first and the last transpose.
     assert {"convolution", "convolution_backward"} <= turned()
 
 

@@ -52,9 +52,9 @@ def test_a_convolution_of_single_pixels_is_a_matmul(image, last):
         ((2, 256, 3, 4), (4, 256, 1, 1), {"stride": 2}, (), set()),
         ((2, 5, 3, 4), (6, 5, 1, 1), {}, (), CALLS),
         ((1, 43, 3, 4), (15, 43, 3, 2), {"padding": (2, 1), "dilation": (2, 1)}, (), {BACKWARD}),
-        ((2, 29, 4, 3), (15, 29, 3, 3), {"padding": 1, "stride": 2}, (0,), {BACKWARD}),
+        ((2, 29, 4, 3), (15, 29, 3, 3), {"padding": 1, "stride": 2}, (0,), set()),
         ((2, 3, 9, 8), (4, 3, 3, 3), {"padding": 1}, (1,), CALLS),
-        ((2, 3, 23, 24), (4, 3, 1, 1), {}, (0,), {BACKWARD}),
+        ((2, 3, 23, 24), (4, 3, 1, 1), {}, (0,), set()),
         ((2, 4, 9, 8), (6, 2, 1, 1), {"groups": 2}, (), CALLS),
         ((2, 10, 9, 8), (10, 1, 7, 7), {"groups": 10, "padding": 3}, (0,), CALLS),
         ((2, 3, 9, 14), (3, 1, 2, 5), {"groups": 3, "stride": (1, 2), "dilation": 2}, (), CALLS),
@@ -122,3 +122,41 @@ def test_a_wide_window_of_three_and_its_inputs_gradient_go_by_squares(padding, l
     operands = tensors((2, 129, 5, 6), (136, 129, 3, 3), (136,), last=last)
     assert_matches_eager(lambda *args: F.conv2d(*args, padding=padding), *operands, **CLOSE)
     assert [call.op for call in launches].count("aten.convolution.default") == 2
+
+
+@pytest.mark.skipif(instruction_set() not in ("avx2", "avx512"), reason="no own kernel")
+@pytest.mark.parametrize(
+    ("window", "settings"),
+    [
+        ((3, 3), {"padding": 1, "stride": 2}),
+        ((5, 4), {"padding": (2, 0), "stride": (2, 3)}),
+        ((2, 7), {"padding": 4, "stride": 3}),
+    ],
+)
+def test_both_gradients_of_a_strided_window_are_own_kernels(window, settings):
+    def convolved(x, weight, bias):
+        return F.conv2d(x[1:], weight, bias, **settings)
+
+    weight = (20, 17, *window)
+    calls = [tensors((3, 17, *plane), weight, (20,), last=(0,)) for plane in [(11, 14), (12, 9)]]
+    ours = support.compiled(convolved, dynamic=None)
+    for operands in calls:
+        ours(*operands).sum().backward()
+    with torch.profiler.profile() as profile:
+        ours(*calls[1]).sum().backward()
+    assert "aten::convolution_backward" not in {event.name for event in profile.events()}
+    support.assert_all_match_eager(convolved, calls, None, **CLOSE)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_weights_gradient_has_eagers_infinities(dilation):
+    x, weight = tensors((2, 48, 12, 12), (48, 48, 3, 3), last=(0,))
+    x.data[1, 5, 6, 6] = torch.inf
+
+    def gradient(convolve):
+        result = convolve(x, weight, padding=1, dilation=dilation)
+        return torch.autograd.grad(result, weight, torch.ones_like(result))[0]
+
+    want = gradient(F.conv2d)
+    torch.testing.assert_close(gradient(support.compiled(F.conv2d)), want, **CLOSE)
+    assert want.isinf().sum() == 48 * 9

@@ -77,7 +77,7 @@ def test_each_further_layer_costs_few_python_calls():
         torch.testing.assert_close(ours(x), model(x))
         counts.append(python_calls(ours, x))
     assert counts[1] - counts[0] <= 8 * 12
-    assert model[7].calls == 3 and model[7].calls._version == 3
+    assert model[7].calls == 4 and model[7].calls._version == 4
 
 
 @pytest.mark.parametrize("depth", [1, 4])

@@ -14,6 +14,11 @@ import torch
 # Each can also run those after it, down to the baseline of its architecture.
 _X86 = ("avx512", "avx2", "sse2")
 INSTRUCTION_SETS = (*_X86, "neon")
+_DOT_PRODUCTS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16"),
+    torch.float16: ("amx_fp16",),
+    torch.int8: ("avx512_vnni",),
+}
 
 _chosen: ContextVar[str | None] = ContextVar("instruction_set", default=None)
 
@@ -30,6 +35,15 @@ def runnable_instruction_sets() -> tuple[str, ...]:
         capability = torch.backends.cpu.get_cpu_capability().lower()
         return _X86[_X86.index(capability) if capability in _X86 else -1 :]
     return ("neon" if machine in ("aarch64", "arm64") else machine,)
+
+
+def library_multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether ATen gives this type's matmul to oneDNN, and that has dot products to do it with.
+
+    Otherwise it converts each term, or loops, and is slower than in float32.
+    """
+    features = torch.cpu.get_capabilities()
+    return instruction_set() == "avx512" and any(map(features.get, _DOT_PRODUCTS.get(dtype, ())))
 
 
 @contextmanager

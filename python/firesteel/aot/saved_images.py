@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..graph.editing import Inserter
+from ..context.job import FROM_A_CUT
+from ..graph.editing import Inserter, bypass_aliases
 from ..lowering.channels_last import turned_outputs
 
 aten = torch.ops.aten
@@ -24,15 +25,19 @@ def keep_saved_images_turned(
     forward: GraphModule, backward: GraphModule, received: Mapping[int, Node]
 ) -> None:
     """Each graph gains a copy, which costs nothing, since both its sides lie channels-last."""
+    if not forward.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        return
+    bypass_aliases(forward.graph)
+    bypass_aliases(backward.graph)
     output = forward.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     saved = {results[at]: at for at in received if results.count(results[at]) == 1}
-    moved = turned_outputs(forward.graph, saved)
-    if not moved:
-        return
-    for node in moved:
+    for node in turned_outputs(forward.graph, saved):
         insert, placeholder = Inserter(output, like=node), received[saved[node]]
-        kept = insert.call(aten.clone.default, node, memory_format=torch.channels_last)
+        if node.target is aten.clone.default and FROM_A_CUT in (node.meta.get("custom") or ()):
+            (kept,) = node.all_input_nodes
+        else:
+            kept = insert.call(aten.clone.default, node, memory_format=torch.channels_last)
         results[saved[node]] = kept
         if users := list(placeholder.users):
             traced = Inserter(min(users), like=placeholder).call_giving(

@@ -13,13 +13,14 @@ from torch.fx import Node
 from .._compat.dynamo import nodes
 from .._compat.dynamo.fakes import channels_last_like
 from .._compat.tensors.examples import example_of
+from ..context.job import FROM_A_CUT
 from .calls import call_name
 from .flat import FlatGraph, storages_in, storages_of
 from .layers import Template, call_layer, layer_call, layer_nodes
 
 _CONVOLUTION = "conv2d"
 _ORIGIN: tuple[str, ...] = ("stack_trace", "nn_module_stack")
-# The calls that are as quick in any layout. With gradients, that holds only on a GPU.
+# The calls that are as quick in any layout.
 _INDIFFERENT = frozenset(
     f"{_CONVOLUTION} batch_norm add iadd mul imul cat mean dropout max_pool2d avg_pool2d "
     "adaptive_avg_pool2d relu relu6 leaky_relu gelu silu sigmoid hardtanh hardswish hardsigmoid "
@@ -75,8 +76,7 @@ def _is_indifferent(node: Node) -> bool:
 def _is_worth_turning(example: Any) -> bool:
     if type(example) is not nodes.PlainExample or example.dim() != 4:
         return False
-    is_dense = nodes.is_plainly_contiguous(example) and example.is_floating_point()
-    return is_dense and (example.is_cuda or not example.requires_grad)
+    return nodes.is_plainly_contiguous(example) and example.is_floating_point()
 
 
 def _takes_any_layout(reader: Node, image: Node) -> bool:
@@ -97,7 +97,9 @@ def take_turned(placeholder: Node) -> Node:
     """Make an input channels-last, and add a node for it as it was traced."""
     traced = example_of(placeholder)
     placeholder.meta["example_value"] = channels_last_like(traced)
-    return _copy(placeholder, from_channels_last, traced)
+    node = _copy(placeholder, from_channels_last, traced)
+    node.meta["custom"] = {FROM_A_CUT: True}
+    return node
 
 
 def _copy(image: Node, function: Any, example: torch.Tensor) -> Node:

@@ -10,6 +10,8 @@ from .session import Observer
 
 # In a node's `meta["custom"]`: the number of the operation of its block that caused it.
 SITE = "firesteel_site"
+# There too: it copies an image that crossed a cut channels-last, which nothing else can change.
+FROM_A_CUT = "firesteel_from_a_cut"
 
 
 @dataclass(frozen=True, slots=True)

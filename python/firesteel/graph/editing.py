@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from .._compat.ops.operators import is_operator, schema_of
 from .._compat.tensors.examples import example_size
@@ -127,3 +127,12 @@ def argument(node: Node, name: str) -> Any:
 def example(node: Any) -> Any:
     """Give a node's result. Untyped, as `arguments` is: the op says what its arguments are."""
     return node.meta["val"]
+
+
+def bypass_aliases(graph: Graph) -> None:
+    """Reads past autograd's aliases of what it saves, which would pin the layout of an image."""
+    for target in ALIASES:
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+            if not node.users:
+                graph.erase_node(node)

@@ -12,7 +12,7 @@ from ..user_code import extensions
 from .attention import recognise_attention
 from .complex import split_complex
 from .cse import merge_equal_nodes
-from .editing import ALIASES
+from .editing import bypass_aliases
 from .gpu_matmuls import pad_matmuls
 from .losses.chunks import chunk_heads
 from .losses.log_probabilities import recompute_log_probabilities
@@ -66,8 +66,5 @@ def run_joint_passes(graph: Graph, targets: Targets) -> None:
 def _pad_joint_matmuls(graph: Graph, targets: Targets) -> None:
     # Autocast converts an input once for each op that reads it, and each copy would be saved.
     merge_equal_nodes(graph, only=torch.ops.aten._to_copy.default)
-    # Autograd's aliases of what it saves would pin the layout of an image.
-    for target in ALIASES:
-        for node in graph.find_nodes(op="call_function", target=target):
-            node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+    bypass_aliases(graph)
     pad_matmuls(graph, targets)

@@ -101,9 +101,17 @@ class Target(ABC):
         """Gives its matmul for int4 weights as ATen packs them on the CPU, if it has one."""
         return None
 
+    def int8_kernel(self, rows: int) -> CompiledKernel | None:
+        """Gives its matmul of int8 by int8, if it has one that is quicker than the library's."""
+        return None
+
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         """Whether its own kernel takes channels-last float32 convolutions with such a weight."""
         return False
+
+    def weight_gradient_kernel(self, weight: Sequence[int]) -> CompiledKernel | None:
+        """Gives its kernel for the gradient of such a convolution's weight, if it has one."""
+        return None
 
     def panel_width(self, weight: Sequence[int], groups: int) -> int | None:
         """Says how many filters its own kernel reads side by side, if this weight can lie so."""

@@ -28,12 +28,8 @@ _UNTAGGED = frozenset(
         *("_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
         *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
         *("upsample_nearest2d", "upsample_bilinear2d"),
-    }
-)
-# On a GPU, a kernel reduces as quickly across rows as along them, so these work in any layout too.
-_ON_A_GPU = frozenset(
-    {
-        *("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional"),
+        *("_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
+        "_batch_norm_with_update_functional",
         *("native_batch_norm", "native_batch_norm_backward", "batch_norm_backward"),
         *("max_pool2d_with_indices_backward", "avg_pool2d_backward"),
     }
@@ -80,8 +76,8 @@ def choose_layouts(graph: Graph, free_outputs: Collection[Node] = ()) -> Layouts
 
 
 def turned_outputs(graph: Graph, outputs: Collection[Node]) -> list[Node]:
-    """Picks the outputs that a GPU makes channels-last, if the caller takes any layout."""
-    images = [x for x in outputs if order_of(x.meta.get("val")) == CONTIGUOUS and _is_on_gpu(x)]
+    """Picks the outputs that are made channels-last, if the caller takes any layout."""
+    images = [x for x in outputs if order_of(x.meta.get("val")) == CONTIGUOUS]
     turned = choose_layouts(graph, images).channels_last if images else ()
     return [x for x in images if (x.args[0] if x.target is operator.getitem else x) in turned]
 
@@ -113,7 +109,6 @@ def _is_flexible(node: Node) -> bool:
     name = target.overloadpacket.__name__
     is_known = torch.Tag.pointwise in target.tags or name in _UNTAGGED
     is_known = is_known or isinstance(find_lowering(node), PointwiseLowering)
-    is_known = is_known or (name in _ON_A_GPU and _is_on_gpu(node))
     return (
         (is_known or (target in CONVOLUTIONS and takes_any_layout(node)))
         and not (schema_of(target).is_mutable or target.is_view or node.kwargs.get("pin_memory"))

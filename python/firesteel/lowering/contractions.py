@@ -1,16 +1,16 @@
 """Writing matmuls and convolutions into the plan."""
 
+from collections.abc import Sequence
+
 import torch
 
+from .._compat.ops.operators import operator_name
+from ..ir.kernel import Index
 from ..ir.layout import contiguous_strides
-from ..ir.plan import Contraction, Sliding, View
-from .draft import Decline
+from ..ir.plan import Call, Contraction, Sliding, View
+from ..runtime.program import CompiledKernel
 from .op import Op
-from .shapes import typical
-
-# A product of two int8 has 14 bits, and a float32 holds 24.
-_EXACT_TERMS, _FEWEST_TERMS = 1 << 10, 64
-_MOST_PARTIAL_SUMS = 1 << 26
+from .shapes import contiguous, require_sizes, typical
 
 
 def contract(
@@ -45,21 +45,19 @@ def widened(op: Op, x: View) -> View:
     return wide.restrided(x.sizes, strides).permuted(order)
 
 
-def multiply_bytes(op: Op, result: View, left: View, right: View) -> View:
-    """Emits a matmul of int8 as float32 ones, over so few terms each that their sums are exact."""
-    (rows, depth), columns = left.sizes, right.sizes[1]
-    if not isinstance(depth, int) or not op.runs_on.widens_matmul(left.dtype, typical(op, rows)):
-        raise Decline
-    terms = next((n for n in range(min(depth, _EXACT_TERMS), 0, -1) if depth % n == 0), 0)
-    if not terms or terms < min(depth, _FEWEST_TERMS):
-        raise Decline
-    count = depth // terms
-    if count > 1 and count * typical(op, result.numel) > _MOST_PARTIAL_SUMS:
-        raise Decline
-    a, b = widened(op, left), widened(op, right)
-    a = a.restrided((count, rows, terms), (terms * a.strides[1], *a.strides))
-    b = b.restrided((count, terms, columns), (terms * b.strides[0], *b.strides))
-    sums = contract(op, op.temporary((count, rows, columns), torch.float32), a, b, None)
-    loop = op.loop(sums.sizes, inner=[0])
-    loop.store(result, loop.sum(loop.read(sums).to(result.dtype)))
-    return result
+def multiply_bytes(op: Op, kernel: CompiledKernel, result: View, left: View, right: View) -> View:
+    """Launches a target's matmul of int8, as `rust/src/matmul/int8.rs` reads it."""
+    (rows, depth), columns = left.sizes, contiguous(op, right.permuted((1, 0)))
+    require_sizes(op, columns.sizes, (result.sizes[1], depth))
+    tensors = result, op.copy(op.temporary(left.sizes, torch.int16), left), columns
+    return launch(op, kernel, tensors, (rows, result.sizes[1], depth, columns.offset))
+
+
+def launch(
+    op: Op, kernel: CompiledKernel, tensors: Sequence[View], numbers: Sequence[Index]
+) -> View:
+    """Emits a call of a target's own kernel, which is given whole buffers and fills the first."""
+    args = *[op.draft.buffers[tensor.buffer].view() for tensor in tensors], *numbers
+    written, name = frozenset({tensors[0].buffer}), operator_name(op.target)
+    op.emit(Call(kernel, args, {}, None, "library", name, written, True, (op.node.name,)))
+    return tensors[0]

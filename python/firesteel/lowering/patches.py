@@ -1,7 +1,9 @@
 """A convolution as a matmul: each pixel of the result is the weight times a patch of the input."""
 
+import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from .._core.index import dot
 from ..ir.kernel import Index
 from ..ir.plan import View, product
+from ..ir.value import Value
 from .contractions import contract
 from .image_memory import fresh, laid
 from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, lies_in
@@ -66,6 +69,41 @@ def input_gradient(op: Op, grad: View, weight: View, geometry: Geometry, result:
         op.copy(result, 0)
     loop, in_patches, in_image = _over_patches(op, result, weight, geometry, plane)
     loop.store(result, loop.load(patches, in_patches), in_image)
+    return result
+
+
+def strided_input_gradient(
+    op: Op, grad: View, weight: View, geometry: Geometry, result: View
+) -> View:
+    """Computes the gradient of each patch, and adds up the few that cover a pixel. No dilation."""
+    weight, plane = laid(op, weight, CHANNELS_LAST), grad.sizes[2:]
+    matrix = _transposed(_as_matrix(weight))
+    patches = fresh(op, CHANNELS_LAST, (grad.sizes[0], matrix.sizes[0], *plane))
+    patches = _mixed(op, matrix, laid(op, grad, CHANNELS_LAST), None, patches)
+    loop = op.loop(result.sizes)
+    image, channel, *pixel = loop.index
+
+    def covering(dim: int) -> Iterator[tuple[Index, Index, Value]]:
+        """Yields each window that may cover the pixel, its tap there, and whether it does."""
+        size, step, at = (
+            geometry.size[dim],
+            geometry.stride[dim],
+            pixel[dim] + geometry.padding[dim],
+        )
+        for back in range(-(-size // step)):
+            window, is_inside = loop.within(at // step - back, plane[dim])
+            tap, is_covered = loop.within(at % step + back * step, size)
+            yield window, tap, both(is_inside, is_covered)
+
+    terms = [
+        loop.load(
+            patches,
+            [image, dot((channel, row, column), weight.strides[1:]), down, across],
+            both(a, b),
+        )
+        for (down, row, a), (across, column, b) in itertools.product(covering(0), covering(1))
+    ]
+    loop.store(result, functools.reduce(operator.add, terms))
     return result
 
 

@@ -83,7 +83,7 @@ def _run_linked(
     watchers: Sequence[FindWatcher],
     always_watch: bool,
 ) -> Run:
-    is_frozen = any(program.prologue for block in blocks for program in block.programs)
+    is_frozen = any(x.direct and isinstance(x.direct.run, WithPrologue) for x in blocks)
 
     def linked(watchers: Sequence[FindWatcher]) -> Boxed:
         return load_unwatched(_LiveLinker(call, blocks, watchers).program(), is_frozen)

@@ -34,7 +34,7 @@ from .loops import arranged, step_sizes
 from .masking import masking_rows, selected
 from .split_scans import NewBuffer, can_split_scans, split_scans
 
-_SHORTEST_CHUNK = 32
+_SHORTEST_CHUNK = _FEWEST_COLUMNS = 32
 # Past this much work, a kernel takes so long that sharing it out better is worth a launch.
 _TASKS_AT_FULL_SPEED = 16
 # How many numbers a chunk leaves for such a reduction.
@@ -79,7 +79,10 @@ def _chunk_count(plan: Plan, kernel: Kernel, appetite: Appetite) -> int:
         return 1
     row = points // tasks
     if _runs_across_rows(plan, kernel):
-        tasks = -(-tasks // min(plan.hint(kernel.outer[-1].extent), appetite.columns))
+        # Each further sweep would add two kernels to compile.
+        is_plain = len(split_rows(kernel).sweeps) == 1
+        columns = appetite.columns if is_plain else min(appetite.columns, _FEWEST_COLUMNS)
+        tasks = -(-tasks // min(plan.hint(kernel.outer[-1].extent), columns))
     if points <= appetite.launch * min(tasks, _TASKS_AT_FULL_SPEED):
         return 1
     extent = kernel.inner[0].extent

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._compat.machine import instruction_set
+from .._compat.machine import library_multiplies_natively
 from ..context.options import Options
 from ..errors import CompileError
 from ..ir.dtypes import NARROW_FLOATS, compute_type
@@ -16,6 +16,10 @@ from .contractions import choose_contraction_kernels
 
 # With so few rows, a matmul waits for its weights, whatever instructions the library has.
 _FEW_ROWS = 16
+
+
+def _library_wins(dtype: torch.dtype, rows: int) -> bool:
+    return rows > _FEW_ROWS and library_multiplies_natively(dtype)
 
 
 class Llvm(Target):
@@ -42,18 +46,29 @@ class Llvm(Target):
             return False
         from .llvm.extension import has_extension_kernel
 
-        # With AVX-512 the library has kernels for these types, and with AVX2 only loops.
-        return has_extension_kernel() and (instruction_set() == "avx2" or rows <= _FEW_ROWS)
+        # An int8 weight meets floats here, for which no CPU has an instruction.
+        return has_extension_kernel() and (dtype is torch.int8 or not _library_wins(dtype, rows))
 
     def int4_kernel(self, scale_type: torch.dtype) -> CompiledKernel | None:
-        from .llvm.int4 import int4_kernel
+        from .llvm.quantised import int4_kernel
 
         return None if self.options.check_kernels else int4_kernel(scale_type)
+
+    def int8_kernel(self, rows: int) -> CompiledKernel | None:
+        from .llvm.quantised import int8_kernel
+
+        is_left = self.options.check_kernels or _library_wins(torch.int8, rows)
+        return None if is_left else int8_kernel()
 
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         from .llvm.matrices import convolves
 
         return not self.options.check_kernels and convolves(weight, groups)
+
+    def weight_gradient_kernel(self, weight: Sequence[int]) -> CompiledKernel | None:
+        from .llvm.matrices import weight_gradient_kernel
+
+        return None if self.options.check_kernels else weight_gradient_kernel(weight)
 
     def panel_width(self, weight: Sequence[int], groups: int) -> int | None:
         from .llvm.panels import panel_width

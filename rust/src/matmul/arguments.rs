@@ -26,8 +26,10 @@ pub enum Kind {
     Depthwise,
     /// It has a description and arguments of its own.
     Attention,
-    /// So has a matmul with int4 weights.
+    /// So have matmuls with int4 weights and of int8, and the gradient of a convolution's weight.
     Int4,
+    WeightGradient,
+    Int8,
 }
 
 /// A batch of matrices, in elements.

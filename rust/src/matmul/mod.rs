@@ -16,12 +16,15 @@ mod dots;
 #[cfg(test)]
 mod doubled;
 mod formula;
+mod gradient;
 mod int4;
 mod int4_row;
+mod int8;
 mod matrix;
 mod nibbles;
 mod pack;
 mod shares;
+mod squares;
 mod strips;
 #[cfg(test)]
 mod tests;
@@ -57,20 +60,22 @@ unsafe extern "C" fn entry<V: Vector>(
     parts: i64,
     description: *const Description,
 ) -> u32 {
+    let (part, parts) = (part as usize, parts as usize);
     // SAFETY: the caller's promise.
-    let kind = unsafe { description.cast::<Kind>().read() };
-    if kind == Kind::Attention {
-        // SAFETY: the caller's promise.
-        return unsafe {
-            attention::run::<V>(words, part as usize, parts as usize, description.cast())
-        };
+    unsafe {
+        match description.cast::<Kind>().read() {
+            Kind::Attention => attention::run::<V>(words, part, parts, description.cast()),
+            Kind::Int4 => int4::run::<V>(words, part, parts, description.cast()),
+            Kind::Int8 => int8::run(words, part, parts),
+            Kind::WeightGradient => gradient::run::<V>(words, part, parts),
+            kind => contract::<V>(kind, &Arguments::read(words, description), part, parts),
+        }
     }
-    if kind == Kind::Int4 {
-        // SAFETY: the caller's promise.
-        return unsafe { int4::run::<V>(words, part as usize, parts as usize, description.cast()) };
-    }
-    // SAFETY: the caller's promise.
-    let arguments = unsafe { Arguments::read(words, description) };
+}
+
+/// # Safety
+/// As for `entry`.
+unsafe fn contract<V: Vector>(kind: Kind, arguments: &Arguments, part: usize, parts: usize) -> u32 {
     let (sizes, fused) = (arguments.sizes, &arguments.fused);
     let size = (sizes.batches, sizes.rows, sizes.columns);
     if parts == 0 {
@@ -80,9 +85,7 @@ unsafe extern "C" fn entry<V: Vector>(
     let squares = (fused.window.filter(|_| kind == Kind::Convolution))
         .and_then(|window| winograd::squares(window, [sizes.rows, sizes.columns, sizes.depth]));
     let size = (size.0, squares.unwrap_or(size.1), size.2);
-    for (batch, rows, columns) in
-        shares::share::<V>(size, fused.is_packed, part as usize, parts as usize)
-    {
+    for (batch, rows, columns) in shares::share::<V>(size, fused.is_packed, part, parts) {
         if rows.is_empty() || columns.is_empty() {
             continue;
         }

@@ -54,6 +54,13 @@ impl Axis {
         (start * self.image_step, taps_within(-start).min(end)..end)
     }
 
+    /// Where a tap of a result's window lies in the image, in elements, if it is inside.
+    #[inline(always)]
+    pub fn offset(&self, result: usize, tap: usize) -> Option<isize> {
+        let pixel = (result * self.stride + tap * self.dilation).wrapping_sub(self.padding);
+        (pixel < self.extent).then(|| pixel as isize * self.image_step)
+    }
+
     /// The pixels that are inside the image, counted from a result's first tap.
     #[inline(always)]
     pub fn inside(&self, result: usize) -> Range<usize> {

@@ -17,6 +17,7 @@ use super::blocks::{Line, ahead_of, pieces};
 use super::caches;
 use super::matrix::{LINE, Matrix, Product};
 use super::pack;
+use super::squares::{Square, points_of_pixels};
 use super::tile::{self, ROWS, Run, Tile};
 use super::vector::Vector;
 use super::window::{Axis, MOST_TERMS, Window};
@@ -132,14 +133,6 @@ impl Points {
     }
 }
 
-/// The first result of a square.
-#[derive(Clone, Copy)]
-struct Square {
-    image: usize,
-    row: usize,
-    column: usize,
-}
-
 struct Work<'a> {
     fused: &'a Fused<'a>,
     window: &'a Window,
@@ -183,58 +176,12 @@ impl Work<'_> {
 
     #[inline(always)]
     fn each_square(&self) -> impl Iterator<Item = Square> {
-        let (height, width) = (self.window.down.results, self.window.across.results);
-        let line = self.squares.start / width.div_ceil(2);
-        let mut next = Square {
-            image: line / height.div_ceil(2),
-            row: line % height.div_ceil(2) * 2,
-            column: self.squares.start % width.div_ceil(2) * 2,
-        };
-        self.squares.clone().map(move |_| {
-            let square = next;
-            next.column += 2;
-            if next.column >= width {
-                (next.column, next.row) = (0, next.row + 2);
-                if next.row >= height {
-                    (next.row, next.image) = (0, next.image + 1);
-                }
-            }
-            square
-        })
-    }
-
-    /// Where each of the pixels under a square starts, row by row.
-    #[inline(always)]
-    fn covered(&self, product: &Product, square: Square) -> [[*const f32; 4]; 4] {
-        let offsets = |axis: &Axis, first: usize| -> [Option<isize>; 4] {
-            from_fn(|at| {
-                let pixel = (first + at).wrapping_sub(axis.padding);
-                (pixel < axis.extent).then(|| pixel as isize * axis.image_step)
-            })
-        };
-        let image = square.image as isize * self.window.image_step;
-        let columns = offsets(&self.window.across, square.column);
-        offsets(&self.window.down, square.row).map(|row| {
-            columns.map(|column| match row.zip(column) {
-                Some((row, column)) => product.left.data.wrapping_offset(image + row + column),
-                None => self.zeros,
-            })
-        })
-    }
-
-    /// The rows of the product that a square's results are. Those past an odd edge are none.
-    #[inline(always)]
-    fn results(&self, Square { image, row, column }: Square) -> [Option<usize>; 4] {
-        let (height, width) = (self.window.down.results, self.window.across.results);
-        from_fn(|at| {
-            let (row, column) = (row + at / 2, column + at % 2);
-            (row < height && column < width).then(|| (image * height + row) * width + column)
-        })
+        self.window.squares(self.squares.clone())
     }
 
     #[inline(always)]
     unsafe fn turn_pixels<V: Vector>(&self, product: &Product, square: Square, at: usize) {
-        let covered = self.covered(product, square);
+        let covered = self.window.covered(product.left.data, self.zeros, square);
         let whole = product.depth / V::LANES * V::LANES;
         // SAFETY: as in `convolve`.
         unsafe {
@@ -373,7 +320,7 @@ impl Work<'_> {
             let (zero, whole) = (V::splat(0.0), block.columns / V::LANES * V::LANES);
             let mut probe = zero; // It stays so while all results are finite.
             for (at, square) in self.each_square().enumerate() {
-                let rows = self.results(square);
+                let rows = self.window.results(square);
                 for column in (0..whole).step_by(V::LANES) {
                     let total = self.write_square::<V>(block, rows, at, column, V::LANES);
                     probe = probe.plus(total.times(zero));
@@ -434,10 +381,10 @@ impl Work<'_> {
     #[inline(never)]
     unsafe fn mend<V: Vector>(&self, block: &Product, panels: Matrix) {
         for square in self.each_square() {
-            let covered = self.covered(block, square);
+            let covered = self.window.covered(block.left.data, self.zeros, square);
             for first in (0..block.columns).step_by(V::COLUMNS) {
                 let columns = first..block.columns.min(first + V::COLUMNS);
-                let rows = self.results(square).into_iter().enumerate();
+                let rows = self.window.results(square).into_iter().enumerate();
                 let rows = rows.filter_map(|(at, row)| Some((at, row?)));
                 let mut places = (rows.clone())
                     .flat_map(|(_, row)| columns.clone().map(move |at| block.result.at(row, at)));
@@ -488,7 +435,7 @@ impl Work<'_> {
             let first = *start.get_or_insert(square);
             if at == last || square.column + 2 >= width {
                 let length = width.min(square.column + 2) - first.column;
-                for top in self.results(first).into_iter().step_by(2).flatten() {
+                for top in self.window.results(first).into_iter().step_by(2).flatten() {
                     // SAFETY: as in `convolve`.
                     unsafe { self.fused.finish(product, top, length) };
                 }
@@ -496,12 +443,6 @@ impl Work<'_> {
             }
         }
     }
-}
-
-#[inline(always)]
-unsafe fn points_of_pixels<V: Vector>([a, b, c, d]: [V; 4]) -> [V; 4] {
-    // SAFETY: as in `convolve`.
-    unsafe { [a.minus(c), b.plus(c), c.minus(b), b.minus(d)] }
 }
 
 #[inline(always)]

@@ -9,12 +9,15 @@ from torch import nn
 
 import firesteel
 from firesteel import pipeline
+from firesteel._compat import machine
 from firesteel._compat.machine import instruction_set
+from firesteel.context.options import Options
 from firesteel.runtime import pages
 from firesteel.runtime.prologue import Recipe
-from firesteel.targets.llvm import contraction, matrices
+from firesteel.targets import choice
+from firesteel.targets.llvm import contraction, matrices, quantised
 from tests import support
-from tests.lowering.tracing import assert_matches_eager
+from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
 
 pytestmark = pytest.mark.skipif(
     instruction_set() not in ("avx2", "avx512"), reason="the kernel is for AVX2 and AVX-512"
@@ -34,7 +37,7 @@ def launches(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(contraction, "_SMALLEST_FUSED", 0)
     monkeypatch.setattr(matrices, "_FEWEST_FILTERS", 8)
-    monkeypatch.setattr("firesteel.targets.choice.instruction_set", lambda: "avx2")
+    monkeypatch.setattr(choice, "library_multiplies_natively", lambda dtype: False)
     return support.recorded_results(monkeypatch, contraction, "own_call")
 
 
@@ -132,13 +135,24 @@ def test_narrow_floats_are_summed_in_float32_and_rounded_once(dtype, launches):
     assert len(launches) == 3 and all(launches)
 
 
-@pytest.mark.parametrize("rows, depth, is_own", [(2, 40, True), (30, 3072, True), (4, 1031, False)])
-def test_products_of_bytes_are_exact(rows, depth, is_own, launches):
-    a, b = (torch.randint(-128, 128, (n, depth), dtype=torch.int8) for n in (rows, 24))
-    a[0], b[0], b[1] = -128, -128, 127
-    a[0, -1] = 127
-    assert_matches_eager(lambda a, b: torch._int_mm(a, b.T), a, b, **EXACT)
-    assert len(launches) == is_own and all(launches)
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_products_of_bytes_are_exact(by_rows, monkeypatch):
+    kernels, calls = support.recorded_results(monkeypatch, quantised, "int8_kernel"), []
+    for rows, depth, columns in [(2, 40, 24), (30, 3072, 100), (7, 1031, 5), (3, 9, 2)]:
+        a, b = (torch.randint(-128, 128, (n, depth), dtype=torch.int8) for n in (rows, columns + 1))
+        a[0], b[1], b[2] = -128, -128, 127
+        calls.append((a, b.T.contiguous().T if by_rows else b))
+    assert_all_match_eager(lambda a, b: torch._int_mm(a, b[1:].T), calls, dynamic=True, **EXACT)
+    assert kernels and all(kernels)
+
+
+@pytest.mark.parametrize(("feature", "is_own"), [("avx512_f", True), ("avx512_bf16", False)])
+def test_a_bfloat16_prompt_goes_to_the_library_only_with_dot_products(feature, is_own, monkeypatch):
+    monkeypatch.setattr(machine, "instruction_set", lambda: "avx512")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
+    target = choice.Llvm(Options())
+    assert target.widens_matmul(torch.bfloat16, 128) == is_own
+    assert target.widens_matmul(torch.bfloat16, 4) and target.widens_matmul(torch.float16, 128)
 
 
 def test_formulas_with_dynamic_sizes():

@@ -18,7 +18,7 @@ FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr("firesteel.targets.choice.instruction_set", lambda: "avx2")
+    monkeypatch.setattr("firesteel.targets.choice.library_multiplies_natively", lambda _: False)
     found = support.recorded_results(monkeypatch, attention, "_plain")
     yield found
     assert found

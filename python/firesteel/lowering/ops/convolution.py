@@ -16,8 +16,9 @@ from ..._compat.global_state import cpu_float32_is_exact
 from ..._compat.ops import onednn
 from ..._compat.tensors.examples import example_size
 from ...ir.kernel import Index
-from ...ir.plan import Argument, Ref, Sliding, View, leaves, product
+from ...ir.plan import Argument, Ref, Sliding, View, leaves
 from ...ir.target import Packing, Targets
+from ...runtime.program import CompiledKernel
 from .. import depthwise, patches
 from ..contractions import contract
 from ..draft import Layouts
@@ -34,7 +35,8 @@ from ..images import (
 )
 from ..op import Family, Op
 from ..patches import Geometry
-from ..shapes import require_sizes, typical
+from ..shapes import require_sizes
+from ..weight_gradient import weight_gradient
 from ..windows import per_axis
 
 aten = torch.ops.aten
@@ -46,8 +48,8 @@ CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _SMALLEST_PATCH = 256
 # With fewer multiplications, what a matmul gains is not worth compiling kernels around it.
 _LEAST_WORK = 1 << 26
-# Over this many channels-last pixels, oneDNN sums a weight's gradient as quickly as a matmul.
-_LONG_SUM = 512
+# The most windows along one dim that may cover a pixel, if their gradients are added up.
+_MOST_COVERING = 3
 # oneDNN has a quick weight gradient for narrower depthwise windows. Wider ones outgrow registers.
 _DEPTHWISE_WIDTHS = range(4, 14)
 # The channels and filters for which Winograd's squares are ahead of oneDNN, and those for which
@@ -192,12 +194,14 @@ def _own_gradients(
     if geometry is None or is_for_cudnn(traced.x):
         return found
     is_depthwise = x.sizes[1] == grad.sizes[1] == traced.groups > 1
+    if wanted[1] and (kernel := _weight_gradient_kernel(op, traced, geometry)):
+        _require_fit(op, x, weight, grad, geometry, 1)
+        found[1] = weight_gradient(op, kernel, grad, x, geometry, _as_traced(op, 1))
     if traced.is_matmul:
         _require_fit(op, x, weight, grad, geometry, 1)
         if wanted[0] and not geometry.overlaps and _pays(op, geometry, op.output(0)):
             found[0] = patches.input_gradient(op, grad, weight, geometry, op.output(0))
-        is_long_sum = typical(op, product(grad.sizes[2:])) >= _LONG_SUM
-        if wanted[1] and traced.is_heavy and not (is_long_sum and lies_in(x, CHANNELS_LAST)):
+        if wanted[1] and found[1] is None and (traced.is_heavy or geometry.is_pointwise):
             found[1] = patches.weight_gradient(op, grad, x, geometry, op.output(1))
     elif wanted[1] and is_depthwise and geometry.size[1] in _DEPTHWISE_WIDTHS:
         _require_fit(op, x, weight, grad, geometry, traced.groups)
@@ -206,10 +210,41 @@ def _own_gradients(
         _require_fit(op, x, weight, grad, geometry, 1)
         padding = tuple(2 - margin for margin in geometry.padding)
         found[0] = _by_squares(op, grad, _reversed(op, weight), None, padding, x.sizes)
+    if wanted[0] and found[0] is None and _skips_pixels(op, traced, geometry):
+        _require_fit(op, x, weight, grad, geometry, 1)
+        found[0] = patches.strided_input_gradient(op, grad, weight, geometry, op.output(0))
     if wanted[2] and found[1] is not None:
         loop = op.loop(grad.sizes, inner=[0, 2, 3])
         found[2] = loop.write(loop.sum(loop.read(grad)), 2)
     return found
+
+
+def _weight_gradient_kernel(op: Op, traced: _Traced, geometry: Geometry) -> CompiledKernel | None:
+    """Finds the target's own, for images that lie channels-last or are worth transposing for it."""
+    sizes = traced.weight.shape
+    if traced.groups != 1 or geometry.is_pointwise or not all(isinstance(n, int) for n in sizes):
+        return None
+    is_turned = op.node in op.draft.layouts.channels_last or order_of(traced.x) == CHANNELS_LAST
+    is_direct = is_turned and is_image(traced.x) and is_image(traced.result)
+    if not (is_direct or _goes_by_squares(op, traced)) or min(geometry.padding) < 0:
+        return None
+    return op.runs_on.weight_gradient_kernel(sizes)
+
+
+def _as_traced(op: Op, position: int) -> View:
+    """Allocates a weight's gradient, which a stretch of channels-last images does not turn."""
+    example, indices = op.example[position], op.draft.sizes.indices
+    return op.draft.temporary(
+        example.dtype, op.device, *map(indices, (example.shape, example.stride()))
+    )
+
+
+def _skips_pixels(op: Op, traced: _Traced, geometry: Geometry) -> bool:
+    """Whether its strides make oneDNN's gradient of a channels-last input slower than a matmul."""
+    is_plain = traced.groups == 1 and geometry.dilation == (1, 1) and cpu_float32_is_exact()
+    reach = max(-(-size // step) for size, step in zip(geometry.size, geometry.stride))
+    is_strided = min(geometry.stride) > 1 and reach <= _MOST_COVERING and traced.is_heavy
+    return is_plain and is_strided and lies_in(op.output(0), CHANNELS_LAST)
 
 
 def _goes_by_squares(op: Op, traced: _Traced) -> bool:

@@ -1,14 +1,12 @@
 """Matmul, attention and bags of embeddings, which call tuned kernels."""
 
-import contextlib
-
 import torch
 
 from ..._compat.ops.operators import operator_name
 from ...ir.plan import Argument, Call, View
 from ..contractions import multiply, multiply_bytes
-from ..draft import Decline
 from ..op import Family, Op
+from ..shapes import typical
 from .products import is_matrix_by_vector, matrix_by_vector
 
 lowers = Family()
@@ -36,9 +34,8 @@ def matmul_of_bytes(op: Op, left: View, right: View) -> View:
     are_bytes = left.dtype in (torch.int8, torch.uint8) and right.dtype is torch.int8
     if are_bytes and left.sizes[0] == 1 and op.device.type == "cpu":
         return matrix_by_vector(op, op.output(), left, right)
-    if left.dtype is right.dtype is torch.int8:
-        with contextlib.suppress(Decline):
-            return multiply_bytes(op, op.output(), left, right)
+    if are_bytes and (kernel := op.runs_on.int8_kernel(typical(op, left.sizes[0]))):
+        return multiply_bytes(op, kernel, op.output(), left, right)
     return op.call("library", op.target, left, right)
 
 

@@ -2,10 +2,9 @@
 
 import torch
 
-from ..._compat.ops.operators import operator_name
 from ...ir.dtypes import compute_type
-from ...ir.plan import Call, View
-from ..contractions import contract, widened
+from ...ir.plan import View
+from ..contractions import contract, launch, widened
 from ..draft import Decline
 from ..op import Family, Op
 from ..shapes import contiguous, is_contiguous, require_ordered, require_sizes, typical
@@ -32,10 +31,8 @@ def int4_matmul(op: Op, x: View, levels: View, group: int, scales: View) -> View
     is_narrow = x.dtype is not torch.float32
     sums = op.temporary((rows, columns), torch.float32) if is_narrow else op.output()
     operands = contiguous(op, widened(op, x) if is_narrow else x), levels, scales
-    buffers = [op.draft.buffers[tensor.buffer].view() for tensor in (sums, *operands)]
-    args = (*buffers, rows, columns, depth, group, *[tensor.offset for tensor in operands])
-    written, name = frozenset({sums.buffer}), operator_name(op.target)
-    op.emit(Call(kernel, args, {}, None, "library", name, written, True, (op.node.name,)))
+    offsets = [tensor.offset for tensor in operands]
+    launch(op, kernel, (sums, *operands), (rows, columns, depth, group, *offsets))
     return op.copy(op.output(), sums) if is_narrow else sums
 
 

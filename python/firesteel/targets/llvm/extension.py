@@ -27,6 +27,8 @@ class ExtensionJob(IntEnum):
     DEPTHWISE = 2
     ATTENTION = 3
     INT4 = 4
+    WEIGHT_GRADIENT = 5
+    INT8 = 6
 
 
 def has_extension_kernel() -> bool:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ..._compat.global_state import cpu_float32_is_exact
 from ...ir.kernel import Index
 from ...ir.plan import Contraction, Plan, Sliding, View, product
-from .extension import ExtensionJob, has_extension_kernel
+from ...runtime.program import CompiledKernel
+from .extension import ExtensionJob, extension_kernel, has_extension_kernel
 
 # As in rust/src/matmul.
 _MOST_TAPS, _MOST_TERMS = 288, 576
@@ -52,6 +53,13 @@ def convolves(weight: Sequence[int], groups: int) -> bool:
         return filters >= _FEWEST_COLUMNS
     has_long_runs = taps * min(channels, _SHORTEST_RUN) <= _MOST_TERMS
     return has_long_runs and filters >= _FEWEST_FILTERS * groups and filters % groups == 0
+
+
+def weight_gradient_kernel(weight: Sequence[int]) -> CompiledKernel | None:
+    """Gives the kernel for the gradient of such a weight in one group, unless it is too narrow."""
+    if min(weight[:2]) < _FEWEST_FILTERS or not convolves(weight, 1):
+        return None
+    return extension_kernel("weight_gradient", [ExtensionJob.WEIGHT_GRADIENT], (3, 25, 0)).kernel
 
 
 def _as_batch(x: View) -> View:

@@ -1,4 +1,4 @@
-"""Launches the extension's matmul for int4 weights, as `rust/src/matmul/int4.rs` reads it."""
+"""Launches the extension's matmuls for integers, as `rust/src/matmul/int*.rs` read them."""
 
 import torch
 
@@ -17,3 +17,9 @@ def int4_kernel(scale_type: torch.dtype) -> CompiledKernel | None:
         return None
     description = ExtensionJob.INT4, width, _SCALE_TYPES.index(scale_type)
     return extension_kernel("int4_matmul", description, (4, 7, 0)).kernel
+
+
+def int8_kernel() -> CompiledKernel | None:
+    if not has_extension_kernel():
+        return None
+    return extension_kernel("int8_matmul", [ExtensionJob.INT8], (3, 4, 0)).kernel
