@@ -82,6 +82,15 @@ def _erfc_factor(t):
     return torch.special.erfcx(2 / t - 2) / t
 
 
+def _erfinv_factor(depth):
+    x = (-(-depth).expm1()).sqrt()
+    return x.erfinv() / x
+
+
+def _erfinv_fit(low, high, depth):
+    return low, high, 9, lambda t: _erfinv_factor(depth(t)), lambda t: 1 / _erfinv_factor(depth(t))
+
+
 # For each polynomial: its range, its length, what it stands for, and what turns its error into
 # the relative error of the result.
 FITS = {
@@ -93,6 +102,8 @@ FITS = {
     "_ERFC": (0.165, 1, 10, _erfc_factor, lambda t: 1 / _erfc_factor(t)),
     "_SIN": (0, 0.63, 3, lambda s: (s.sqrt().sin() / s.sqrt() - 1) / s, lambda s: s),
     "_COS": (0, 0.63, 4, lambda s: (s.sqrt().cos() - 1) / s, lambda s: s / s.sqrt().cos()),
+    "_ERFINV_NEAR": _erfinv_fit(-2.5, 2.5, lambda t: t + 2.5),
+    "_ERFINV_FAR": _erfinv_fit(5**0.5 - 3, 1, lambda t: (t + 3) ** 2),
 }
 
 

@@ -10,7 +10,7 @@ def test_the_table_in_the_docs_is_current():
 
 def test_no_core_pointwise_view_reduction_or_indexing_op_falls_back():
     fallbacks = core_fallbacks()
-    assert torch.ops.aten.sort.default in fallbacks
+    assert torch.ops.aten.topk.default in fallbacks
     for op in fallbacks:
         assert not op.is_view
         assert {torch.Tag.pointwise, torch.Tag.reduction}.isdisjoint(op.tags), op

@@ -21,7 +21,7 @@ OPS = [
     lambda a, b: a + b,
     lambda a, b: a.sin(),
     lambda a, b: a.t(),
-    lambda a, b: a.sort().values,
+    lambda a, b: a.topk(1).values,
     lambda a, b: a.softmax(-1),
     lambda a, b: a.sum(0).expand(4, 4),
     lambda a, b: torch.ones_like(a),
@@ -65,7 +65,7 @@ def test_a_pass_is_told_of_inputs_outputs_and_what_calls_take_and_give():
         answers.update({node.name: analysis.is_stored(node) for node in gm.graph.nodes})
 
     def f(x):
-        return (x.sin().cos().t() @ x).sort().values.exp().neg()
+        return (x.sin().cos().t() @ x).topk(2).values.exp().neg()
 
     with firesteel.register_pass(ask):
         torch.compile(f, backend="firesteel")(torch.ones(4, 4))

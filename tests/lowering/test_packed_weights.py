@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from firesteel._compat.machine import instruction_set
-from firesteel.targets.llvm import quantised
+from firesteel.targets.llvm import prebuilt
 from tests import support
 from tests.lowering.tracing import Lowered, assert_matches_eager
 
@@ -55,7 +55,7 @@ def test_int4_at_any_number_of_rows(dtype, group):
 @pytest.mark.parametrize("rows", [1, 2, 7])
 @pytest.mark.parametrize(("machine", "width"), [("avx2", 32), ("avx512", 64)])
 def test_int4_in_the_layout_of_either_machine(machine, width, rows, monkeypatch):
-    monkeypatch.setattr(quantised, "runnable_instruction_sets", lambda: (machine,))
+    monkeypatch.setattr(prebuilt, "runnable_instruction_sets", lambda: (machine,))
     x, levels, scales = int4_operands(rows, 128, 176, 64)
     blocks = []
     for block in levels.split(width):

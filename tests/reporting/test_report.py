@@ -98,7 +98,7 @@ class Broken(Layer):
     def forward(self, x):
         hidden = self.up(x)
         torch._dynamo.graph_break()
-        return self.down(hidden.sort().values)
+        return self.down(hidden.topk(16).values)
 
 
 def test_graph_breaks_and_fallbacks_are_listed_and_layers_stay_apart():
@@ -107,7 +107,7 @@ def test_graph_breaks_and_fallbacks_are_listed_and_layers_stay_apart():
     line = f"test_report.py:{line_of(Broken.forward, 'graph_break')}"
     assert any("graph_break" in b.reason and line in b.line for b in report.graph_breaks)
     (fallback,) = report.fallback_ops
-    assert (fallback.name.split(".")[1], fallback.launches) == ("sort", 2)
+    assert (fallback.name.split(".")[1], fallback.launches) == ("topk", 2)
     for path in ("layers.0.up", "layers.0.down", "layers.1.up", "layers.1.down"):
         assert report.modules[path].forward.flops == 2 * 4 * 8 * 16
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 from torch._C._dynamo.guards import TensorGuards
+from torch._guards import CompileContext
 
 from .._core.snapshot import Snapshot as Snapshot
 from .native import direct_data_pointers
@@ -22,15 +23,17 @@ _LONGEST_WAIT = 4096
 class Patience:
     """Says when to take a snapshot: soon, and ever later for objects that keep changing."""
 
-    def __init__(self, passes: int = 0) -> None:
-        self._passes, self._wanted = passes, 2
+    def __init__(self) -> None:
+        self._passes, self._wanted = 0, 1
 
     def is_over(self) -> bool:
-        """Counts one pass of the full check."""
+        """Counts one pass of the full check. Those of a compile are left out, to keep it short."""
+        if CompileContext.try_get() is not None:
+            return False
         self._passes += 1
         if self._passes < self._wanted:
             return False
-        self._passes, self._wanted = 0, min(8 * self._wanted, _LONGEST_WAIT)
+        self._passes, self._wanted = 0, min(16 * self._wanted, _LONGEST_WAIT)
         return True
 
 

@@ -18,6 +18,7 @@ from .losses.chunks import chunk_heads
 from .losses.log_probabilities import recompute_log_probabilities
 from .losses.training import plan_heads
 from .masks import spread_picked_elements
+from .unread import spare_unread_work
 
 
 def run_passes(
@@ -36,6 +37,7 @@ def run_passes(
 
         run_user_passes(gm, user_passes, job.role, is_called)
     merge_equal_nodes(gm.graph)
+    spare_unread_work(gm.graph)
     spread_picked_elements(gm.graph)
     recognise_attention(gm.graph, targets)
     is_inference = job.role == "inference"

@@ -1,5 +1,6 @@
 """The rows of `OPS` that formulas use most, as functions of values."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from .value import Value, apply, where
@@ -33,3 +34,11 @@ def isinf(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Takes the lowest power's coefficient first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = fma(total, x, coefficient)
+    return total

@@ -105,6 +105,10 @@ class Target(ABC):
         """Gives its matmul of int8 by int8, if it has one that is quicker than the library's."""
         return None
 
+    def sort_kernel(self) -> CompiledKernel | None:
+        """Gives its sort for rows of float32, if it has one."""
+        return None
+
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         """Whether its own kernel takes channels-last float32 convolutions with such a weight."""
         return False

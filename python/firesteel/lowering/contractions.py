@@ -1,15 +1,12 @@
 """Writing matmuls and convolutions into the plan."""
 
-from collections.abc import Sequence
-
 import torch
 
-from .._compat.ops.operators import operator_name
-from ..ir.kernel import Index
 from ..ir.layout import contiguous_strides
-from ..ir.plan import Call, Contraction, Sliding, View
+from ..ir.plan import Contraction, Sliding, View
 from ..runtime.program import CompiledKernel
 from .op import Op
+from .own_kernels import launch
 from .shapes import contiguous, require_sizes, typical
 
 
@@ -49,15 +46,6 @@ def multiply_bytes(op: Op, kernel: CompiledKernel, result: View, left: View, rig
     """Launches a target's matmul of int8, as `rust/src/matmul/int8.rs` reads it."""
     (rows, depth), columns = left.sizes, contiguous(op, right.permuted((1, 0)))
     require_sizes(op, columns.sizes, (result.sizes[1], depth))
-    tensors = result, op.copy(op.temporary(left.sizes, torch.int16), left), columns
-    return launch(op, kernel, tensors, (rows, result.sizes[1], depth, columns.offset))
-
-
-def launch(
-    op: Op, kernel: CompiledKernel, tensors: Sequence[View], numbers: Sequence[Index]
-) -> View:
-    """Emits a call of a target's own kernel, which is given whole buffers and fills the first."""
-    args = *[op.draft.buffers[tensor.buffer].view() for tensor in tensors], *numbers
-    written, name = frozenset({tensors[0].buffer}), operator_name(op.target)
-    op.emit(Call(kernel, args, {}, None, "library", name, written, True, (op.node.name,)))
-    return tensors[0]
+    operands = op.copy(op.temporary(left.sizes, torch.int16), left), columns
+    launch(op, kernel, [result], operands, (rows, result.sizes[1], depth, columns.offset))
+    return result

@@ -2,10 +2,10 @@
 
 from ..ir.plan import View
 from ..runtime.program import CompiledKernel
-from .contractions import launch
 from .image_memory import laid
 from .images import CHANNELS_LAST
 from .op import Op
+from .own_kernels import launch
 from .patches import Geometry
 
 
@@ -21,4 +21,5 @@ def weight_gradient(
         *[number for axis in axes for number in axis],
         x.strides[0],
     )
-    return launch(op, kernel, tensors, numbers)
+    launch(op, kernel, tensors[:1], tensors[1:], numbers)
+    return result

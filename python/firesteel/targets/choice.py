@@ -50,15 +50,20 @@ class Llvm(Target):
         return has_extension_kernel() and (dtype is torch.int8 or not _library_wins(dtype, rows))
 
     def int4_kernel(self, scale_type: torch.dtype) -> CompiledKernel | None:
-        from .llvm.quantised import int4_kernel
+        from .llvm.prebuilt import int4_kernel
 
         return None if self.options.check_kernels else int4_kernel(scale_type)
 
     def int8_kernel(self, rows: int) -> CompiledKernel | None:
-        from .llvm.quantised import int8_kernel
+        from .llvm.prebuilt import int8_kernel
 
         is_left = self.options.check_kernels or _library_wins(torch.int8, rows)
         return None if is_left else int8_kernel()
+
+    def sort_kernel(self) -> CompiledKernel | None:
+        from .llvm.prebuilt import sort_kernel
+
+        return None if self.options.check_kernels else sort_kernel()
 
     def convolves(self, weight: Sequence[int], groups: int) -> bool:
         from .llvm.matrices import convolves
@@ -66,7 +71,7 @@ class Llvm(Target):
         return not self.options.check_kernels and convolves(weight, groups)
 
     def weight_gradient_kernel(self, weight: Sequence[int]) -> CompiledKernel | None:
-        from .llvm.matrices import weight_gradient_kernel
+        from .llvm.prebuilt import weight_gradient_kernel
 
         return None if self.options.check_kernels else weight_gradient_kernel(weight)
 

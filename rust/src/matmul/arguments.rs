@@ -26,10 +26,11 @@ pub enum Kind {
     Depthwise,
     /// It has a description and arguments of its own.
     Attention,
-    /// So have matmuls with int4 weights and of int8, and the gradient of a convolution's weight.
+    /// So has each of the rest.
     Int4,
     WeightGradient,
     Int8,
+    Sort,
 }
 
 /// A batch of matrices, in elements.

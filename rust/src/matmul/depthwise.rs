@@ -211,10 +211,7 @@ impl Sums {
                         .result
                         .offset(pixel * self.next[1])
                         .add(first + vector * V::LANES);
-                    match lanes == V::LANES {
-                        true => sum.store(target),
-                        false => sum.store_first(target, lanes),
-                    }
+                    sum.store_some(target, lanes);
                 }
             }
         }

@@ -24,6 +24,7 @@ mod matrix;
 mod nibbles;
 mod pack;
 mod shares;
+mod sort;
 mod squares;
 mod strips;
 #[cfg(test)]
@@ -67,6 +68,7 @@ unsafe extern "C" fn entry<V: Vector>(
             Kind::Attention => attention::run::<V>(words, part, parts, description.cast()),
             Kind::Int4 => int4::run::<V>(words, part, parts, description.cast()),
             Kind::Int8 => int8::run(words, part, parts),
+            Kind::Sort => sort::run(words, part, parts),
             Kind::WeightGradient => gradient::run::<V>(words, part, parts),
             kind => contract::<V>(kind, &Arguments::read(words, description), part, parts),
         }

@@ -52,13 +52,16 @@ pub unsafe fn terms<V: Vector>(
     unsafe {
         let mut deep = 0;
         if right.column == 1 {
-            deep = depth;
             for term in 0..depth {
                 let row = right.at(term, 0);
                 for column in (0..wide).step_by(V::LANES) {
                     V::load(row.add(column)).store(place(term, column));
                 }
+                if wide < columns {
+                    V::load_first(row.add(wide), columns - wide).store(place(term, wide));
+                }
             }
+            return;
         } else if right.row == 1 {
             deep = depth / 4 * 4;
             for column in (0..wide).step_by(V::LANES) {

@@ -34,6 +34,15 @@ pub trait Vector: Copy {
             }
         }
     }
+    #[inline(always)]
+    unsafe fn store_some(self, target: *mut f32, count: usize) {
+        unsafe {
+            match count == Self::LANES {
+                true => self.store(target),
+                false => self.store_first(target, count),
+            }
+        }
+    }
     /// Adds up the lanes of each.
     unsafe fn totals(vectors: [Self; 3]) -> [f32; 3];
     unsafe fn plus(self, other: Self) -> Self;

@@ -362,14 +362,9 @@ impl Work<'_> {
             let right = results_of_points([a[1], b[1], c[1], d[1]]);
             let bias = V::load_some(self.bias.add(column), lanes);
             for (row, sum) in rows.into_iter().zip([left[0], right[0], left[1], right[1]]) {
-                match row {
-                    Some(row) if lanes == V::LANES => {
-                        sum.plus(bias).store(block.result.at(row, column))
-                    }
-                    Some(row) => sum
-                        .plus(bias)
-                        .store_first(block.result.at(row, column), lanes),
-                    None => {}
+                if let Some(row) = row {
+                    sum.plus(bias)
+                        .store_some(block.result.at(row, column), lanes);
                 }
             }
             left[0].plus(left[1]).plus(right[0].plus(right[1]))

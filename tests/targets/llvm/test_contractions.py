@@ -15,7 +15,7 @@ from firesteel.context.options import Options
 from firesteel.runtime import pages
 from firesteel.runtime.prologue import Recipe
 from firesteel.targets import choice
-from firesteel.targets.llvm import contraction, matrices, quantised
+from firesteel.targets.llvm import contraction, matrices, prebuilt
 from tests import support
 from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
 
@@ -36,7 +36,7 @@ def launches(monkeypatch):
     """Gathers each contraction's own call, or None. Work of any size or kind is the kernel's."""
     torch.manual_seed(0)
     monkeypatch.setattr(contraction, "_SMALLEST_FUSED", 0)
-    monkeypatch.setattr(matrices, "_FEWEST_FILTERS", 8)
+    monkeypatch.setattr(matrices, "FEWEST_FILTERS", 8)
     monkeypatch.setattr(choice, "library_multiplies_natively", lambda dtype: False)
     return support.recorded_results(monkeypatch, contraction, "own_call")
 
@@ -137,7 +137,7 @@ def test_narrow_floats_are_summed_in_float32_and_rounded_once(dtype, launches):
 
 @pytest.mark.parametrize("by_rows", [False, True])
 def test_products_of_bytes_are_exact(by_rows, monkeypatch):
-    kernels, calls = support.recorded_results(monkeypatch, quantised, "int8_kernel"), []
+    kernels, calls = support.recorded_results(monkeypatch, prebuilt, "int8_kernel"), []
     for rows, depth, columns in [(2, 40, 24), (30, 3072, 100), (7, 1031, 5), (3, 9, 2)]:
         a, b = (torch.randint(-128, 128, (n, depth), dtype=torch.int8) for n in (rows, columns + 1))
         a[0], b[1], b[2] = -128, -128, 127
@@ -148,6 +148,7 @@ def test_products_of_bytes_are_exact(by_rows, monkeypatch):
 
 @pytest.mark.parametrize(("feature", "is_own"), [("avx512_f", True), ("avx512_bf16", False)])
 def test_a_bfloat16_prompt_goes_to_the_library_only_with_dot_products(feature, is_own, monkeypatch):
+    monkeypatch.setattr(choice, "library_multiplies_natively", machine.library_multiplies_natively)
     monkeypatch.setattr(machine, "instruction_set", lambda: "avx512")
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
     target = choice.Llvm(Options())

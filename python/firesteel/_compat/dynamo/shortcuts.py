@@ -73,7 +73,7 @@ class _Shortcut:
     def __init__(self, whole: RootGuardManager) -> None:
         self._whole = whole
         self._pruned: RootGuardManager | None = None
-        self._patience = Patience(passes=1)
+        self._patience = Patience()
         # A copy's guards on tensors go by the thread's keys as the whole tree last saw them.
         self.dispatch_keys: tuple[int, int] | None = None
 

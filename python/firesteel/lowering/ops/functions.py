@@ -15,6 +15,7 @@ from ...ir.math import (
     log,
     log1p,
     maximum,
+    polynomial,
     sin,
     sqrt,
     where,
@@ -69,17 +70,37 @@ def entropy(x: Value) -> Value:
     return where(x < 0, -math.inf, where(x == 0, 0, -x * log(x)))
 
 
+# `benches/math_accuracy.py --fit` derives these, lowest power first.
+_ERFINV_NEAR = (
+    *(1.50140941, 0.246640712, -0.00417769374, -0.00125369395, 0.000218596688),
+    *(-4.40051645e-06, -3.52805228e-06, 3.44037971e-07, 2.84963484e-08),
+)
+_ERFINV_FAR = (
+    *(2.83297682, 1.00167418, 0.00944069959, -0.00762264337, 0.00573145365),
+    *(-0.00367382169, 0.00136201002, 0.00010161828, -0.000206755169),
+)
+
+
+def _erfinv_of_float32(x: Value) -> Value:
+    """Multiplies by a polynomial in the logarithm of `1 - x²`, or near the ends in its root."""
+    depth = -log((1 - x) * (1 + x))
+    near, far = polynomial(depth - 2.5, _ERFINV_NEAR), polynomial(sqrt(depth) - 3, _ERFINV_FAR)
+    return x * where(depth < 5, near, where(abs(x) == 1, math.inf, far))
+
+
 @elementwise("erfinv")
 def erfinv(x: Value) -> Value:
     """Inverts `erf`.
 
     Winitzki's closed form has three digits, and each step of Halley's method triples them.
     """
+    if x.dtype is torch.float32:
+        return _erfinv_of_float32(x)
     size = abs(x)
     depth = -log1p(-size * size)
     middle = 2 / (math.pi * 0.147) - depth / 2
     y = sqrt(depth / 0.147 / (sqrt(middle * middle + depth / 0.147) + middle))
-    for _ in range(1 if x.dtype is torch.float32 else 3):
+    for _ in range(3):
         excess = where(size < 0.5, erf(y) - size, (1 - size) - apply("erfc", y))
         y = y - excess / (2 / math.sqrt(math.pi) * exp(-y * y) + y * excess)
     return copysign(where(size == 1, math.inf, y), x)

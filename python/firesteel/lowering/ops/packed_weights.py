@@ -4,9 +4,10 @@ import torch
 
 from ...ir.dtypes import compute_type
 from ...ir.plan import View
-from ..contractions import contract, launch, widened
+from ..contractions import contract, widened
 from ..draft import Decline
 from ..op import Family, Op
+from ..own_kernels import launch
 from ..shapes import contiguous, is_contiguous, require_ordered, require_sizes, typical
 from .products import matrix_by_vector
 
@@ -32,7 +33,7 @@ def int4_matmul(op: Op, x: View, levels: View, group: int, scales: View) -> View
     sums = op.temporary((rows, columns), torch.float32) if is_narrow else op.output()
     operands = contiguous(op, widened(op, x) if is_narrow else x), levels, scales
     offsets = [tensor.offset for tensor in operands]
-    launch(op, kernel, (sums, *operands), (rows, columns, depth, group, *offsets))
+    launch(op, kernel, [sums], operands, (rows, columns, depth, group, *offsets))
     return op.copy(op.output(), sums) if is_narrow else sums
 
 

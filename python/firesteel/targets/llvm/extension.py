@@ -29,6 +29,7 @@ class ExtensionJob(IntEnum):
     INT4 = 4
     WEIGHT_GRADIENT = 5
     INT8 = 6
+    SORT = 7
 
 
 def has_extension_kernel() -> bool:

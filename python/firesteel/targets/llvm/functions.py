@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...ir.kernel import Instr
-from ...ir.math import apply, copysign, fma, maximum, minimum, where
+from ...ir.math import apply, copysign, fma, maximum, minimum, polynomial, where
 from ...ir.value import Value
 
 # fmt: off
@@ -44,13 +44,6 @@ _LOW_BIAS = 151
 _LARGEST_ANGLE = 1e5  # Past this, three parts of pi are too few.
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.like(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = fma(total, x, coefficient)
-    return total
-
-
 def _nearest(a: Value, b: Value | float, bias: int) -> tuple[Value, Value]:
     """Rounds `a * b`, and gives an int32 too whose low bits hold that plus `bias`."""
     shifted = fma(a, b, _ROUNDER + bias)
@@ -76,7 +69,7 @@ def _scaled(x: Value, field: Value) -> Value:
 def exp(x: Value) -> Value:
     x = minimum(maximum(x, -104.6), 89.0)
     n, field = _nearest(x, _LOG2E, _LOW_BIAS)
-    return _scaled(_polynomial(_less_multiple(x, n, _LN2), (1, *_EXP)), field)
+    return _scaled(polynomial(_less_multiple(x, n, _LN2), (1, *_EXP)), field)
 
 
 def exp_of_nonpositive(x: Value) -> Value:
@@ -84,17 +77,17 @@ def exp_of_nonpositive(x: Value) -> Value:
     x = maximum(x, -104.6)
     n, field = _nearest(x, _LOG2E, _LOW_BIAS)
     lowered = [coefficient * 2.0 ** (127 - _LOW_BIAS) for coefficient in (1, *_EXP)]
-    return _polynomial(_less_multiple(x, n, _LN2), lowered) * _power_of_two(field)
+    return polynomial(_less_multiple(x, n, _LN2), lowered) * _power_of_two(field)
 
 
 def exp2(x: Value) -> Value:
     x = minimum(maximum(x, -151.0), 129.0)
     n, field = _nearest(x, 1.0, _LOW_BIAS)
-    return _scaled(_polynomial(x - n, (1, *_EXP2M1)), field)
+    return _scaled(polynomial(x - n, (1, *_EXP2M1)), field)
 
 
 def _reduced_expm1(r: Value) -> Value:
-    return fma(r * r, _polynomial(r, _EXPM1), r)
+    return fma(r * r, polynomial(r, _EXPM1), r)
 
 
 def expm1(x: Value) -> Value:
@@ -118,16 +111,16 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     """Computes `1 - 2 ** log2(erfc(x))`, which is accurate near 0 and saturates at exactly 1."""
     size = minimum(abs(x), 4.0)
-    slope = _polynomial(size, _ERF)
+    slope = polynomial(size, _ERF)
     n, field = _nearest(size, slope, 127)
     r, scale = fma(size, slope, -n), _power_of_two(field)
-    return copysign(fma(-(r * scale), _polynomial(r, _EXP2M1), 1 - scale), x)
+    return copysign(fma(-(r * scale), polynomial(r, _EXP2M1), 1 - scale), x)
 
 
 def erfc(x: Value) -> Value:
     size = minimum(abs(x), 10.1)
     t, square = 2 / (2 + size), size * size
-    factor = t * _polynomial(t, _ERFC)
+    factor = t * polynomial(t, _ERFC)
     # What squaring rounds away would show in the exponential.
     tail = fma(factor, fma(-size, size, square), factor) * exp_of_nonpositive(-square)
     return where(x == 0, 1, where(x < 0, 2 - tail, tail))
@@ -146,7 +139,7 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     above = bits - 0x3F3504F3  # The bits of sqrt(1/2).
     f = (bits - (above & -(1 << 23))).bits_as(torch.float32) - 1
     exponent = (above >> 23).to(torch.float32) - where(denormal, x.like(23), 0)
-    return exponent, fma(f * f, _polynomial(f, _LOG), f)
+    return exponent, fma(f * f, polynomial(f, _LOG), f)
 
 
 def _or_special_log(x: Value, usual: Value) -> Value:
@@ -180,8 +173,8 @@ def _circular(name: str, quarter_turns: int, x: Value) -> Value:
     n, count = _nearest(x, 2 / math.pi, 0)
     r = _less_multiple(x, n, _HALF_PI)
     square = r * r
-    sine = fma(r * square, _polynomial(square, _SIN), r)
-    cosine = _polynomial(square, (1, *_COS))
+    sine = fma(r * square, polynomial(square, _SIN), r)
+    cosine = polynomial(square, (1, *_COS))
     quadrant = count + quarter_turns
     size = where((quadrant << 31) < 0, cosine, sine).bits_as(torch.int32)
     usual = (size ^ ((quadrant & 2) << 30)).bits_as(torch.float32)

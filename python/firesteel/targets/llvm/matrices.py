@@ -7,13 +7,12 @@ from typing import NamedTuple
 from ..._compat.global_state import cpu_float32_is_exact
 from ...ir.kernel import Index
 from ...ir.plan import Contraction, Plan, Sliding, View, product
-from ...runtime.program import CompiledKernel
-from .extension import ExtensionJob, extension_kernel, has_extension_kernel
+from .extension import ExtensionJob, has_extension_kernel
 
 # As in rust/src/matmul.
 _MOST_TAPS, _MOST_TERMS = 288, 576
 # With fewer filters in a group, or fewer channels in a block, the library's kernel is quicker.
-_FEWEST_FILTERS, _SHORTEST_RUN = 16, 16
+FEWEST_FILTERS, _SHORTEST_RUN = 16, 16
 # The kernel computes a whole vector of columns, so most of its work on a narrower result is wasted.
 _FEWEST_COLUMNS = 8
 _SMALL = 1 << 12  # With so few multiplications, the cost of the call is all that counts.
@@ -52,14 +51,7 @@ def convolves(weight: Sequence[int], groups: int) -> bool:
     if channels == 1 and filters == groups:
         return filters >= _FEWEST_COLUMNS
     has_long_runs = taps * min(channels, _SHORTEST_RUN) <= _MOST_TERMS
-    return has_long_runs and filters >= _FEWEST_FILTERS * groups and filters % groups == 0
-
-
-def weight_gradient_kernel(weight: Sequence[int]) -> CompiledKernel | None:
-    """Gives the kernel for the gradient of such a weight in one group, unless it is too narrow."""
-    if min(weight[:2]) < _FEWEST_FILTERS or not convolves(weight, 1):
-        return None
-    return extension_kernel("weight_gradient", [ExtensionJob.WEIGHT_GRADIENT], (3, 25, 0)).kernel
+    return has_long_runs and filters >= FEWEST_FILTERS * groups and filters % groups == 0
 
 
 def _as_batch(x: View) -> View:
