@@ -21,7 +21,7 @@ OPS = [
     lambda a, b: a + b,
     lambda a, b: a.sin(),
     lambda a, b: a.t(),
-    lambda a, b: a.topk(1).values,
+    lambda a, b: a.topk(4).values,
     lambda a, b: a.softmax(-1),
     lambda a, b: a.sum(0).expand(4, 4),
     lambda a, b: torch.ones_like(a),

@@ -133,6 +133,12 @@ class Target(ABC):
         """Builds the launch of its own kernel. None leaves the sums to the library."""
         return None
 
+    def own_pair(
+        self, plan: Plan, first: Contraction, second: Contraction, compiled: KernelTable
+    ) -> Call | None:
+        """Builds one launch for two neighbouring contractions, if that is quicker than two."""
+        return None
+
     def with_own_kernels(self, plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
         """Replaces steps of the scheduled plan where this target has a better kernel."""
         return plan

@@ -95,6 +95,13 @@ class Llvm(Target):
 
         return None if self.options.check_kernels else own_call(plan, step, compiled)
 
+    def own_pair(
+        self, plan: Plan, first: Contraction, second: Contraction, compiled: KernelTable
+    ) -> Call | None:
+        from .llvm.pairs import paired_call
+
+        return None if self.options.check_kernels else paired_call(plan, first, second, compiled)
+
     def with_own_kernels(self, plan: Plan, compiled: KernelTable, serves: Serves) -> Plan:
         from .llvm.attention import with_attention
 

@@ -1,6 +1,7 @@
 """Turns each contraction into a target's own kernel, or else into a call of the library's."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 
@@ -14,10 +15,18 @@ aten = torch.ops.aten
 def choose_contraction_kernels(plan: Plan, targets: Targets, compiled: KernelTable) -> Plan:
     steps: list[Step] = []
     buffers = dict(plan.buffers)
-    for step in plan.steps:
+    pairs = zip_longest(plan.steps, plan.steps[1:])
+    for step, following in pairs:
         if not isinstance(step, Contraction):
             steps.append(step)
-        elif call := targets(step.result.device).own_contraction(plan, step, compiled):
+            continue
+        target = targets(step.result.device)
+        if isinstance(following, Contraction) and (
+            call := target.own_pair(plan, step, following, compiled)
+        ):
+            steps.append(call)
+            next(pairs)
+        elif call := target.own_contraction(plan, step, compiled):
             steps.append(call)
         else:
             steps += [*step.formulas, library_call(bare(step)), *filter(None, [step.epilogue])]

@@ -31,6 +31,7 @@ pub enum Kind {
     WeightGradient,
     Int8,
     Sort,
+    Pair,
 }
 
 /// A batch of matrices, in elements.

@@ -23,6 +23,7 @@ mod int8;
 mod matrix;
 mod nibbles;
 mod pack;
+mod pair;
 mod shares;
 mod sort;
 mod squares;
@@ -68,6 +69,7 @@ unsafe extern "C" fn entry<V: Vector>(
             Kind::Attention => attention::run::<V>(words, part, parts, description.cast()),
             Kind::Int4 => int4::run::<V>(words, part, parts, description.cast()),
             Kind::Int8 => int8::run(words, part, parts),
+            Kind::Pair => pair::run::<V>(words, part, parts, description.cast()),
             Kind::Sort => sort::run(words, part, parts),
             Kind::WeightGradient => gradient::run::<V>(words, part, parts),
             kind => contract::<V>(kind, &Arguments::read(words, description), part, parts),

@@ -16,6 +16,7 @@ pub const MOST_TAPS: usize = 288;
 pub const MOST_TERMS: usize = 2 * MOST_TAPS;
 pub const MOST_PACKED_TERMS: usize = 8192;
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Axis {
     /// In pixels: of the image, of the result and of the window.
@@ -30,6 +31,7 @@ pub struct Axis {
     pub weight_step: isize,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Window {
     pub down: Axis,

@@ -1,6 +1,7 @@
 """The extension's kernel with formulas inside it, and as a convolution."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from firesteel.context.options import Options
 from firesteel.runtime import pages
 from firesteel.runtime.prologue import Recipe
 from firesteel.targets import choice
-from firesteel.targets.llvm import contraction, matrices, prebuilt
+from firesteel.targets.llvm import contraction, matrices, pairs, prebuilt
 from tests import support
 from tests.lowering.tracing import assert_all_match_eager, assert_matches_eager
 
@@ -318,3 +319,45 @@ def test_a_later_write_to_the_same_place_stays_later():
         return result
 
     assert_matches_eager(overwrite, *[integers(24, 24) for _ in range(3)], **EXACT)
+
+
+def expanded_then_depthwise(x, up, bias, window, settings, keeps=False):
+    wide = F.conv2d(x, up, bias).relu()
+    result = F.conv2d(wide, window, bias, groups=len(window), **settings).clamp(max=30)
+    return (result, wide) if keeps else result
+
+
+@pytest.fixture
+def paired(monkeypatch):
+    monkeypatch.setattr(pairs, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(pairs, "_FEWEST_WINDOWS", 0)
+    return support.recorded_results(monkeypatch, pairs, "paired_call")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("taps", "settings"),
+    [
+        (3, {"padding": 1}),
+        (5, {"padding": 2, "stride": 2}),
+        (2, {"stride": 3}),
+        (3, {"padding": 7, "dilation": 2}),
+    ],
+)
+def test_a_depthwise_window_takes_a_matmuls_lines_as_they_come(taps, settings, threads, paired):
+    weights = integers(136, 8, 1, 1), integers(136), integers(136, 1, taps, taps)
+    images = [integers(*sizes).to(memory_format=LAST) for sizes in [(2, 8, 41, 70), (3, 8, 9, 400)]]
+    function, before = partial(expanded_then_depthwise, settings=settings), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        support.assert_all_match_eager(function, [(x, *weights) for x in images], None, **EXACT)
+    finally:
+        torch.set_num_threads(before)
+    assert len(paired) == 2 and all(paired)
+
+
+def test_an_image_that_is_needed_again_is_stored(paired):
+    x, weights = integers(1, 8, 9, 9).to(memory_format=LAST), [integers(16, 8, 1, 1), integers(16)]
+    function = partial(expanded_then_depthwise, settings={}, keeps=True)
+    assert_matches_eager(function, x, *weights, integers(16, 1, 3, 3), **EXACT)
+    assert paired == [None]

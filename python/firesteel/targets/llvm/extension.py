@@ -30,6 +30,7 @@ class ExtensionJob(IntEnum):
     WEIGHT_GRADIENT = 5
     INT8 = 6
     SORT = 7
+    PAIR = 8
 
 
 def has_extension_kernel() -> bool:
