@@ -74,4 +74,4 @@ def test_a_pass_is_told_of_inputs_outputs_and_what_calls_take_and_give():
         "exp",
         "output",
     }
-    assert {"cos", "mm", "sort", "getitem", "neg"} < set(answers)
+    assert {"cos", "mm", "topk", "getitem", "neg"} < set(answers)

@@ -159,6 +159,8 @@ def test_a_snapshot_refuses_what_it_cannot_reach_or_would_be_slow_for():
     inner = [1]
     assert snapshots.snapshot_of({"inner": inner}, [inner])
     assert not snapshots.snapshot_of({"between": [inner]}, [inner])
+    sparse = torch.eye(2).to_sparse_csr()
+    assert not snapshots.snapshot_of([sparse], [sparse])
     assert not snapshots.snapshot_of({"large": tuple(range(100_000))}, [])
 
 

@@ -4,6 +4,7 @@ import gc
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -53,14 +54,24 @@ def snapshot_of(
             wanted |= settings
         elif type(part) is OrderedDict and gc.get_referents(part):
             wanted[id(vars(part))] = vars(part)
+    if not all(map(_can_be_checked, wanted.values())):
+        return None
     kept = (*VALUE_TYPES, *more_values)
     try:
         snapshot = Snapshot(
             root, set(wanted), kept, torch.Tensor, _check_of, direct_data_pointers()
         )
-    except (RuntimeError, ValueError):  # A tensor has no strides, or a container is huge.
+    except ValueError:  # A container is huge.
         return None
     return None if any(map(snapshot.lacks, wanted.values())) else snapshot
+
+
+def _can_be_checked(part: Any) -> bool:
+    """`TensorGuards` ends the process if a tensor has no sizes or strides."""
+    if not issubclass(type(part), torch.Tensor):
+        return True
+    with torch._C.DisableTorchFunction():
+        return part.layout is torch.strided and not part.is_nested
 
 
 def _settings_of(tensor: object) -> dict[int, object] | None:

@@ -7,11 +7,11 @@ from .._compat.ops.operators import is_operator
 from ..ir.target import Packing, Targets
 from . import user
 from .channels_last import choose_layouts
+from .dot_products import is_matrix_by_vector
 from .ops.attention import cpu_attention
 from .ops.convolution import convolution, convolution_backward, packing_of
 from .ops.library import library_call, matmul, matmul_of_bytes
 from .ops.packed_weights import int4_matmul, int8_matmul
-from .ops.products import is_matrix_by_vector
 from .ops.written_attention import attention, attention_backward
 from .table import find_lowering, tensors_of
 

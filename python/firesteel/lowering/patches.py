@@ -13,11 +13,11 @@ from ..ir.kernel import Index
 from ..ir.plan import View, product
 from ..ir.value import Value
 from .contractions import contract
+from .dot_products import matrix_by_vector
 from .image_memory import fresh, laid
 from .images import CHANNELS_FIRST, CHANNELS_LAST, CONTIGUOUS, Order, lies_in
 from .loop import Loop, both
 from .op import Op
-from .ops.products import matrix_by_vector
 from .shapes import typical
 
 # From this many pixels on, a matmul for each image is as quick as one for the whole batch.

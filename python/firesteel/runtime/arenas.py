@@ -4,7 +4,6 @@ glibc maps each such allocation anew, and Linux then zeroes its pages, which can
 call. Between calls the pages are marked as free, so Linux takes them back if it runs short.
 """
 
-import mmap
 import weakref
 
 import torch
@@ -13,6 +12,7 @@ from .tensors import advise, empty_bytes
 
 # Below this, glibc itself keeps what is freed.
 KEPT_FROM_BYTES = 32 << 20
+_MADV_FREE = 8  # Some builds of Python lack the name.
 
 
 class KeptArenas:
@@ -39,7 +39,7 @@ class KeptArenas:
             return None
 
     def _take_back(self, memory: torch.Tensor) -> None:
-        advise(memory, mmap.MADV_FREE)
+        advise(memory, _MADV_FREE)
         self._idle.append(memory)
 
 

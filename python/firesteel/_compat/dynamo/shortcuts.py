@@ -10,6 +10,7 @@ import functools
 import re
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -28,16 +29,17 @@ _FEWEST_NODES = 150
 _CONTAINERS = (dict, OrderedDict, list, tuple)
 # The ways to a child that only read a pointer, by the names of their classes.
 _INTO_A_MODULE = ("GetGenericDictGuardAccessor",)
-_INTO_A_CONTAINER = tuple(f"{kind}GetItemGuardAccessor" for kind in ("Dict", "List", "Tuple"))
+_INTO_A_CONTAINER = (*[f"{kind}GetItemGuardAccessor" for kind in ("Dict", "List", "Tuple")], None)
 _STRING_KEY = re.compile(r"DictGetItemGuardAccessor\('(\w+)'\)")
 # The guards whose verdict follows from what a snapshot records.
 _ON_ANYTHING = ("TYPE_MATCH", "ID_MATCH", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NOT_NONE")
 _ON_A_CONTAINER = ("DICT_LENGTH", "DICT_CONTAINS", "LENGTH_CHECK")
 _ALL_DISTINCT = "NO_TENSOR_ALIASING"
-_ON_A_TENSOR = ("TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD", _ALL_DISTINCT)
+# Older versions of torch look for a mark of dynamic sizes as for any attribute.
+_ON_A_TENSOR = ("TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD", "NO_HASATTR", _ALL_DISTINCT)
 
 
-def add_shortcut(guards: GuardManagerWrapper, interrupts: Interrupts) -> None:
+def add_shortcut(guards: Any, interrupts: Interrupts) -> None:
     """Gives a frame's guards another root, before Dynamo first runs them."""
     if next(islice(_nodes(guards.root), _FEWEST_NODES, None), None) is None:
         return
@@ -90,7 +92,9 @@ class _Shortcut:
         if not self._whole.check(frame_locals):
             return False
         if not is_untried and self._patience.is_over():
-            self._pruned = _pruned(self._whole, frame_locals)
+            # An error would read as a failed guard, and have the frame compiled again.
+            with suppress(LookupError, RuntimeError, ValueError):
+                self._pruned = _pruned(self._whole, frame_locals)
         return True
 
 
@@ -110,7 +114,7 @@ def _pruned(whole: RootGuardManager, frame_locals: object) -> RootGuardManager |
         if isinstance(node, DictGuardManager):
             continue
         source = node.get_source()
-        checks = [snapshot.holds_for] if (snapshot := snapshots.get(source)) else []
+        checks: list[Any] = [own.holds_for] if (own := snapshots.get(source)) else []
         if _ALL_DISTINCT in _guard_names(node):
             # The tensors that it was told apart from have left the tree.
             checks += [x.lacks for x in snapshots.values() if x is not None]
@@ -141,8 +145,8 @@ class _Survey:
     def _settle_below(self, node: Node, parts: list[object]) -> bool:
         """Says whether all of a node's children are settled."""
         value, are_all = self.values[node], True
-        ways = _INTO_A_MODULE if issubclass(type(value), nn.Module) else ()
-        ways = (*_INTO_A_CONTAINER, None) if type(value) in _CONTAINERS else ways
+        ways: tuple[str | None, ...] = _INTO_A_CONTAINER if type(value) in _CONTAINERS else ()
+        ways = _INTO_A_MODULE if issubclass(type(value), nn.Module) else ways
         count = len(self.settled)
         for way, child in _children(node):
             is_read = way in ways and child in self.values
@@ -162,8 +166,6 @@ class _Survey:
             known += _ON_A_CONTAINER
         if type(value) in (torch.Tensor, nn.Parameter):
             known += _ON_A_TENSOR
-            # Before torch 2.12, a mark is looked for as any attribute is.
-            known += ["NO_HASATTR"]
         if _is_constant(value):
             known += ["EQUALS_MATCH"]
         return all(name in known for name in _guard_names(node))

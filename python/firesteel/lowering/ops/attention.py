@@ -11,11 +11,11 @@ from ..._core.index import proves_le
 from ...ir.dtypes import compute_type
 from ...ir.math import exp, log, where
 from ...ir.plan import Argument, Ref, View
+from ..dot_products import dot_product
 from ..draft import Decline, Scalar
 from ..fused_attention import attend
 from ..op import Family, Op
 from ..shapes import require_broadcast, require_sizes, typical
-from .products import dot_product
 
 lowers_any = Family()
 

@@ -5,9 +5,9 @@ import torch
 from ..._compat.ops.operators import operator_name
 from ...ir.plan import Argument, Call, View
 from ..contractions import multiply, multiply_bytes
+from ..dot_products import is_matrix_by_vector, matrix_by_vector
 from ..op import Family, Op
 from ..shapes import typical
-from .products import is_matrix_by_vector, matrix_by_vector
 
 lowers = Family()
 lowers_any = Family()

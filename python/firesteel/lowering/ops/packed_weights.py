@@ -5,11 +5,11 @@ import torch
 from ...ir.dtypes import compute_type
 from ...ir.plan import View
 from ..contractions import contract, widened
+from ..dot_products import matrix_by_vector
 from ..draft import Decline
 from ..op import Family, Op
 from ..own_kernels import launch
 from ..shapes import contiguous, is_contiguous, require_ordered, require_sizes, typical
-from .products import matrix_by_vector
 
 lowers = Family()
 

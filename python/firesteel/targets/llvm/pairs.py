@@ -5,6 +5,7 @@ It is laid out as `rust/src/matmul/pair.rs` reads it.
 
 from dataclasses import replace
 
+from ...ir.kernel import Index
 from ...ir.layout import row_major
 from ...ir.plan import Call, Contraction, Plan, View, names_in, reads, writes
 from ...ir.target import Generated, KernelTable
@@ -70,7 +71,7 @@ def _fills(matmul: Call, pixels: View) -> bool:
 
 def _joined(matmul: Call, convolution: Call, between: str, compiled: KernelTable) -> Call:
     description: list[int | Generated] = [ExtensionJob.PAIR]
-    buffers, numbers = [], []
+    buffers, numbers = list[View](), list[Index]()
     for call in (matmul, convolution):
         count, integers, _ = call.target.arity
         is_between = [view.buffer == between for view in call.args[:count]]
