@@ -164,12 +164,17 @@ def test_compiling_it_again_or_inside_another_model(outer):
         torch.testing.assert_close(result, model(rows()))
 
 
-def test_the_weights_are_freed_with_the_model():
-    model = stack()
-    compiled = firesteel.compile(model, backend="aot_eager")
-    compiled(rows())
-    storages = [weakref.ref(weight.untyped_storage()) for weight in model.parameters()]
-    del model, compiled
+@pytest.mark.parametrize("step", ["inference", "forward", "backward"])
+@pytest.mark.parametrize("compile", [firesteel.compile, torch.compile])
+def test_weights_and_inputs_are_freed_with_the_model(compile, step):
+    model, x = stack(), rows()
+    compiled = compile(model, backend="firesteel")
+    with torch.set_grad_enabled(step != "inference"):
+        loss = compiled(x).sum()
+    if step == "backward":
+        loss.backward()
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, *model.parameters())]
+    del model, compiled, x, loss
     gc.collect()
     assert not any(storage() is not None for storage in storages)
 

@@ -41,9 +41,13 @@ _NAME = "firesteel_name"
 
 class Notes:
     def __init__(self, module: torch.nn.Module, examples: Sequence[object], options: Options):
-        devices = {x.device.type for x in examples if isinstance(x, torch.Tensor)}
-        self._module, self._examples, self._options = module, examples, options
-        self._modes = TracingModes.current(devices)
+        # No example is kept: they are real tensors, and AOTAutograd holds these notes for good.
+        tensors = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+        self._input_count = len(examples)
+        self._requires_grad = {at: x.requires_grad for at, x in tensors.items()}
+        self._takes_subclass = any(inner_values(x) is not None for x in examples)
+        self._module, self._options = module, options
+        self._modes = TracingModes.current({x.device.type for x in tensors.values()})
         self._refusal: str | None = None
 
     def read_joint(self, joint: Graph) -> None:
@@ -110,10 +114,10 @@ class Notes:
         if returned is None or self._refusal is not None:
             return Origin(Holding(), str(self._refusal))
         saved = tuple(self._saved.values())
-        tensors = {at: x for at, x in enumerate(self._examples) if isinstance(x, torch.Tensor)}
+        tensors = self._requires_grad
         places = {name: at for at, name in enumerate(saved)}
         holding = Holding(
-            tuple(at for at, x in tensors.items() if x.requires_grad),
+            tuple(at for at, is_required in tensors.items() if is_required),
             tuple(at for at in self._needed(saved) if at in tensors),
             written,
             {at: places[name] for at in tensors if (name := input_name(at)) in places},
@@ -128,12 +132,12 @@ class Notes:
     def _list(self) -> Listing:
         if not isinstance(self._module, GraphModule):
             raise NotDifferentiable("compiled autograd made it")
-        if any(inner_values(x) is not None for x in self._examples):
+        if self._takes_subclass:
             raise NotDifferentiable("it takes a tensor subclass")
         return list_graph(self._module)
 
     def _read_inputs(self, values: Sequence[object]) -> None:
-        if len(values) != len(self._examples):
+        if len(values) != self._input_count:
             raise NotDifferentiable("its graph holds tensors that are not among its inputs")
         self._sources: dict[symbols.Expr, SizeSource] = {}
         self._hints: dict[symbols.Expr, int] = {}
