@@ -107,11 +107,11 @@ def test_entries_with_lowerings_come_first_in_every_dtype():
         Case("op", entry, dtype, shapes)
         for shapes in ("static", "dynamic")
         for dtype in ("float32", "bfloat16")
-        for entry in ("sort", "sin")
+        for entry in ("topk", "sin")
     ]
     assert [(case.entry, case.shapes) for case in most_telling_first(cases)] == [
         (entry, shapes)
-        for entry in ("sin", "sort")
+        for entry in ("sin", "topk")
         for shapes in ("static", "static", "dynamic", "dynamic")
     ]
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.support import compiled
+from firesteel import pipeline
+from tests.support import compiled, recorded_results
 
 
 def library_calls(function, x):
@@ -27,9 +28,11 @@ def test_eigenvalues_alone():
     assert "aten::linalg_eig" not in library_calls(torch.linalg.eigvals, torch.randn(4, 4))
 
 
-def test_only_the_start_of_a_signal_is_made_complex():
+def test_only_the_start_of_a_signal_is_made_complex(monkeypatch):
     def transformed(x):
         return torch.fft.fft2(x, s=(3, 4))
 
-    call = library_calls(transformed, torch.randn(2, 9, 10))["aten::_fft_c2c"]
-    assert call.structured_input_strides[0] == [12, 4, 1]
+    plans = recorded_results(monkeypatch, pipeline, "schedule")
+    assert "aten::_fft_c2c" in library_calls(transformed, torch.randn(2, 9, 10))
+    made = [x for x in plans[0].buffers.values() if x.source == "temporary"]
+    assert max(x.view().numel for x in made) <= 2 * (2 * 3 * 4)

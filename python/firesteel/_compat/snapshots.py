@@ -18,7 +18,6 @@ from .native import direct_data_pointers
 VALUE_TYPES = (int, float, complex, str, range, torch.device, torch.dtype)
 _NO_SETTING = (type, types.ModuleType, types.FunctionType, nn.Module)
 _MOST_SETTINGS = 256
-_LONGEST_WAIT = 4096
 
 
 class Patience:
@@ -34,7 +33,7 @@ class Patience:
         self._passes += 1
         if self._passes < self._wanted:
             return False
-        self._passes, self._wanted = 0, min(16 * self._wanted, _LONGEST_WAIT)
+        self._passes, self._wanted = 0, 16 * self._wanted
         return True
 
 

@@ -85,11 +85,8 @@ def strided_input_gradient(
 
     def covering(dim: int) -> Iterator[tuple[Index, Index, Value]]:
         """Yields each window that may cover the pixel, its tap there, and whether it does."""
-        size, step, at = (
-            geometry.size[dim],
-            geometry.stride[dim],
-            pixel[dim] + geometry.padding[dim],
-        )
+        size, step = geometry.size[dim], geometry.stride[dim]
+        at = pixel[dim] + geometry.padding[dim]
         for back in range(-(-size // step)):
             window, is_inside = loop.within(at // step - back, plane[dim])
             tap, is_covered = loop.within(at % step + back * step, size)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import Protocol
 
 import torch
@@ -89,7 +89,6 @@ def _run_linked(
         return load_unwatched(_LiveLinker(call, blocks, watchers).program(), is_frozen)
 
     watched = functools.cache(lambda: linked(watchers))
-
     plain = watched() if always_watch else linked(())
     gather, capture = gatherer(call), call.capture
 
@@ -126,6 +125,7 @@ class _LiveLinker(Linker):
         self._blocks, self._watchers = blocks, watchers
         self._inputs = [f"input{at}" for at in range(call.argument_count + len(call.held))]
         self._given = set(map(Variable, self._inputs))
+        self._numbers = count()
         self._returned = {x for x in call.results if type(x) is Made}
         self._computed: dict[Apply | Sizes, Variable] = {}
         # Whether a kernel that is yet to run may write an input, and whether anything may have.
@@ -212,9 +212,7 @@ class _LiveLinker(Linker):
             sources[at : at + 1] = [sources[at]] * len(names)
             dead += names
         for memo, recipe in memos:
-            names = tuple(
-                [f"frozen{len(self.actions)}_{len(args) + at}" for at in range(len(recipe.results))]
-            )
+            names = tuple([f"frozen{next(self._numbers)}" for _ in recipe.results])
             weights = [args[at] for at in recipe.weights]
             is_made = any(type(sources[at]) is Made for at in recipe.weights)
             is_given = all(map(self._given.__contains__, weights))

@@ -1,5 +1,5 @@
-//! Float32 matmuls and convolutions for AVX2 and AVX-512. They are built ahead of time, so only
-//! the formulas that they call add to a compile.
+//! Matmuls, convolutions, attention and a sort for AVX2 and AVX-512. They are built ahead of time,
+//! so only the formulas that they call add to a compile.
 //!
 //! A model's weights come from main memory and meet only a few rows of activations each. BLAS
 //! libraries wait while they repack them. Here the next block is fetched during the arithmetic.

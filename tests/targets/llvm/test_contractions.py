@@ -361,3 +361,13 @@ def test_an_image_that_is_needed_again_is_stored(paired):
     function = partial(expanded_then_depthwise, settings={}, keeps=True)
     assert_matches_eager(function, x, *weights, integers(16, 1, 3, 3), **EXACT)
     assert paired == [None]
+
+
+def test_a_pair_does_not_overwrite_its_own_input(paired):
+    def update(x, *weights):
+        x.add_(expanded_then_depthwise(x, *weights, settings={"padding": 1}))
+
+    x = integers(1, 64, 40, 200).to(memory_format=LAST)
+    weights = integers(64, 64, 1, 1), integers(64), integers(64, 1, 3, 3)
+    assert_matches_eager(update, x, *weights, **EXACT)
+    assert paired == [None]

@@ -50,6 +50,7 @@ class PendingFrame:
         self.options: Mapping[str, object] | None = wrapper.kwargs.get("options")
         self.dynamic: bool | None = wrapper.dynamic
         self.is_split_for_ddp = _splitter_in(call.arguments["compiler_fn"]) is not None
+        self.is_saved = call.arguments["package"] is not None or call.arguments["export"]
 
     def trace(self, handler: CallHandler | None) -> Verdict:
         """Have Dynamo compile it, with `handler` tracing its calls of modules."""
@@ -72,8 +73,7 @@ class PendingFrame:
 
     def _may_be_another_layer(self) -> bool:
         """Whether this code has been compiled before, by a Dynamo that will not save its guards."""
-        is_saved = self.arguments["package"] is not None or self.arguments["export"]
-        return not is_saved and self.arguments["cache_size"].num_cache_entries > 0
+        return not self.is_saved and self.arguments["cache_size"].num_cache_entries > 0
 
 
 class FrameBackend(CallHandler):
@@ -106,9 +106,8 @@ def _notice_frames() -> None:
         with guarding_strictly(backend.recompiles), ExitStack() as stack:
             for context in (*idle_work.in_a_frame(), guarding_picked_items()):
                 stack.enter_context(context)
-            verdict = backend.serve(PendingFrame(compile_frame, call))
-        is_kept = call.arguments["package"] is None and not call.arguments["export"]
-        if verdict.guarded_code is not None and is_kept:
+            verdict = backend.serve(frame := PendingFrame(compile_frame, call))
+        if verdict.guarded_code is not None and not frame.is_saved:
             add_shortcut(verdict.guarded_code.guard_manager, backend.interrupts)
         return verdict
 

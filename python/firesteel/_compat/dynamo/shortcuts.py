@@ -179,18 +179,20 @@ def _is_constant(value: Any) -> bool:
 
 def _values_in(whole: RootGuardManager, frame_locals: object) -> dict[Node, object]:
     """Runs a copy of the tree, in which each node notes its object."""
-    values: dict[Node, object] = {}
+    noted: dict[Node, object] = {}
 
     def note(node: Node, value: object) -> bool:
-        values[node] = value
+        noted[node] = value
         return True
 
     probe, nodes = whole.clone_manager(lambda _: True), [*_nodes(whole)]
     for node, twin in [*zip(nodes, _nodes(probe), strict=True)][1:]:
         if not isinstance(twin, DictGuardManager):
             twin.add_lambda_guard(functools.partial(note, node), [], None)
-    if not probe.check(frame_locals):
-        return {}
+    try:
+        values = dict(noted) if probe.check(frame_locals) else {}
+    finally:
+        noted.clear()  # torch 2.11 never frees a copy.
     # A node that guards the order of a dict takes no such guard, but the way to it names its key.
     for node in nodes:
         if type(table := values.get(node)) is dict:

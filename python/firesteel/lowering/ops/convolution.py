@@ -1,8 +1,8 @@
 """Convolution and its gradients.
 
-On the CPU, a float32 convolution in two dims takes the quickest of three forms: a matmul, a loop,
-or ATen's kernel in the layout that was chosen for the images around it. On a GPU it is always
-the last of these.
+On the CPU, a float32 convolution in two dims takes the quickest of four forms: a matmul, a loop,
+the target's own kernel, or ATen's in the layout that was chosen for the images around it. On a GPU
+it is always the last of these.
 """
 
 import math
@@ -196,7 +196,7 @@ def _own_gradients(
     is_depthwise = x.sizes[1] == grad.sizes[1] == traced.groups > 1
     if wanted[1] and (kernel := _weight_gradient_kernel(op, traced, geometry)):
         _require_fit(op, x, weight, grad, geometry, 1)
-        found[1] = weight_gradient(op, kernel, grad, x, geometry, _as_traced(op, 1))
+        found[1] = weight_gradient(op, kernel, grad, x, geometry, _as_traced(op, op.example[1]))
     if traced.is_matmul:
         _require_fit(op, x, weight, grad, geometry, 1)
         if wanted[0] and not geometry.overlaps and _pays(op, geometry, op.output(0)):
@@ -231,12 +231,10 @@ def _weight_gradient_kernel(op: Op, traced: _Traced, geometry: Geometry) -> Comp
     return op.runs_on.weight_gradient_kernel(sizes)
 
 
-def _as_traced(op: Op, position: int) -> View:
-    """Allocates a weight's gradient, which a stretch of channels-last images does not turn."""
-    example, indices = op.example[position], op.draft.sizes.indices
-    return op.draft.temporary(
-        example.dtype, op.device, *map(indices, (example.shape, example.stride()))
-    )
+def _as_traced(op: Op, example: torch.Tensor) -> View:
+    """Allocates a result with the traced strides, also in a stretch of channels-last images."""
+    sizes, strides = map(op.draft.sizes.indices, (example.shape, example.stride()))
+    return op.draft.temporary(example.dtype, example.device, sizes, strides)
 
 
 def _skips_pixels(op: Op, traced: _Traced, geometry: Geometry) -> bool:
@@ -320,10 +318,7 @@ def _convolve(op: Op, x: View, weight: View, bias: View | None, *settings: Any) 
     is_ranked = x.rank == weight.rank > 2 and all(len(each) in (1, x.rank - 2) for each in steps)
     if transposed or not (is_uniform and is_fixed and is_ranked):
         return op.call("library", op.target, x, weight, bias, *settings)
-    sizes, strides = (
-        op.draft.sizes.indices(each) for each in (op.example.shape, op.example.stride())
-    )
-    result = op.draft.temporary(x.dtype, x.device, sizes, strides)
+    result = _as_traced(op, op.example)
     if op.node in op.draft.layouts.channels_last and is_image(op.example):
         result = _expect(op, result, CHANNELS_LAST)
     stride, padding, dilation = zip(*per_axis(x.rank - 2, *steps))

@@ -32,7 +32,9 @@ def paired_call(
     size, lines, taps = map(plan.hint, (image.numel, image.sizes[2], second.right.sizes[2]))
     if size < _FEWEST_ELEMENTS or lines < _FEWEST_WINDOWS * taps:
         return None
-    if not _is_private(plan, first, second):
+    # The convolution must not overwrite what the matmul has yet to read.
+    is_apart = {*map(plan.storage, writes(second))}.isdisjoint(map(plan.storage, reads(first)))
+    if not is_apart or not _is_private(plan, first, second):
         return None
     matmul, convolution = own_call(plan, first, compiled), own_call(plan, second, compiled)
     if not matmul or not convolution or not _fills(matmul, pixels):
