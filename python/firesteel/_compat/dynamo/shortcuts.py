@@ -19,6 +19,7 @@ from torch import nn
 from torch._C._dynamo.guards import DictGuardManager, RootGuardManager
 from torch._dynamo.guards import GuardManagerWrapper
 
+from ...context.collector import collection_postponed
 from ..snapshots import VALUE_TYPES, Patience, snapshot_of
 from .guards import Interrupts, interruptible
 
@@ -93,7 +94,7 @@ class _Shortcut:
             return False
         if not is_untried and self._patience.is_over():
             # An error would read as a failed guard, and have the frame compiled again.
-            with suppress(LookupError, RuntimeError, ValueError):
+            with suppress(LookupError, RuntimeError, ValueError), collection_postponed():
                 self._pruned = _pruned(self._whole, frame_locals)
         return True
 
