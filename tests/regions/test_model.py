@@ -165,10 +165,17 @@ def test_compiling_it_again_or_inside_another_model(outer):
 
 
 @pytest.mark.parametrize("step", ["inference", "forward", "backward"])
-@pytest.mark.parametrize("compile", [firesteel.compile, torch.compile])
-def test_weights_and_inputs_are_freed_with_the_model(compile, step):
+@pytest.mark.parametrize(
+    ("compile", "backend"),
+    [
+        (firesteel.compile, "aot_eager"),
+        (firesteel.compile, "firesteel"),
+        (torch.compile, "firesteel"),
+    ],
+)
+def test_weights_and_inputs_are_freed_with_the_model(compile, backend, step):
     model, x = stack(), rows()
-    compiled = compile(model, backend="firesteel")
+    compiled = compile(model, backend=backend)
     with torch.set_grad_enabled(step != "inference"):
         loss = compiled(x).sum()
     if step == "backward":
