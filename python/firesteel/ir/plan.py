@@ -58,6 +58,9 @@ class View:
     def address(self, coordinates: Sequence[Index]) -> Index:
         return dot(coordinates, self.strides, self.offset)
 
+    def has_strides(self, strides: Sequence[Index]) -> bool:
+        return all(size == 1 or a == b for size, a, b in zip(self.sizes, self.strides, strides))
+
     def restrided(
         self, sizes: Sequence[Index], strides: Sequence[Index], shift: Index = 0
     ) -> "View":

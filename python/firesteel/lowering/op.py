@@ -77,13 +77,17 @@ class Op:
         """Allocates the result, or one of several: as in eager, or channels-last."""
         if position not in self._outputs:
             example = self.example if position is None else self.example[position]
-            sizes = self.draft.sizes.indices(example.shape)
-            strides = self.draft.sizes.indices(example.stride())
-            if self.node in self.draft.layouts.channels_last and order_of(example) == CONTIGUOUS:
-                strides = strides_in(CHANNELS_LAST, sizes)
-            tensor = self.draft.temporary(example.dtype, example.device, sizes, strides)
-            self._outputs[position] = tensor
+            is_turned = self.node in self.draft.layouts.channels_last
+            self._outputs[position] = self.like(example, is_turned)
         return self._outputs[position]
+
+    def like(self, example: torch.Tensor, is_turned: bool = False) -> View:
+        """Allocates a tensor as traced. If `is_turned`, a contiguous image lies channels-last."""
+        sizes = self.draft.sizes.indices(example.shape)
+        strides = self.draft.sizes.indices(example.stride())
+        if is_turned and order_of(example) == CONTIGUOUS:
+            strides = strides_in(CHANNELS_LAST, sizes)
+        return self.draft.temporary(example.dtype, example.device, sizes, strides)
 
     def temporary(self, sizes: Sequence[Index], dtype: torch.dtype) -> View:
         return self.draft.temporary(dtype, self.device, tuple(sizes), contiguous_strides(sizes))

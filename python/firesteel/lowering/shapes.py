@@ -90,12 +90,8 @@ def unsqueezed(tensor: View, dim: int) -> View:
     return tensor.restrided(sizes, strides)
 
 
-def has_strides(tensor: View, strides: Sequence[Index]) -> bool:
-    return all(size == 1 or a == b for size, a, b in zip(tensor.sizes, tensor.strides, strides))
-
-
 def is_contiguous(tensor: View) -> bool:
-    return has_strides(tensor, contiguous_strides(tensor.sizes))
+    return tensor.has_strides(contiguous_strides(tensor.sizes))
 
 
 def contiguous(op: Op, tensor: View) -> View:

@@ -114,13 +114,12 @@ class Notes:
         if returned is None or self._refusal is not None:
             return Origin(Holding(), str(self._refusal))
         saved = tuple(self._saved.values())
-        tensors = self._requires_grad
         places = {name: at for at, name in enumerate(saved)}
         holding = Holding(
-            tuple(at for at, is_required in tensors.items() if is_required),
-            tuple(at for at in self._needed(saved) if at in tensors),
+            tuple(at for at, is_required in self._requires_grad.items() if is_required),
+            tuple(at for at in self._needed(saved) if at in self._requires_grad),
             written,
-            {at: places[name] for at in tensors if (name := input_name(at)) in places},
+            {at: places[name] for at in self._requires_grad if (name := input_name(at)) in places},
             tuple(self._sources.values()),
         )
         blueprint = Blueprint(

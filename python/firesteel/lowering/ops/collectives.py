@@ -11,7 +11,7 @@ from ...ir.plan import Argument, Call, Ref, View, reads, writes
 from ...runtime.collectives import wait
 from ..calls import buffer_name
 from ..op import Family, Op
-from ..shapes import contiguous, has_strides, is_contiguous
+from ..shapes import contiguous, is_contiguous
 
 lowers = Family()
 
@@ -61,7 +61,7 @@ def _waited(op: Op, x: Argument, position: int | None) -> Argument:
     tensors = tuple(map(Ref, [name, *_operands_behind(op, name)]))
     label = operator_name(op.target)
     op.emit(Call(wait, tensors, {}, None, "wait", label, frozenset({name}), False, _own(op)))
-    if isinstance(x, View) and not has_strides(x, (traced := op.output(position)).strides):
+    if isinstance(x, View) and not x.has_strides((traced := op.output(position)).strides):
         return op.copy(traced, x)
     return x
 

@@ -196,7 +196,7 @@ def _own_gradients(
     is_depthwise = x.sizes[1] == grad.sizes[1] == traced.groups > 1
     if wanted[1] and (kernel := _weight_gradient_kernel(op, traced, geometry)):
         _require_fit(op, x, weight, grad, geometry, 1)
-        found[1] = weight_gradient(op, kernel, grad, x, geometry, _as_traced(op, op.example[1]))
+        found[1] = weight_gradient(op, kernel, grad, x, geometry, op.like(op.example[1]))
     if traced.is_matmul:
         _require_fit(op, x, weight, grad, geometry, 1)
         if wanted[0] and not geometry.overlaps and _pays(op, geometry, op.output(0)):
@@ -229,12 +229,6 @@ def _weight_gradient_kernel(op: Op, traced: _Traced, geometry: Geometry) -> Comp
     if not (is_direct or _goes_by_squares(op, traced)) or min(geometry.padding) < 0:
         return None
     return op.runs_on.weight_gradient_kernel(sizes)
-
-
-def _as_traced(op: Op, example: torch.Tensor) -> View:
-    """Allocates a result with the traced strides, also in a stretch of channels-last images."""
-    sizes, strides = map(op.draft.sizes.indices, (example.shape, example.stride()))
-    return op.draft.temporary(example.dtype, example.device, sizes, strides)
 
 
 def _skips_pixels(op: Op, traced: _Traced, geometry: Geometry) -> bool:
@@ -318,7 +312,7 @@ def _convolve(op: Op, x: View, weight: View, bias: View | None, *settings: Any) 
     is_ranked = x.rank == weight.rank > 2 and all(len(each) in (1, x.rank - 2) for each in steps)
     if transposed or not (is_uniform and is_fixed and is_ranked):
         return op.call("library", op.target, x, weight, bias, *settings)
-    result = _as_traced(op, op.example)
+    result = op.like(op.example)
     if op.node in op.draft.layouts.channels_last and is_image(op.example):
         result = _expect(op, result, CHANNELS_LAST)
     stride, padding, dilation = zip(*per_axis(x.rank - 2, *steps))

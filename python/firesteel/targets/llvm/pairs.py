@@ -64,10 +64,7 @@ def _fills(matmul: Call, pixels: View) -> bool:
     return (
         (matmul.args[0].buffer, batches, offset, pixels.offset) == (pixels.buffer, 1, 0, 0)
         and (rows * columns, columns, pitch) == (pixels.numel, channels, channels)
-        and all(
-            n == 1 or a == b
-            for n, a, b in zip(pixels.sizes, pixels.strides, row_major(pixels.sizes))
-        )
+        and pixels.has_strides(row_major(pixels.sizes))
     )
 
 
